@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: up test lint bench constraints
+
+up: .venv/local
+	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
+
+test: .venv/dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/dev .cache/vllm-router-0.1.17/installed .cache/smg-1.13.0/installed
+	$(BIN)/python -m tests.benchmarks.peers $(ARGS) \
+		--vllm-router .cache/vllm-router-0.1.17/bin/python --smg .cache/smg-1.13.0/bin/python
+
+# Pins the newest versions that pyproject.toml allows.
+constraints:
+	$(PYTHON) -m venv --clear .cache/constraints
+	.cache/constraints/bin/python $(PIP) --editable ".[dev]"
+	.cache/constraints/bin/pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Cairn needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv .venv
+
+.venv/local .venv/dev: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Cairn into .venv"
+	@$(BIN)/python $(PIP) --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+# Each peer router has an environment of its own, named NAME-VERSION.
+.cache/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) $(shell echo $* | sed -E 's/-([0-9.]+)$$/==\1/')
+	@touch $@

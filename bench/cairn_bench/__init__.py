@@ -1,0 +1,1 @@
+"""Measuring: workloads that run against any OpenAI endpoint."""

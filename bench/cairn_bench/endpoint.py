@@ -1,0 +1,85 @@
+"""An OpenAI endpoint, as a benchmark sees it."""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_router.engines.openai import streamed
+from cairn_router.reply import Reply
+from cairn_worker import sse
+from cairn_worker.client import Client, ServerError
+from cairn_worker.wire import CHAT_PATH
+
+_PREFILL_COUNTER = re.compile(rb"^llamacpp:prompt_tokens_total (\S+)", re.MULTILINE)
+
+
+class BenchError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Exchange:
+    message: Json
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int | None
+    first_token_s: float
+    worker: str | None
+    prefill_worker: str | None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    client: Client
+    model: str
+
+    async def chat(self, body: Json, headers: Mapping[str, str] | None = None) -> Exchange:
+        reply, first_token_s = Reply(chat=True), None
+        sent_at = time.perf_counter()
+        # A connection for each request, because llama.cpp drops one after a stream without saying so.
+        headers = {"Connection": "close", **(headers or {})}
+        async with await self.client.open(CHAT_PATH, streamed({"model": self.model, **body}), headers) as response:
+            async for payloads in sse.data_lines(response):
+                for payload in (payload for payload in payloads if payload != sse.DONE):
+                    chunk = msgspec.json.decode(payload, type=Json)
+                    if chunk.get("error"):
+                        raise ServerError.parse(503, payload)
+                    if first_token_s is None and _has_output(chunk):
+                        first_token_s = time.perf_counter() - sent_at
+                    reply.add(chunk)
+        usage = reply.whole().get("usage")
+        if not usage or reply.message is None or first_token_s is None:
+            raise BenchError("The endpoint's stream lacked a reply or its usage, so tokens cannot be counted.")
+        return Exchange(
+            reply.message,
+            usage["prompt_tokens"],
+            usage["completion_tokens"],
+            (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+            first_token_s,
+            response.headers.get("x-cairn-worker"),
+            response.headers.get("x-cairn-prefill-worker"),
+        )
+
+
+async def prefilled_tokens(engines: Sequence[Client]) -> int:
+    """The prompt tokens that these engines have computed, by their own counters."""
+    total = 0
+    for engine in engines:
+        counter = _PREFILL_COUNTER.search(await engine.read("/metrics"))
+        if not counter:
+            raise BenchError(f"{engine.url}/metrics has no llamacpp:prompt_tokens_total.")
+        total += round(float(counter[1]))
+    return total
+
+
+def _has_output(chunk: Json) -> bool:
+    """A first chunk may hold only the role."""
+    return any(
+        choice.get("finish_reason")
+        or any(value for name, value in (choice.get("delta") or {}).items() if name != "role")
+        for choice in chunk.get("choices") or ()
+    )

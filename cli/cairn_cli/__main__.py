@@ -1,0 +1,3 @@
+from cairn_cli.main import main
+
+main()

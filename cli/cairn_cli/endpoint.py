@@ -1,0 +1,97 @@
+"""The endpoint that `cairn up` and `cairn route` open: its socket, its key and its folder."""
+
+import asyncio
+import errno
+import ipaddress
+import json
+import os
+import secrets
+import shlex
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import click
+import platformdirs
+from filelock import FileLock
+
+from cairn_worker.client import FAILURES, Client, new_session
+
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    listener: socket.socket
+    state_dir: Path
+    admin_key: str
+    needs_key: bool
+
+    @classmethod
+    def open(cls, host: str, port: int, no_auth: bool, state_dir: Path | None) -> Self:
+        """The port is taken first, so that a clash shows before any download."""
+        listener = _listen(host, port)
+        state_dir = (state_dir or platformdirs.user_state_path("cairn")).absolute()
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        endpoint = cls(listener, state_dir, _admin_key(state_dir / "admin-key"), not (on_loopback or no_auth))
+        endpoint.folder.mkdir(mode=0o700, exist_ok=True)
+        return endpoint
+
+    @property
+    def folder(self) -> Path:
+        """This run's own. Runs that share a state folder have different ports."""
+        return self.state_dir / f"port-{self.listener.getsockname()[1]}"
+
+    @property
+    def url(self) -> str:
+        host, port = self.listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def announce_when_ready(self) -> None:
+        async with new_session() as session:
+            router = Client(session, self.url, self.admin_key)
+            while True:
+                try:
+                    await router.read("/readyz")
+                    models = [model["id"] for model in (await router.call("/v1/models"))["data"]]
+                    break
+                except FAILURES:
+                    await asyncio.sleep(_POLL_S)
+        key_file = shlex.quote(str(self.state_dir / "admin-key"))
+        key = f' -H "Authorization: Bearer $(cat {key_file})"' if self.needs_key else ""
+        body = json.dumps({"model": models[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100})
+        click.echo(
+            f"\nReady at {self.url}/v1, serving {', '.join(models)}. Try:\n\n"
+            f"  curl {self.url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n\n"
+            f"The admin key is in {key_file}. Press Ctrl-C to stop."
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise click.ClickException(
+                f"Port {port} is already in use on {host}. Choose another with --port."
+            ) from error
+        raise click.ClickException(f"Cannot listen on {host}, port {port}: {error.strerror}") from error
+
+
+def _admin_key(path: Path) -> str:
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            write_private(path, f"cairn-{secrets.token_urlsafe(32)}\n")
+        key = path.read_text().strip()
+    if not key:
+        raise click.ClickException(f"{path} is empty. Write a key in it, or delete it to have one made.")
+    return key
+
+
+def write_private(path: Path, text: str) -> None:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)

@@ -1,0 +1,93 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from cairn_cli.bench import bench
+from cairn_cli.options import ServerUrl
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+@click.group()
+@click.version_option(package_name="cairn-serving")
+def cairn() -> None:
+    """Serve open models to coding agents, with no turn waiting for tokens that were already seen."""
+
+
+cairn.add_command(bench)
+
+
+def _endpoint_options(command: Command) -> Command:
+    options = [
+        click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, requests need a key."),
+        click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535)),
+        click.option("--no-auth", is_flag=True, help="Ask for no key, whatever the host."),
+        click.option(
+            "--state-dir",
+            type=click.Path(file_okay=False, path_type=Path),
+            help="For the admin key, logs and snapshots.  [default: ~/.local/state/cairn]",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@cairn.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@_endpoint_options
+def up(file: Path, host: str, port: int, no_auth: bool, state_dir: Path | None) -> None:
+    """Serve the ModelDeployments in FILE, as local processes."""
+    from cairn_cli.endpoint import Endpoint
+    from cairn_cli.up import read_deployments, run_up
+
+    deployments = read_deployments(file)
+    run_up(deployments, Endpoint.open(host, port, no_auth, state_dir))
+
+
+@cairn.command()
+@click.option("--worker", "workers", multiple=True, required=True, type=ServerUrl(), help="A server. Repeat it.")
+@click.option("--prefill", "prefills", multiple=True, type=ServerUrl(), help="A server that only prefills. Repeat it.")
+@click.option("--redis", "redis_url", metavar="URL", help="A Redis to share with other routers.  [default: its own]")
+@_endpoint_options
+def route(
+    workers: tuple[str, ...],
+    prefills: tuple[str, ...],
+    redis_url: str | None,
+    host: str,
+    port: int,
+    no_auth: bool,
+    state_dir: Path | None,
+) -> None:
+    """Run the router alone, over servers that are already running.
+
+    If the servers need a key, put it in CAIRN_WORKER_TOKEN.
+    """
+    from cairn_cli.endpoint import Endpoint
+    from cairn_cli.route import run_route
+
+    if both := set(workers) & set(prefills):
+        raise click.UsageError(f"{min(both)} is given as both --worker and --prefill.")
+    run_route(workers, prefills, redis_url, Endpoint.open(host, port, no_auth, state_dir))
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    for package in ("cairn_cli", "cairn_router"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # Until processes are running, as during a download, either signal just unwinds the command.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        cairn()
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: {error.name} is not installed. This command needs Cairn installed with its [local] extra.")
+    except OSError as error:
+        sys.exit(f"Error: {error}")

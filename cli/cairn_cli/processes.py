@@ -1,0 +1,139 @@
+"""Local processes that are restarted when they die, and never outlive the command."""
+
+import asyncio
+import ctypes
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+import uvloop
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_STOP_S = 5
+_MOST_BACKOFF_S = 10
+_PR_SET_PDEATHSIG = 1
+
+Job = Coroutine[None, None, None]
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    command: Sequence[str]
+    port: int | None = None
+    """It has started once this loopback port answers. To die before that is to fail the whole command."""
+    log_path: Path | None = None
+    """None for this command's own output."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    inherits: tuple[int, ...] = ()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def run_until_signalled(programs: Iterable[Program], *jobs: Job) -> None:
+    """Returns after a signal, and raises the first failure. Either way, every process has ended."""
+
+    async def run() -> None:
+        tasks = [asyncio.create_task(job) for job in (*map(_supervise, programs), *jobs)]
+        signalled = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # nohup ignores SIGHUP, and means it.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        endings = (signalled.wait(), asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
+        await asyncio.wait([asyncio.create_task(end) for end in endings], return_when=asyncio.FIRST_COMPLETED)
+        # The last to start ends first, so that nothing sees what it depends on go.
+        for task in reversed(tasks):
+            task.cancel()
+            await asyncio.wait([task])
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
+
+    uvloop.run(run())
+
+
+async def started(port: int) -> None:
+    while not _answers(port):
+        await asyncio.sleep(_POLL_S)
+
+
+async def _supervise(program: Program) -> None:
+    if program.log_path:
+        program.log_path.write_bytes(b"")
+    has_started = program.port is None
+    backoff_s = 0.0
+    while True:
+        spawned_at = time.monotonic()
+        process = _spawn(program)
+        try:
+            while process.poll() is None:
+                has_started = has_started or (program.port is not None and _answers(program.port))
+                await asyncio.sleep(_POLL_S)
+        finally:
+            await _stop(process)
+        code = process.returncode
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        if not has_started:
+            raise click.ClickException(f"{program.name} {ending} while starting.{_first_words(program.log_path)}")
+        lasted = time.monotonic() - spawned_at > _MOST_BACKOFF_S
+        backoff_s = 0.1 if lasted else min(_MOST_BACKOFF_S, 2 * backoff_s + 0.1)
+        log.warning("%s %s, and is being restarted.", program.name, ending)
+        await asyncio.sleep(backoff_s)
+
+
+def _spawn(program: Program) -> subprocess.Popen[bytes]:
+    # Looked up here, because the child of a threaded process may do very little before it executes.
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    with ExitStack() as stack:
+        output = stack.enter_context(program.log_path.open("ab")) if program.log_path else None
+        return subprocess.Popen(
+            program.command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **program.environment},
+            pass_fds=program.inherits,
+            # Ctrl-C reaches only this command, which ends the rest in order. If it is killed, the kernel ends them.
+            process_group=0,
+            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+        )
+
+
+async def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    deadline = time.monotonic() + _STOP_S
+    try:
+        while process.poll() is None and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_S)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _answers(port: int) -> bool:
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+def _first_words(log_path: Path | None) -> str:
+    """A log's first errors name the cause. The later ones only follow from it."""
+    if log_path is None:
+        return ""
+    lines = log_path.read_text(errors="replace").splitlines()
+    return "".join(f"\n  {line[:200]}" for line in lines[:3]) + f"\nThe whole log is {log_path}."

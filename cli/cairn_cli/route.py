@@ -1,0 +1,50 @@
+"""`cairn route`: the router alone, over servers that people already run."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+import click
+from redis.exceptions import RedisError
+
+from cairn_cli.endpoint import Endpoint
+from cairn_cli.processes import free_ports, run_until_signalled, started
+from cairn_cli.redis_server import local_redis
+from cairn_crds.model_deployment import Role
+from cairn_router.auth import Gate
+from cairn_router.catalogs import Servers
+from cairn_router.server import serve
+from cairn_store.connection import Connection
+from cairn_worker.wire import TOKEN_VARIABLE
+
+
+def run_route(workers: Sequence[str], prefills: Sequence[str], redis_url: str | None, endpoint: Endpoint) -> None:
+    roles: dict[str, Role] = {**dict.fromkeys(workers, "decode"), **dict.fromkeys(prefills, "prefill")}
+    servers = Servers(roles, os.environ.get(TOKEN_VARIABLE, ""))
+    gate = Gate(endpoint.admin_key if endpoint.needs_key else None)
+    if redis_url:
+        asyncio.run(_check_redis(redis_url))
+        run_until_signalled([], serve(endpoint.listener, redis_url, gate, servers), endpoint.announce_when_ready())
+        return
+
+    [port] = free_ports(1)
+    # The servers outlive this command, so what Redis knows of them has to as well.
+    redis = local_redis(endpoint.folder, port, durable=True)
+
+    async def serve_after_redis() -> None:
+        await started(port)
+        await serve(endpoint.listener, redis.url, gate, servers)
+
+    run_until_signalled([redis.program], serve_after_redis(), endpoint.announce_when_ready())
+
+
+async def _check_redis(url: str) -> None:
+    """The router would serve without Redis, so a mistyped URL could go unnoticed."""
+    try:
+        connection = Connection(url)
+        try:
+            await connection.redis.ping()
+        finally:
+            await connection.close()
+    except (ValueError, RedisError) as error:
+        raise click.ClickException(f"Cannot use the Redis given with --redis: {error}") from error

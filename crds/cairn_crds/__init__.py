@@ -1,0 +1,1 @@
+"""Cairn's resources, as pydantic models."""

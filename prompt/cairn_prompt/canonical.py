@@ -1,0 +1,62 @@
+"""The form of a message that ignores what clients change without meaning to.
+
+It is for recognising a conversation, and is never sent to a model.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+from cairn_prompt import Json
+
+
+def _number(text: str) -> float:
+    """JavaScript clients send 1.0 back as 1."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_parse_arguments = msgspec.json.Decoder(float_hook=_number).decode
+_INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def is_system(message: Json) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def content_parts(message: Json) -> list[Json]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def canonical_message(message: Json) -> bytes:
+    role = "system" if is_system(message) else message["role"]
+    parts = [part["text"] if part.get("type") == "text" else part for part in content_parts(message)]
+    if role == "assistant" and parts and isinstance(parts[0], str):
+        parts[0] = _INLINE_REASONING.sub("", parts[0])
+    trimmed = (part.strip() if isinstance(part, str) else part for part in parts)
+    calls = [_canonical_call(call) for call in message.get("tool_calls") or []]
+    return _sorted_json([role, [part for part in trimmed if part], calls, message.get("tool_call_id") or None])
+
+
+def canonical_head(body: Json) -> bytes:
+    """The parts of a request, other than messages, that templates render."""
+    tools = sorted(_sorted_json(tool).decode() for tool in body.get("tools") or [])
+    return _sorted_json([template_settings(body), tools])
+
+
+def template_settings(body: Json) -> Json:
+    return {name: body[name] for name in ("chat_template_kwargs", "reasoning_effort") if body.get(name)}
+
+
+def _canonical_call(call: Json) -> list[Any]:
+    function = call.get("function") or {}
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = _parse_arguments(arguments)
+        except msgspec.DecodeError:
+            arguments = arguments.strip()
+    return [call.get("id"), function.get("name"), arguments]

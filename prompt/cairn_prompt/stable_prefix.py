@@ -1,0 +1,30 @@
+"""The stable prefix: the tokens that a conversation's next prompt will start with, whatever is said next."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from cairn_prompt import Json
+
+Render = Callable[[Json], Awaitable[list[int]]]
+
+# One starts with a newline, which a tokeniser can merge with the end of the template's frame.
+# The prefix then stops short of that token, and so also holds for a real message that starts that way.
+_PROBES = ("a", "\n0")
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+async def stable_prefix(history: Json, render: Render) -> list[int]:
+    """Render a chat request twice, with different next messages, and keep what the two share."""
+    messages = history["messages"]
+    first, second = [await render(history | {"messages": messages + _next(messages, text)}) for text in _PROBES]
+    return first[: common_prefix_length(first, second)]
+
+
+def _next(messages: list[Json], text: str) -> list[Json]:
+    calls = messages[-1].get("tool_calls") if messages else None
+    if calls:
+        return [{"role": "tool", "tool_call_id": call.get("id"), "content": text} for call in calls]
+    return [{"role": "user", "content": text}]

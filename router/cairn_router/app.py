@@ -1,0 +1,74 @@
+"""The router's routes."""
+
+import time
+from http import HTTPStatus
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from cairn_prompt import Json
+from cairn_router.auth import Gate
+from cairn_router.errors import ApiError, unavailable
+from cairn_router.fleet import Fleet
+from cairn_router.inference import Inference, new_request_id
+from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
+
+
+def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
+    app = FastAPI(openapi_url=None, exception_handlers={ApiError: _error, HTTPException: _error})
+    started = int(time.time())
+
+    async def admit(request: Request) -> None:
+        gate.admit(request.headers)
+
+    def described(name: str) -> Json:
+        return {"id": name, "object": "model", "created": started, "owned_by": "cairn"}
+
+    for path in (CHAT_PATH, COMPLETIONS_PATH):
+        app.router.add_route(path, inference, methods=["POST"])  # type: ignore[arg-type]  # an ASGI app is allowed
+
+    @app.get("/v1/models", dependencies=[Depends(admit)])
+    async def models() -> Json:
+        names = [name for deployment in fleet.deployments for name in (deployment.model, *deployment.aliases)]
+        return {"object": "list", "data": [described(name) for name in dict.fromkeys(names)]}
+
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(admit)])
+    async def model(name: str) -> Json:
+        fleet.deployment(name)
+        return described(name)
+
+    @app.get("/admin/workers", dependencies=[Depends(admit)])
+    async def workers() -> list[Json]:
+        return [
+            {
+                "name": entry.name,
+                "model": deployment.model,
+                "role": entry.role,
+                "revision": entry.revision,
+                "state": entry.state,
+                "url": entry.url,
+                "ready": (worker := fleet.worker(entry.name)) is not None and worker.ready,
+            }
+            for deployment in fleet.deployments
+            for entry in deployment.workers
+        ]
+
+    @app.get("/healthz")
+    async def healthz() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readyz() -> Json:
+        if cause := fleet.not_ready():
+            raise unavailable(f"The router is not ready: {cause}.")
+        return {"status": "ready"}
+
+    return app
+
+
+async def _error(request: Request, error: ApiError | HTTPException) -> JSONResponse:
+    if isinstance(error, HTTPException):
+        phrase = HTTPStatus(error.status_code).phrase
+        error = ApiError(error.status_code, f"{phrase}: {request.method} {request.url.path}.")
+    return JSONResponse(error.body, error.status, {"x-request-id": new_request_id(), **error.headers})

@@ -1,0 +1,96 @@
+"""Decoding and checking a request's body. Fields that Cairn does not know are left as they are, in their order."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_router.errors import ApiError
+
+MOST_BODY_BYTES = 32 * 2**20
+MOST_MESSAGES = 20_000
+
+_ROUTER_ONLY = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "id_slot", "cache_salt", "lora", "priority")
+_MEDIA_FIELDS = ("image_url", "video_url", "audio_url")
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+
+
+class _Function(msgspec.Struct):
+    name: str
+
+
+class _Call(msgspec.Struct):
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Request(msgspec.Struct, kw_only=True):
+    model: str
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+class _Chat(_Request):
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class _Completion(_Request):
+    prompt: str | Annotated[list[str | int | list[int]], msgspec.Meta(min_length=1)]
+
+
+def parse_body(raw: bytes, *, chat: bool) -> Json:
+    body: Json = _decode(raw)
+    try:
+        msgspec.convert(body, _Chat if chat else _Completion)
+    except msgspec.ValidationError as error:
+        raise ApiError(400, f"The request is not valid: {error}.") from error
+    for message in body["messages"] if chat else ():
+        if isinstance(message.get("content"), list):
+            for part in message["content"]:
+                _check_part(part)
+    for name in _ROUTER_ONLY:
+        body.pop(name, None)
+    return body
+
+
+def _decode(raw: bytes) -> Any:
+    try:
+        try:
+            return msgspec.json.decode(raw)
+        except msgspec.DecodeError:
+            # A JavaScript client that cuts a text can send half a surrogate pair, which only `json` reads.
+            text = json.dumps(json.loads(raw), ensure_ascii=False, allow_nan=False)
+            return msgspec.json.decode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+    except RecursionError as error:
+        raise ApiError(400, "The body's JSON is nested too deeply.") from error
+
+
+def _check_part(part: Json) -> None:
+    if part["type"] == "text" and part.get("text") is None:
+        raise ApiError(400, "The request is not valid: a content part of type `text` has no `text`.")
+    for name in _MEDIA_FIELDS:
+        if media := part.get(name):
+            url = media.get("url") if isinstance(media, dict) else media
+            # An engine would fetch any other URL, from inside the cluster.
+            if not str(url).startswith("data:"):
+                raise ApiError(400, f"`{name}` must be a data: URL. Send the file inline, in base64.")

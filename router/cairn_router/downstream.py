@@ -1,0 +1,70 @@
+"""The client's side of a request, on raw ASGI."""
+
+from collections.abc import Mapping
+
+import msgspec
+from starlette.types import Receive, Send
+
+from cairn_router.body import MOST_BODY_BYTES
+from cairn_router.errors import ApiError
+from cairn_worker import sse
+
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class Downstream:
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self.headers: dict[str, str] = {}
+        """More headers for the response. They can change until it has started."""
+        self.started = False
+        self.finished = False
+
+    async def read_body(self, declared_bytes: int) -> bytes:
+        body = bytearray()
+        while max(declared_bytes, len(body)) <= MOST_BODY_BYTES:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeft
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= MOST_BODY_BYTES:
+                return bytes(body)
+        raise ApiError(413, f"The body is over the limit of {MOST_BODY_BYTES // 2**20} MiB.")
+
+    async def gone(self) -> None:
+        """Returns when the client has left, or the response is complete."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def send_events(self, payloads: list[bytes], *, last: bool = False) -> None:
+        if not self.started:
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(b"".join(map(sse.event, payloads)), last=last)
+
+    async def send_json(self, status: int, document: object) -> None:
+        body = msgspec.json.encode(document)
+        await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
+        await self._write(body, last=True)
+
+    async def send_error(self, error: ApiError) -> None:
+        if self.finished:
+            return
+        if self.started:
+            # No [DONE] follows: a stream that was cut must not look like a finished one.
+            await self.send_events([msgspec.json.encode(error.body)], last=True)
+        else:
+            self.headers |= error.headers
+            await self.send_json(error.status, error.body)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.started = True
+        encoded = [(name.encode(), value.encode()) for name, value in {**headers, **self.headers}.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def _write(self, body: bytes, *, last: bool) -> None:
+        self.finished = last
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})

@@ -1,0 +1,1 @@
+"""One adapter for each kind of server, behind the `Engine` interface."""

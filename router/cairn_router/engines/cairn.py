@@ -1,0 +1,34 @@
+"""Cairn's own llama.cpp worker. It renders once, and then carries out the router's plan with exact counts."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+
+from cairn_router.engines.engine import Answer, Order, Reached
+from cairn_router.engines.llamacpp_body import for_generating, for_rendering
+from cairn_worker import wire
+from cairn_worker.client import Client
+
+
+class CairnEngine:
+    shares_state = True
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def status(self) -> wire.Status:
+        return msgspec.json.decode(await self._client.read(wire.STATUS_PATH), type=wire.Status)
+
+    @asynccontextmanager
+    async def decode(self, order: Order) -> AsyncIterator[Answer]:
+        async with await self._client.open(order.path, for_generating(order.body), _plan_header(order)) as response:
+            yield Answer(response, msgspec.json.decode(response.headers.get(wire.REPORT_HEADER, ""), type=wire.Report))
+
+    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
+        response = await self._client.open(wire.AHEAD_PATH, for_rendering(order.body), _plan_header(order))
+        response.release()
+
+
+def _plan_header(order: Order) -> dict[str, str]:
+    return {wire.PLAN_HEADER: msgspec.json.encode(order.plan).decode()}

@@ -1,0 +1,45 @@
+"""What the router needs of an engine."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import aiohttp
+
+from cairn_prompt import Json
+from cairn_worker.wire import Plan, Report, Status
+
+Reached = Callable[[int], Awaitable[bool]]
+"""For an engine that cannot tell a turn what it waited for: records how far a job is. False means stop."""
+
+
+@dataclass(frozen=True)
+class Order:
+    path: str
+    body: Json
+    plan: Plan
+    parent: str | None = None
+    """The conversation that this one branched from, and whose state it may take over."""
+    resumes: bool = False
+    """This worker has served the history before."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    response: aiohttp.ClientResponse
+    """An OpenAI reply. It may be a stream though the order was not for one."""
+    report: Report | None = None
+
+
+class Engine(Protocol):
+    shares_state: bool
+    """It can fetch a peer's checkpoint, and take a hand-over."""
+
+    async def status(self) -> Status: ...
+
+    def decode(self, order: Order) -> AbstractAsyncContextManager[Answer]:
+        """Leaving the context early cancels the work."""
+
+    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
+        """Compute the stable prefix of the order's history, if the API allows it."""

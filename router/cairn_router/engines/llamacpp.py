@@ -1,0 +1,139 @@
+"""A stock llama.cpp server.
+
+Left to itself, it gives a request the idle slot with the most similar prompt. Conversations that share a system
+prompt then overwrite each other, so the router seats each conversation in a slot of its own.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+
+import aiohttp
+import msgspec
+
+from cairn_prompt import Json
+from cairn_prompt.stable_prefix import stable_prefix
+from cairn_router.engines.engine import Answer, Order, Reached
+from cairn_router.engines.llamacpp_body import for_generating, for_rendering
+from cairn_store.connection import StoreUnavailable
+from cairn_store.seats import Seat, Seats
+from cairn_worker.client import ServerError
+from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.wire import CHAT_PATH, Status
+
+# Short, and renewed, so that a router that dies does not keep a slot from the others for long.
+_LEASE_S = 6
+_POLL_S = 0.02
+_MOST_LAUNCH_WAIT_S = 2
+
+
+class _Props(msgspec.Struct):
+    total_slots: int
+    model_alias: str = ""
+
+
+class _Slot(msgspec.Struct):
+    id: int
+    n_prompt_tokens: int | None = None
+
+
+class LlamaCppEngine:
+    shares_state = False
+
+    def __init__(self, server: LlamaCpp, seats: Seats) -> None:
+        self._server, self._seats = server, seats
+        self._slots = 1
+        self._seat_queue = asyncio.Lock()
+        self._launch_queue = asyncio.Lock()
+        self._clears_idle_slots = False
+
+    async def status(self) -> Status:
+        props = msgspec.json.decode(await self._server.read("/props"), type=_Props)
+        self._slots = props.total_slots
+        return Status(model=props.model_alias, slots=props.total_slots)
+
+    @asynccontextmanager
+    async def decode(self, order: Order) -> AsyncIterator[Answer]:
+        body = for_generating(order.body) | ({"cache_prompt": False} if order.plan.cold else {})
+        async with self._seated(order) as seat:
+            async with self._launching(order, seat):
+                response = await self._open(order.path, body | ({"id_slot": seat.slot} if seat else {}))
+            async with response:
+                yield Answer(response)
+
+    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
+        tokens = await stable_prefix(for_rendering(order.body), self._server.render)
+        if not await reached(0):
+            return
+        # The seat is not leased, so that the conversation's next turn can take it, and go on from where this stops.
+        while (seat := await self._take(order, lease_s=0)) is None:
+            await asyncio.sleep(_POLL_S)
+            if not await reached(0):
+                return
+        async with aclosing(self._server.prefill(seat.slot, tokens)) as progress:
+            async with self._launching(order, seat):
+                held = await anext(progress, None)
+            while held is not None and await reached(held):
+                held = await anext(progress, None)
+
+    async def _open(self, path: str, body: Json) -> aiohttp.ClientResponse:
+        try:
+            return await self._server.open(path, body)
+        except ServerError as error:
+            # A request that the template refuses also gets a 500. Rendering it alone tells which this is.
+            if error.status == 500 and path == CHAT_PATH:
+                await self._server.apply_template(body)
+            raise
+
+    async def _take(self, order: Order, lease_s: float) -> Seat | None:
+        return await self._seats.take(order.plan.conversation, order.parent, self._slots, lease_s)
+
+    @asynccontextmanager
+    async def _seated(self, order: Order) -> AsyncIterator[Seat | None]:
+        """Without Redis there is no seat, and the server chooses."""
+        seat = None
+        with suppress(StoreUnavailable):
+            async with self._seat_queue:
+                while (seat := await self._take(order, _LEASE_S)) is None:
+                    await asyncio.sleep(_POLL_S)
+        if seat is None:
+            yield None
+            return
+        renewing = asyncio.create_task(self._renew(seat))
+        try:
+            yield seat
+        finally:
+            renewing.cancel()
+            with suppress(StoreUnavailable):
+                await self._seats.lease(seat, 0)
+
+    async def _renew(self, seat: Seat) -> None:
+        while True:
+            await asyncio.sleep(_LEASE_S / 3)
+            with suppress(StoreUnavailable):
+                await self._seats.lease(seat, _LEASE_S)
+
+    @asynccontextmanager
+    async def _launching(self, order: Order, seat: Seat | None) -> AsyncIterator[None]:
+        """Around the start of a request: has the server bring back a conversation that is no longer in its slot.
+
+        A named slot is loaded from the server's RAM cache only if it holds something unlike the request, so a
+        one-token prompt goes first. With a unified KV cache every start clears the idle slots, that token
+        included, so such a server gets one start at a time.
+        """
+        async with AsyncExitStack() as stack:
+            if self._clears_idle_slots:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stack.enter_async_context(self._launch_queue), _MOST_LAUNCH_WAIT_S)
+            if seat and order.resumes and (not seat.kept or await self._was_cleared(seat)):
+                await self._server.read("/completion", {"prompt": [0], "id_slot": seat.slot, "n_predict": 0})
+            yield
+
+    async def _was_cleared(self, seat: Seat) -> bool:
+        try:
+            slots = msgspec.json.decode(await self._server.read("/slots"), type=list[_Slot])
+        except ServerError:
+            return False  # It was started with --no-slots.
+        cleared = any(slot.id == seat.slot and slot.n_prompt_tokens == 0 for slot in slots)
+        self._clears_idle_slots |= cleared
+        return cleared

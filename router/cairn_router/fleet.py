@@ -1,0 +1,140 @@
+"""The workers in the catalog, with their health and load."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from cairn_crds.model_deployment import Role
+from cairn_router.engines.cairn import CairnEngine
+from cairn_router.engines.engine import Engine
+from cairn_router.engines.llamacpp import LlamaCppEngine
+from cairn_router.engines.openai import OpenAiEngine
+from cairn_router.errors import ApiError, unavailable
+from cairn_router.load import Load
+from cairn_router.placement import Candidate
+from cairn_store.catalog import Catalog, Deployment, WorkerEntry
+from cairn_store.connection import Connection
+from cairn_store.seats import Seats
+from cairn_worker.client import FAILURES, Client
+from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.wire import Status
+
+log = logging.getLogger(__name__)
+
+PROBE_TIMEOUT_S = 5
+_PROBE_S = {True: 1.0, False: 0.2}
+
+
+@dataclass(eq=False)
+class Worker:
+    entry: WorkerEntry
+    engine: Engine
+    load: Load = field(default_factory=Load)
+    status: Status | None = None
+    """The last that it gave."""
+    ready: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def boot(self) -> str:
+        return self.status.boot if self.status else ""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.load.queued_tokens or self._slot_wait_s)
+
+    def candidate(self) -> Candidate:
+        load = self.load
+        fetch = load.fetch_tokens_per_s.value if self.engine.shares_state else None
+        return Candidate(self.name, load.prefill_tokens_per_s.value, load.queued_tokens, self._slot_wait_s, fetch)
+
+    def mark_down(self, cause: BaseException) -> None:
+        """Until it answers a probe."""
+        if self.ready:
+            log.warning("%s is down: %s", self.name, str(cause) or "it does not answer")
+        self.ready = False
+
+    async def watch(self) -> None:
+        while True:
+            try:
+                self.status = await asyncio.wait_for(self.engine.status(), PROBE_TIMEOUT_S)
+                self.ready = True
+            except FAILURES as error:
+                self.mark_down(error)
+            await asyncio.sleep(_PROBE_S[self.ready])
+
+    @property
+    def _slot_wait_s(self) -> float:
+        return self.load.slot_wait_s(self.status.slots if self.status else None)
+
+
+class Fleet:
+    def __init__(self, session: aiohttp.ClientSession, connection: Connection) -> None:
+        self._session, self._connection = session, connection
+        self.catalog: Catalog | None = None
+        self.awaited: list[str] = []
+        """Servers that belong in the catalog, and have not yet said what they serve."""
+        self._workers: dict[str, Worker] = {}
+        self._watches: dict[tuple[str, str, str], asyncio.Task[None]] = {}
+
+    def adopt(self, catalog: Catalog) -> None:
+        """A worker that stays at its address keeps its health and load."""
+        workers, watches = {}, {}
+        for deployment in catalog.deployments:
+            for entry in deployment.workers:
+                key = (entry.name, entry.url, deployment.token)
+                if key in self._watches:
+                    worker, watches[key] = self._workers[entry.name], self._watches.pop(key)
+                    worker.entry = entry
+                else:
+                    worker = Worker(entry, self._engine(entry, deployment.token))
+                    watches[key] = asyncio.create_task(worker.watch())
+                workers[entry.name] = worker
+        self.close()
+        self.catalog, self._workers, self._watches = catalog, workers, watches
+
+    def close(self) -> None:
+        for watch in self._watches.values():
+            watch.cancel()
+
+    @property
+    def deployments(self) -> tuple[Deployment, ...]:
+        return self.catalog.deployments if self.catalog else ()
+
+    def deployment(self, model: str) -> Deployment:
+        for deployment in self.deployments:
+            if model == deployment.model or model in deployment.aliases:
+                return deployment
+        if not self.deployments:
+            raise unavailable(f"The router is not ready: {self.not_ready() or 'it has no model'}.")
+        served = ", ".join(deployment.model for deployment in self.deployments)
+        raise ApiError(404, f"The model {model[:200]!r} is not served here. These are: {served}.", "model_not_found")
+
+    def worker(self, name: str) -> Worker | None:
+        return self._workers.get(name)
+
+    def pool(self, deployment: Deployment, role: Role) -> list[Worker]:
+        """The workers that can take a turn now."""
+        workers = filter(None, (self.worker(entry.name) for entry in deployment.workers))
+        return [w for w in workers if w.ready and w.entry.role == role and w.entry.state == "serving"]
+
+    def not_ready(self) -> str | None:
+        """Why the router is not ready, or None once every worker has answered."""
+        silent = self.awaited + [worker.name for worker in self._workers.values() if worker.status is None]
+        if silent:
+            return f"no answer yet from {', '.join(silent)}"
+        return None if self.catalog else "it has no catalog yet"
+
+    def _engine(self, entry: WorkerEntry, token: str) -> Engine:
+        match entry.kind:
+            case "cairn":
+                return CairnEngine(Client(self._session, entry.url, token))
+            case "llamacpp":
+                return LlamaCppEngine(LlamaCpp(self._session, entry.url, token), Seats(self._connection, entry.name))
+            case "openai":
+                return OpenAiEngine(Client(self._session, entry.url, token))

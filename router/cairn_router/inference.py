@@ -1,0 +1,64 @@
+"""The inference routes, as raw ASGI: a framework's handler costs several times their CPU."""
+
+import asyncio
+import logging
+import uuid
+
+from starlette.types import Receive, Scope, Send
+
+from cairn_router.auth import Gate
+from cairn_router.body import parse_body
+from cairn_router.dispatch import Dispatcher
+from cairn_router.downstream import ClientLeft, Downstream
+from cairn_router.errors import ApiError, unavailable
+from cairn_router.fleet import Fleet
+from cairn_router.turn import Turn
+from cairn_worker.wire import CHAT_PATH
+
+log = logging.getLogger(__name__)
+
+
+def new_request_id() -> str:
+    return "req_" + uuid.uuid4().hex[:20]
+
+
+class Inference:
+    def __init__(self, gate: Gate, fleet: Fleet, dispatcher: Dispatcher) -> None:
+        self._gate, self._fleet, self._dispatcher = gate, fleet, dispatcher
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = Downstream(receive, send)
+        request_id = client.headers["x-request-id"] = new_request_id()
+        try:
+            await self._serve_while_wanted(await self._admit(request_id, scope, client), client)
+        except ClientLeft:
+            pass
+        except ApiError as error:
+            await client.send_error(error)
+        except asyncio.CancelledError:
+            await client.send_error(unavailable("The router is stopping."))
+        except Exception:
+            log.exception("request %s failed", request_id)
+            await client.send_error(
+                ApiError(500, f"The router failed. Its log has the cause, under {request_id}.", 503)
+            )
+
+    async def _admit(self, request_id: str, scope: Scope, client: Downstream) -> Turn:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        team = self._gate.admit(headers)
+        raw = await client.read_body(int(headers.get("content-length", 0)))
+        body = parse_body(raw, chat=scope["path"] == CHAT_PATH)
+        return Turn.read(request_id, scope["path"], headers, body, team, self._fleet.deployment(body["model"]))
+
+    async def _serve_while_wanted(self, turn: Turn, client: Downstream) -> None:
+        """A client that leaves cancels its work, by way of the closed connection to the worker."""
+        serving = asyncio.create_task(self._dispatcher.serve(turn, client))
+        leaving = asyncio.create_task(client.gone())
+        try:
+            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not serving.done() and not client.finished:
+                raise ClientLeft
+            await serving
+        finally:
+            serving.cancel()
+            leaving.cancel()

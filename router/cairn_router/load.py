@@ -1,0 +1,95 @@
+"""What this router has measured of one worker: its queue, and its speeds."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cairn_worker.wire import Report
+
+_DECAY = 0.8
+# Below this, a request's time is mostly overhead, and says little of the engine's speed.
+_LEAST_TIMED_TOKENS = 128
+_HANDOVER_RETRY_S = 30
+_LEAST_HANDOVERS = 3
+
+
+@dataclass
+class Rate:
+    """A ratio of sums in which old samples fade. It starts from a guess."""
+
+    amount: float
+    per: float
+
+    def observe(self, amount: float, per: float) -> None:
+        self.amount = self.amount * _DECAY + amount
+        self.per = self.per * _DECAY + per
+
+    @property
+    def value(self) -> float:
+        return self.amount / self.per
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One request's share of the load."""
+
+    queued_tokens: int
+    started_at: float
+    alone: bool
+    first_token_s: float | None = None
+
+
+class Load:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._tickets: set[Ticket] = set()
+        self.prefill_tokens_per_s = Rate(100, 0.05)
+        self.fetch_tokens_per_s = Rate(500, 0.01)
+        self.seconds_per_request = Rate(2, 1)
+        self._transfer_over_compute = Rate(0, 1e-6)
+        self._handovers = 0
+        self._handed_over_at = 0.0
+
+    @property
+    def active(self) -> int:
+        return len(self._tickets)
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(ticket.queued_tokens for ticket in self._tickets if ticket.first_token_s is None)
+
+    def slot_wait_s(self, slots: int | None) -> float:
+        return max(0, self.active + 1 - slots) / slots * self.seconds_per_request.value if slots else 0
+
+    @contextmanager
+    def carrying(self, tokens: int) -> Iterator[Ticket]:
+        ticket = Ticket(max(1, tokens), self._clock(), alone=not self.queued_tokens)
+        self._tickets.add(ticket)
+        try:
+            yield ticket
+        finally:
+            self._tickets.remove(ticket)
+
+    def first_token(self, ticket: Ticket) -> None:
+        if ticket.first_token_s is None:
+            ticket.first_token_s = self._clock() - ticket.started_at
+
+    def observe_reply(self, ticket: Ticket, computed_tokens: int) -> None:
+        self.seconds_per_request.observe(self._clock() - ticket.started_at, 1)
+        if ticket.alone and ticket.first_token_s and computed_tokens >= _LEAST_TIMED_TOKENS:
+            self.prefill_tokens_per_s.observe(computed_tokens, ticket.first_token_s)
+
+    def observe_transfers(self, report: Report) -> None:
+        if report.transferred_tokens:
+            self.fetch_tokens_per_s.observe(report.transferred_tokens, report.transfer_s)
+        if report.handed_over:
+            self._transfer_over_compute.observe(report.transfer_s, report.compute_s)
+            self._handovers += 1
+            self._handed_over_at = self._clock()
+
+    @property
+    def handover_pays(self) -> bool:
+        """False while hand-overs to this worker are slower than computing. One is tried now and then, to notice."""
+        slow = self._handovers >= _LEAST_HANDOVERS and self._transfer_over_compute.value > 1
+        return not slow or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S

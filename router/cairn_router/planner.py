@@ -1,0 +1,134 @@
+"""From a turn to a route: recognise its conversation, choose its workers, and record where it ended up."""
+
+import hashlib
+import math
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cairn_prompt import Json
+from cairn_router import placement
+from cairn_router.engines.engine import Order
+from cairn_router.fleet import Fleet, Worker
+from cairn_router.lineage import Kin, Lineage, names_to_look_up, trace
+from cairn_router.placement import Demand
+from cairn_router.turn import Turn
+from cairn_store.catalog import Deployment
+from cairn_store.connection import StoreUnavailable
+from cairn_store.conversations import Beginning, Conversation, Conversations
+from cairn_worker.wire import Handover, Plan
+
+# How long a conversation counts towards its worker's share after a turn.
+_LIVE_S = 600
+_ONE_OFF_LIVE_S = 60
+_MOST_HELPERS = 2
+
+
+@dataclass(frozen=True)
+class Route:
+    worker: Worker
+    prefill: Worker | None
+    """Offered to the worker, which uses it only if it has enough to compute."""
+    order: Order
+    expected_tokens: int
+    """What the turn is expected to wait for."""
+    ahead_tokens: int | None
+    """How far the conversation's prefill-ahead job was, if this turn found it running."""
+
+
+class Planner:
+    def __init__(self, fleet: Fleet, conversations: Conversations) -> None:
+        self._fleet, self._conversations = fleet, conversations
+
+    async def recognise(self, turn: Turn) -> Lineage:
+        found = None
+        if not turn.cold:
+            with suppress(StoreUnavailable):
+                found = await self._conversations.find(names_to_look_up(turn))
+        return trace(turn, found)
+
+    async def route(self, turn: Turn, lineage: Lineage, failed: Collection[Worker]) -> Route | None:
+        pool = {worker.name: worker for worker in self._fleet.pool(turn.deployment, "decode") if worker not in failed}
+        if not pool:
+            return None
+        holder = self._holder(lineage.relative)
+        demand = Demand(lineage.tokens)
+        if holder:
+            demand = Demand(lineage.tokens, lineage.shared_tokens, holder.name, settled=lineage.kin is not Kin.NEW)
+        ranked = [candidate.name for candidate in placement.rank(demand, (w.candidate() for w in pool.values()))]
+        name, ahead_tokens = await self._begin(turn, lineage, ranked, spread=not demand.settled)
+        worker = pool[name]
+
+        at_home = worker is holder and lineage.kin is Kin.NEXT
+        peers = () if at_home or not lineage.relative else self.peer_urls(lineage.relative, worker)
+        prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
+        plan = Plan(turn.team, lineage.conversation, peers, handover, turn.cold)
+        parent = lineage.succeeds
+        order = Order(
+            turn.path, turn.body, plan, parent.id if parent else None, resumes=bool(parent) and worker is holder
+        )
+        return Route(worker, prefill, order, placement.tokens_to_compute(demand, worker.candidate()), ahead_tokens)
+
+    def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
+        pool = {w.name: w for w in self._fleet.pool(deployment, "prefill") if _can_share(w, decode)}
+        if not pool or not decode.load.handover_pays:
+            return None, None
+        best = placement.rank(Demand(deployment.min_tokens), (worker.candidate() for worker in pool.values()))[0]
+        return pool[best.name], Handover(pool[best.name].entry.url, decode.entry.url, deployment.min_tokens)
+
+    def peer_urls(self, conversation: Conversation, worker: Worker) -> tuple[str, ...]:
+        peers = filter(None, map(self._fleet.worker, _places(conversation)))
+        return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
+
+    async def record(
+        self, turn: Turn, lineage: Lineage, route: Route, reply: Json | None, tokens: int
+    ) -> Conversation | None:
+        """None if nothing was recorded. `route.prefill` is set only if the turn went through it."""
+        if turn.cold:
+            return None
+        chain, worker = turn.chain, route.worker
+        tip = chain.after(reply) if reply else chain.tip
+        earlier = [route.prefill.name] if route.prefill else []
+        earlier += _places(lineage.relative) if lineage.relative else []
+        helpers = [name for name in dict.fromkeys(earlier) if name != worker.name][:_MOST_HELPERS]
+        conversation = Conversation(
+            lineage.conversation, worker.name, tip.digest, worker.boot, " ".join(helpers), tokens, tip.size
+        )
+        try:
+            names = [tip.digest, chain.tip.digest, chain.system.digest]
+            await self._conversations.save(conversation, names, math.ceil(turn.deployment.ttl_s))
+        except StoreUnavailable:
+            return None
+        return conversation
+
+    def _holder(self, conversation: Conversation | None) -> Worker | None:
+        """A worker that has restarted holds nothing."""
+        worker = self._fleet.worker(conversation.worker) if conversation else None
+        return worker if conversation and worker and worker.ready and conversation.boot in ("", worker.boot) else None
+
+    async def _begin(self, turn: Turn, lineage: Lineage, ranked: list[str], *, spread: bool) -> tuple[str, int | None]:
+        if turn.cold:
+            return ranked[0], None
+        ttl_s = math.ceil(turn.deployment.ttl_s)
+        live_s = min(ttl_s, _ONE_OFF_LIVE_S if turn.one_off else _LIVE_S)
+        leaves = (lineage.succeeds.worker, lineage.succeeds.id) if lineage.succeeds else None
+        workers = ranked if spread else ranked[:1]
+        beginning = Beginning(lineage.conversation, turn.id, workers, live_s, ttl_s, turn.session, leaves)
+        try:
+            return await self._conversations.begin(beginning)
+        except StoreUnavailable:
+            return _by_hash(turn, ranked), None
+
+
+def _places(conversation: Conversation) -> list[str]:
+    return [conversation.worker, *conversation.helpers.split()]
+
+
+def _can_share(one: Worker, other: Worker) -> bool:
+    return one.engine.shares_state and other.engine.shares_state and one.entry.revision == other.entry.revision
+
+
+def _by_hash(turn: Turn, workers: list[str]) -> str:
+    """Rendezvous hashing on what every turn of a conversation has in common, for when there is no Redis."""
+    opening = turn.session or (turn.chain.links or [turn.chain.system])[0].digest
+    return max(workers, key=lambda name: hashlib.sha256(f"{opening} {name}".encode()).digest())

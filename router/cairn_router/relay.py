@@ -1,0 +1,80 @@
+"""Passing an engine's reply to the client as it comes, all but its end."""
+
+from collections.abc import Callable
+
+import aiohttp
+import msgspec
+
+from cairn_prompt import Json
+from cairn_router.downstream import Downstream
+from cairn_router.reply import Reply
+from cairn_router.turn import Turn
+from cairn_worker import sse
+from cairn_worker.client import ServerError
+
+_decode_chunk = msgspec.json.Decoder(Json | None).decode
+
+
+class Relay:
+    """The end waits for `finish`, so that the turn is on record before the client can send the next."""
+
+    def __init__(self, turn: Turn, client: Downstream, most_cached_tokens: int | None) -> None:
+        self._turn, self._client, self._most_cached_tokens = turn, client, most_cached_tokens
+        self.reply = Reply(chat=turn.chat)
+        self._ending: list[bytes] = []
+        self._unstreamed: Json | None = None
+
+    async def receive(self, response: aiohttp.ClientResponse, on_output: Callable[[], None]) -> None:
+        if response.content_type == "text/event-stream":
+            await self._receive_stream(response, on_output)
+        elif self._turn.stream:
+            raise ServerError(502, f"It answered with {response.content_type}, not a stream.")
+        else:
+            self._unstreamed = msgspec.json.decode(await response.read(), type=Json)
+            self._correct_usage(self._unstreamed)
+            self.reply.add(self._unstreamed)
+
+    async def finish(self) -> None:
+        if self._turn.stream:
+            await self._client.send_events([*self._ending, sse.DONE], last=True)
+        else:
+            await self._client.send_json(200, self._unstreamed or self.reply.whole())
+
+    async def _receive_stream(self, response: aiohttp.ClientResponse, on_output: Callable[[], None]) -> None:
+        done = False
+        async for payloads in sse.data_lines(response):
+            on_output()
+            done = done or sse.DONE in payloads
+            passing = [passed for payload in payloads if payload != sse.DONE and (passed := self._take(payload))]
+            if passing and self._turn.stream:
+                await self._client.send_events(passing)
+        if not done and not self.reply.finished:
+            raise ServerError(502, "Its stream ended in the middle of the reply.")
+
+    def _take(self, payload: bytes) -> bytes | None:
+        """Returns what should go to the client now."""
+        chunk = _decode_chunk(payload)
+        if not chunk:
+            return None
+        if chunk.get("error"):
+            raise ServerError.parse(502, payload)
+        if self._correct_usage(chunk):
+            payload = msgspec.json.encode(chunk)
+        self.reply.add(chunk)
+        choices = chunk.get("choices")
+        if not choices and chunk.get("usage"):
+            self._ending += [payload] if self._turn.wants_usage else []
+        elif choices and any(choice.get("finish_reason") for choice in choices):
+            self._ending.append(payload)
+        else:
+            return payload
+        return None
+
+    def _correct_usage(self, chunk: Json) -> bool:
+        """An engine calls cached whatever it found in its slot, even if that was computed while the client waited."""
+        details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
+        if self._most_cached_tokens is None or (details.get("cached_tokens") or 0) <= self._most_cached_tokens:
+            return False
+        details["cached_tokens"] = self._most_cached_tokens
+        chunk.pop("timings", None)  # llama.cpp's own account, which would say otherwise
+        return True

@@ -1,0 +1,78 @@
+"""Collecting a reply from the chunks of its stream. Pure."""
+
+from cairn_prompt import Json
+
+# Servers repeat these in later chunks, where all other text is a continuation.
+_WHOLE = frozenset({"role", "id", "type", "name", "finish_reason", "stop_reason"})
+
+
+class Reply:
+    def __init__(self, *, chat: bool) -> None:
+        self._chat = chat
+        self._envelope: Json = {}
+        self._choices: dict[int, Json] = {}
+
+    def add(self, chunk: Json) -> None:
+        """Takes a stream's chunk, or a whole reply."""
+        self._envelope.update((name, value) for name, value in chunk.items() if value is not None)
+        for choice in chunk.get("choices") or ():
+            _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._choices) and all(choice.get("finish_reason") for choice in self._choices.values())
+
+    @property
+    def total_tokens(self) -> int:
+        return self._envelope.get("usage", {}).get("total_tokens") or 0
+
+    @property
+    def computed_tokens(self) -> int:
+        """The prompt tokens that were not cached, or 0 if the server does not say."""
+        usage = self._envelope.get("usage", {})
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return 0 if cached is None else int(usage.get("prompt_tokens", cached) - cached)
+
+    @property
+    def message(self) -> Json | None:
+        """What a chat client will send back as history, if it got just one choice."""
+        choices = self.whole()["choices"]
+        message: Json | None = choices[0].get("message") if self._chat and len(choices) == 1 else None
+        return message
+
+    def whole(self) -> Json:
+        """The reply as the server would have given it without streaming."""
+        choices = [_whole_choice(choice) for _, choice in sorted(self._choices.items())]
+        return self._envelope | {"object": "chat.completion" if self._chat else "text_completion", "choices": choices}
+
+
+def _merge(into: Json, piece: Json) -> None:
+    for name, value in piece.items():
+        earlier = into.get(name)
+        if value is None:
+            into.setdefault(name, None)
+        elif name == "tool_calls":
+            calls = into[name] = earlier or {}
+            for position, call in enumerate(value):
+                _merge(calls.setdefault(call.get("index", position), {}), call)
+        elif isinstance(value, dict):
+            into[name] = earlier or {}
+            _merge(into[name], value)
+        elif isinstance(value, str | list) and earlier and name not in _WHOLE:
+            into[name] = earlier + value
+        elif value or not earlier:
+            into[name] = value
+
+
+def _whole_choice(choice: Json) -> Json:
+    parts = choice.get("delta") or choice.get("message")
+    if parts is None:
+        return choice
+    message = parts | {"role": "assistant", "content": parts.get("content") or ""}
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_without(call, "index") for call in calls.values()]
+    return _without(choice, "delta") | {"message": message}
+
+
+def _without(mapping: Json, unwanted: str) -> Json:
+    return {name: value for name, value in mapping.items() if name != unwanted}

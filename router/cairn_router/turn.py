@@ -1,0 +1,57 @@
+"""A turn: one admitted request, and what the router has read from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from cairn_prompt import Json
+from cairn_prompt.chain import Chain, chat_chain, text_chain
+from cairn_store.catalog import Deployment
+from cairn_worker.wire import CHAT_PATH
+
+_SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
+
+
+@dataclass(frozen=True)
+class Turn:
+    id: str
+    path: str
+    body: Json
+    team: str
+    deployment: Deployment
+    chain: Chain
+    session: str | None
+    """The digest of the client's own name for the conversation."""
+    cold: bool
+
+    @classmethod
+    def read(
+        cls, request_id: str, path: str, headers: Mapping[str, str], body: Json, team: str, deployment: Deployment
+    ) -> Self:
+        model = deployment.model
+        chain = chat_chain(team, model, body) if path == CHAT_PATH else text_chain(team, model, body["prompt"])
+        session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
+        session = chain.session(str(session_id)) if session_id else None
+        cold = headers.get("x-cairn-cold", "").lower() in ("1", "true")
+        return cls(request_id, path, body | {"model": model}, team, deployment, chain, session, cold)
+
+    @property
+    def chat(self) -> bool:
+        return self.path == CHAT_PATH
+
+    @property
+    def stream(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool((self.body.get("stream_options") or {}).get("include_usage"))
+
+    @property
+    def earlier_replies(self) -> list[Json]:
+        return [message for message in self.body["messages"] if message["role"] == "assistant"] if self.chat else []
+
+    @property
+    def one_off(self) -> bool:
+        """Nothing suggests that another turn will follow."""
+        return not (self.body.get("tools") or self.session or self.earlier_replies)

@@ -1,0 +1,1 @@
+"""Every Redis key and record. docs/reference.md describes the format."""

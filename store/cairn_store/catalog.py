@@ -1,0 +1,45 @@
+"""The catalog: what is served, and by which workers. It is one document, replaced whole."""
+
+from typing import Literal
+
+import msgspec
+
+from cairn_crds.model_deployment import Role
+from cairn_store.connection import PREFIX, Connection
+
+_KEY = PREFIX + "catalog"
+
+
+class WorkerEntry(msgspec.Struct, frozen=True):
+    name: str
+    url: str
+    role: Role
+    revision: str
+    kind: Literal["cairn", "llamacpp", "openai"]
+    """The API that it speaks."""
+    state: Literal["candidate", "serving", "draining"] = "serving"
+
+
+class Deployment(msgspec.Struct, frozen=True):
+    model: str
+    workers: tuple[WorkerEntry, ...]
+    token: str
+    aliases: tuple[str, ...] = ()
+    min_tokens: int = 1024
+    prefill_ahead: bool = True
+    ttl_s: float = 3600
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    deployments: tuple[Deployment, ...]
+
+
+async def publish_catalog(connection: Connection, catalog: Catalog) -> None:
+    with connection.attempt():
+        await connection.redis.set(_KEY, msgspec.json.encode(catalog))
+
+
+async def read_catalog(connection: Connection) -> Catalog | None:
+    with connection.attempt():
+        document = await connection.redis.get(_KEY)
+    return msgspec.json.decode(document, type=Catalog) if document else None

@@ -1,0 +1,50 @@
+"""The connection to Redis, and what happens when Redis does not answer."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import RedisError
+
+log = logging.getLogger(__name__)
+
+PREFIX = "cairn:v1:"
+_TIMEOUT_S = 1.0
+_REST_S = 1.0
+
+
+class StoreUnavailable(Exception):
+    pass
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        # The one retry replaces a pooled connection that a restart of Redis has closed.
+        retry = Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,))
+        pool = BlockingConnectionPool.from_url(
+            url, decode_responses=True, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S, retry=retry
+        )
+        self.redis = Redis.from_pool(pool)
+        self._failed_at: float | None = None
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Wraps every call. After a failure the next ones fail at once for a while, so few requests wait on Redis."""
+        if self._failed_at is not None and time.monotonic() < self._failed_at + _REST_S:
+            raise StoreUnavailable("Redis failed a moment ago")
+        try:
+            yield
+        except RedisError as error:
+            if self._failed_at is None:
+                log.warning("Redis is unavailable: %s", error)
+            self._failed_at = time.monotonic()
+            raise StoreUnavailable(str(error)) from error
+        self._failed_at = None
+
+    async def close(self) -> None:
+        await self.redis.aclose()

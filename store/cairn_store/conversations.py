@@ -1,0 +1,122 @@
+"""Conversation records: where each one's checkpoints are, and the digests that lead to it.
+
+A record is a hint. Workers check the tokens before they reuse anything, so a stale one only costs time.
+"""
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from cairn_store.connection import PREFIX, Connection
+
+_NAME = PREFIX + "name:"
+_CONVERSATION = PREFIX + "conversation:"
+_LIVE = PREFIX + "live:"
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    id: str
+    worker: str
+    tip: str
+    """The link that the next turn will extend. While a turn runs it is that request's id, which nothing extends."""
+    boot: str = ""
+    """Which run of the worker holds the checkpoints."""
+    helpers: str = ""
+    """Other workers that hold earlier checkpoints, separated by spaces."""
+    tokens: int = 0
+    size: int = 0
+
+
+_FIND = f"""
+for index, name in ipairs(ARGV) do
+  local id = redis.call('GET', '{_NAME}' .. name)
+  if id then
+    local record = redis.call('HGETALL', '{_CONVERSATION}' .. id)
+    if #record > 0 then return {{index, record}} end
+  end
+end
+"""
+
+_BEGIN = f"""
+local turn = cjson.decode(ARGV[1])
+if turn.leaves then redis.call('ZREM', '{_LIVE}' .. turn.leaves[1], turn.leaves[2]) end
+local chosen, fewest
+for _, worker in ipairs(turn.workers) do
+  redis.call('ZREMRANGEBYSCORE', '{_LIVE}' .. worker, '-inf', turn.now)
+  local count = redis.call('ZCARD', '{_LIVE}' .. worker)
+  if not chosen or count < fewest then chosen, fewest = worker, count end
+end
+redis.call('ZADD', '{_LIVE}' .. chosen, turn.now + turn.live_s, turn.id)
+redis.call('EXPIRE', '{_LIVE}' .. chosen, turn.ttl_s)
+
+local key = '{_CONVERSATION}' .. turn.id
+local ahead = redis.call('HGET', key, 'ahead')
+redis.call('HDEL', key, 'ahead')
+redis.call('HSETNX', key, 'worker', chosen)
+redis.call('HSET', key, 'id', turn.id, 'tip', turn.request)
+redis.call('EXPIRE', key, turn.ttl_s)
+if turn.session then redis.call('SET', '{_NAME}' .. turn.session, turn.id, 'EX', turn.ttl_s) end
+return {{chosen, ahead}}
+"""
+
+_NOTE_AHEAD = """
+if redis.call('HGET', KEYS[1], 'tip') ~= ARGV[1] then return 0 end
+if ARGV[2] == '' then redis.call('HDEL', KEYS[1], 'ahead') else redis.call('HSET', KEYS[1], 'ahead', ARGV[2]) end
+return 1
+"""
+
+
+class Beginning(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: str
+    request: str
+    workers: list[str]
+    """The turn goes to the one with the fewest live conversations; of equals, to the first."""
+    live_s: float
+    ttl_s: int
+    session: str | None = None
+    leaves: tuple[str, str] | None = None
+    """A worker, and the conversation that no longer counts as live on it."""
+    now: float = msgspec.field(default_factory=time.time)
+
+
+class Conversations:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._find = connection.redis.register_script(_FIND)
+        self._begin = connection.redis.register_script(_BEGIN)
+        self._note_ahead = connection.redis.register_script(_NOTE_AHEAD)
+
+    async def find(self, names: Sequence[str]) -> tuple[str, Conversation] | None:
+        """The first of these names that is known, and its conversation, in one round trip."""
+        with self._connection.attempt():
+            found = await self._find(args=names)
+        if not found:
+            return None
+        position, flat = found
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        return names[position - 1], msgspec.convert(fields, Conversation, strict=False)
+
+    async def begin(self, turn: Beginning) -> tuple[str, int | None]:
+        """Choose and count in one step, so that a burst spreads evenly even across routers.
+
+        Returns the worker and, if a prefill-ahead job is under way, the tokens that it has reached.
+        """
+        with self._connection.attempt():
+            worker, ahead = await self._begin(args=[msgspec.json.encode(turn)])
+        return worker, None if ahead is None else int(ahead)
+
+    async def save(self, conversation: Conversation, names: Sequence[str], ttl_s: int) -> None:
+        pipeline = self._connection.redis.pipeline()
+        pipeline.hset(_CONVERSATION + conversation.id, mapping=msgspec.to_builtins(conversation))
+        pipeline.expire(_CONVERSATION + conversation.id, ttl_s)
+        for name in names:
+            pipeline.set(_NAME + name, conversation.id, ex=ttl_s)
+        with self._connection.attempt():
+            await pipeline.execute()
+
+    async def note_ahead(self, conversation: Conversation, tokens: int | None) -> bool:
+        """Record how far a prefill-ahead job is, or None for no job. False if the next turn has begun."""
+        keys = [_CONVERSATION + conversation.id]
+        with self._connection.attempt():
+            return bool(await self._note_ahead(keys, [conversation.tip, "" if tokens is None else tokens]))

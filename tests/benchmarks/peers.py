@@ -1,0 +1,112 @@
+"""`make bench`: Cairn beside vllm-router and smg, on the standard workload, in one run.
+
+Every measurement gets new engines, and the contestants take turns, so that a noisy minute hits them all.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+from contextlib import contextmanager
+from functools import partial
+
+from cairn_bench.agent import Run, run_agents
+from cairn_bench.endpoint import Endpoint
+from cairn_bench.report import summarise, table
+from cairn_bench.workload import Workload
+from cairn_cli.processes import free_ports
+from cairn_worker.client import Client, new_session
+from tests.rigs.scripted_model import scripted_model
+from tests.rigs.services import cairn_route, cairn_up, eventually, manifest, service, stock_servers
+
+CASES = {
+    "Earlier reasoning stripped, which is the template's default": {},
+    "Earlier reasoning preserved": {"chat_template_kwargs": {"preserve_thinking": True}},
+}
+
+
+@dataclasses.dataclass
+class Target:
+    url: str
+    engines: list[str]
+    engine_key: str = ""
+    session_header: bool = False
+
+
+@contextmanager
+def peer(launcher, policy, session_header=False):
+    port, metrics_port = free_ports(2)
+    with stock_servers(2) as servers:
+        urls = [server.url for server in servers]
+        flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
+        flags += f" --worker-startup-check-interval 1 --policy {policy} --worker-urls {' '.join(urls)}"
+        with service([*launcher, *flags.split()], port, environment={"HF_HUB_OFFLINE": "1"}) as router:
+            router.wait_for("/readiness").wait_for("/v1/models")
+            eventually(lambda: all(url in router.output for url in urls))
+            yield Target(router.url, urls, session_header=session_header)
+
+
+@contextmanager
+def route():
+    with stock_servers(2) as servers, cairn_route(urls := [server.url for server in servers]) as router:
+        yield Target(router.url, urls)
+
+
+@contextmanager
+def up(**spec):
+    with cairn_up(manifest(engine={"type": "llamacpp", "args": ["--threads=1"]}, **spec)) as deployment:
+        yield Target(deployment.url, [worker["url"] for worker in deployment.workers()], deployment.worker_token)
+
+
+async def run(target, workload):
+    async with new_session() as session:
+        endpoint = Endpoint(Client(session, target.url, ""), "scripted")
+        engines = [Client(session, url, target.engine_key) for url in target.engines]
+        return await run_agents(endpoint, dataclasses.replace(workload, session_header=target.session_header), engines)
+
+
+def pooled(runs):
+    """Every run's samples, and the mean work of one run."""
+    samples = [sample for one in runs for sample in one.samples]
+    return summarise(Run(samples, sum(one.prefilled_tokens for one in runs) // len(runs)))
+
+
+def against_best_peer(summaries):
+    def first_token_s(name):
+        return summaries[name].user_turns.first_token_median_s
+
+    best = min((name for name in summaries if not name.startswith("cairn")), key=first_token_s)
+    yield f"Against the peer whose user turns start soonest ({best}):\n"
+    for name in (name for name in summaries if name.startswith("cairn")):
+        work = summaries[name].prefilled_tokens / summaries[best].prefilled_tokens
+        yield f"- {name}: {first_token_s(best) / first_token_s(name):.2f}x as soon, for {work:.2f}x the prefill work"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm-router", required=True, metavar="PYTHON")
+    parser.add_argument("--smg", required=True, metavar="PYTHON")
+    parser.add_argument("--runs", type=int, default=1, help="of each contestant, pooled")
+    arguments = parser.parse_args()
+    vllm_router = [arguments.vllm_router, "-m", "vllm_router.launch_router"]
+    contestants = {
+        "vllm-router, cache-aware": partial(peer, vllm_router, "cache_aware"),
+        "vllm-router, sticky by header": partial(peer, vllm_router, "consistent_hash", session_header=True),
+        "smg, cache-aware": partial(peer, [arguments.smg, "-m", "smg.launch_router"], "cache_aware"),
+        "cairn route": route,
+        "cairn up": up,
+        "cairn up, with a prefill worker": partial(up, prefill={"replicas": 1}),
+    }
+    for case, extra_body in CASES.items():
+        print(f"\n{case}:\n", flush=True)
+        runs = {name: [] for name in contestants}
+        for seed in range(arguments.runs):
+            workload = Workload(script=scripted_model().script, extra_body=extra_body, seed=seed)
+            for name, start in contestants.items():
+                with start() as target:
+                    runs[name].append(asyncio.run(run(target, workload)))
+        summaries = {name: pooled(its_runs) for name, its_runs in runs.items()}
+        print(table(summaries), "", *against_best_peer(summaries), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Real processes for tests and benchmarks: Cairn's commands, stock llama.cpp and Redis, all on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import redis
+import requests
+import yaml
+
+from cairn_cli.processes import free_ports
+from cairn_cli.redis_server import local_redis
+from tests.rigs.scripted_model import scripted_model
+
+ROOT = Path(__file__).parents[2]
+CAIRN = [sys.executable, "-m", "cairn_cli"]
+
+
+def eventually(condition, timeout_s=60):
+    """The condition's first true value. The limit is only there to end a test that has hung."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def answers(url):
+    try:
+        return requests.get(url, timeout=5).ok
+    except requests.RequestException:
+        return False
+
+
+@dataclass
+class Service:
+    process: psutil.Popen
+    url: str
+    folder: Path
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def wait_for(self, path):
+        eventually(lambda: self.process.poll() is not None or answers(self.url + path), timeout_s=300)
+        assert self.process.poll() is None, self.output
+        return self
+
+    def child(self, word):
+        """The process that this one started with this word in its command line."""
+        for child in self.process.children():
+            with suppress(psutil.Error):
+                if word in " ".join(child.cmdline()):
+                    return child
+        return None
+
+    def workers(self):
+        return requests.get(f"{self.url}/admin/workers").json()
+
+    def redis(self):
+        """The Redis that this command started."""
+        [config] = self.folder.glob("state/port-*/redis.conf")
+        settings = dict(line.split(" ", 1) for line in config.read_text().splitlines())
+        return redis.Redis(port=int(settings["port"]), password=settings["requirepass"], decode_responses=True)
+
+    @property
+    def worker_token(self):
+        return json.loads(self.redis().get("cairn:v1:catalog"))["deployments"][0]["token"]
+
+
+@contextmanager
+def service(command, port, folder=None, environment=None):
+    with ExitStack() as stack:
+        folder = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="cairn-test-")))
+        words = [str(word).replace("{folder}", str(folder)) for word in command]
+        with (folder / "output").open("w") as output:
+            process = psutil.Popen(words, stdout=output, stderr=output, cwd=ROOT, env=os.environ | (environment or {}))
+        try:
+            yield Service(process, f"http://127.0.0.1:{port}", folder)
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                try:
+                    process.wait(30)
+                except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                    process.kill()
+                    raise
+
+
+def manifest(**spec):
+    """The scripted model on two decode workers, unless `spec` says otherwise."""
+    model = {"source": f"file://{scripted_model().path}", "contextLength": 16384} | spec.pop("model", {})
+    spec = {"model": model, "engine": {"type": "llamacpp"}, "decode": {"replicas": 2}} | spec
+    head = {"apiVersion": "serving.cairn.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "scripted"}}
+    return head | {"spec": spec}
+
+
+@contextmanager
+def cairn(*arguments, port=None, folder=None, environment=None):
+    port = port or free_ports(1)[0]
+    command = [*CAIRN, *arguments, "--port", port, "--state-dir", "{folder}/state"]
+    with service(command, port, folder, environment) as started:
+        yield started
+
+
+@contextmanager
+def cairn_up(*documents, flags=(), ready=True):
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump_all(documents, file)
+        file.flush()
+        with cairn("up", file.name, *flags) as up:
+            yield up.wait_for("/readyz") if ready else up
+
+
+@contextmanager
+def cairn_route(urls, *flags, **options):
+    with cairn("route", *(word for url in urls for word in ("--worker", url)), *flags, **options) as route:
+        yield route.wait_for("/readyz")
+
+
+@contextmanager
+def stock_servers(count, *flags):
+    with ExitStack() as stack:
+        program = [sys.executable, "-m", "tests.rigs.stock_llamacpp", scripted_model().path]
+        servers = [stack.enter_context(service([*program, port, *flags], port)) for port in free_ports(count)]
+        yield [server.wait_for("/health") for server in servers]
+
+
+@contextmanager
+def redis_server():
+    """Yields its URL."""
+    [port] = free_ports(1)
+    with tempfile.TemporaryDirectory() as folder:
+        local = local_redis(Path(folder), port, durable=False)
+        with service(local.program.command, port, folder), redis.Redis.from_url(local.url) as client:
+
+            def pings():
+                with suppress(redis.ConnectionError):
+                    return client.ping()
+
+            eventually(pings)
+            yield local.url

@@ -1,0 +1,29 @@
+"""A llama.cpp server with its own defaults for caches and checkpoints, as people run one.
+
+python -m tests.rigs.stock_llamacpp MODEL.gguf PORT [--slots N] [--unified]
+"""
+
+import argparse
+import signal
+
+import xllamacpp
+
+CONTEXT_TOKENS = 16384
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("port", type=int)
+    parser.add_argument("--slots", type=int, default=4)
+    parser.add_argument("--unified", action="store_true", help="one KV cache for all slots, as llama-server has it")
+    arguments = parser.parse_args()
+
+    params = xllamacpp.CommonParams()
+    params.model.path, params.model_alias = arguments.model, {"scripted"}
+    params.hostnames, params.port = ["127.0.0.1"], arguments.port
+    params.n_parallel, params.n_ctx = arguments.slots, arguments.slots * CONTEXT_TOKENS
+    params.kv_unified = arguments.unified
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
+    params.endpoint_metrics = True
+    server = xllamacpp.Server(params)
+    signal.pause()

@@ -1,0 +1,1 @@
+"""What runs in a worker: the engine's command line, and Cairn's llama.cpp worker."""

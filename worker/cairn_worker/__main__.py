@@ -1,0 +1,53 @@
+"""The llama.cpp worker's process. It listens once the model is loaded, so an open port means ready."""
+
+import asyncio
+import logging
+import os
+import secrets
+import sys
+
+import uvloop
+from aiohttp import web
+
+from cairn_worker.client import new_session
+from cairn_worker.command import CommandError, Settings, parse_settings
+from cairn_worker.embedded import start_server
+from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.server import Worker
+from cairn_worker.wire import TOKEN_VARIABLE
+
+log = logging.getLogger("cairn_worker")
+
+_SWEEP_S = 5
+
+
+async def serve(settings: Settings, token: str, engine_url: str, engine_key: str) -> None:
+    async with new_session() as session:
+        engine = LlamaCpp(session, engine_url, engine_key)
+        context_tokens = (await engine.call("/props"))["default_generation_settings"]["n_ctx"]
+        if context_tokens < settings.context_length:
+            log.warning("the model was trained on %d tokens, so that is its context length", context_tokens)
+        worker = Worker(settings, token, engine, session, context_tokens)
+        runner = web.AppRunner(worker.application(), handler_cancellation=True, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, settings.host, settings.port).start()
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            worker.store.evict()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    token, engine_key = os.environ.get(TOKEN_VARIABLE), secrets.token_hex()
+    if not token:
+        sys.exit(f"Set {TOKEN_VARIABLE} to the deployment's token.")
+    try:
+        settings = parse_settings(sys.argv[1:])
+        server = start_server(settings, engine_key)
+        uvloop.run(serve(settings, token, server.listening_address, engine_key))
+    except (CommandError, OSError, RuntimeError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""HTTP calls to an inference server."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from cairn_worker.wire import bearer
+
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
+
+class ServerError(Exception):
+    """The server's own error, from any of the shapes that OpenAI-style servers give one."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code = status, message, code
+
+    @classmethod
+    def parse(cls, status: int, body: bytes) -> Self:
+        try:
+            document = msgspec.json.decode(body, type=dict[str, Any])
+        except msgspec.DecodeError:
+            return cls(status, body[:200].decode(errors="replace") or f"HTTP {status}")
+        error = document.get("error", document)
+        if not isinstance(error, dict):
+            return cls(status, str(error))
+        message, code = str(error.get("message", error)).strip(), error.get("code")
+        if error.get("type") == "exceed_context_size_error" or "context length" in message:
+            code = CONTEXT_EXCEEDED
+        return cls(status, message, code if isinstance(code, str) else None)
+
+
+FAILURES = (aiohttp.ClientError, ServerError, msgspec.DecodeError, TimeoutError)
+"""All that a call to another server can raise."""
+
+
+def new_session() -> aiohttp.ClientSession:
+    # Idle connections are dropped well before the 5 s after which many servers drop them.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=5)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+        self.url = url
+        self._session = session
+        self._headers = {"Content-Type": "application/json", **bearer(token)}
+
+    async def open(
+        self, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> aiohttp.ClientResponse:
+        """POST the body, or GET if there is none. Use the response in `async with`."""
+        response = await self._session.request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            data=None if body is None else msgspec.json.encode(body),
+            headers={**self._headers, **(headers or {})},
+            allow_redirects=False,
+        )
+        if response.status < 300:
+            return response
+        async with response:
+            raise ServerError.parse(response.status, await response.read())
+
+    async def read(self, path: str, body: object = None) -> bytes:
+        async with await self.open(path, body) as response:
+            return await response.read()
+
+    async def call(self, path: str, body: object = None) -> Any:
+        return msgspec.json.decode(await self.read(path, body))

@@ -1,0 +1,58 @@
+"""The HTTP API of a llama.cpp server, embedded or stock."""
+
+from collections.abc import AsyncGenerator
+
+import aiohttp
+import msgspec
+
+from cairn_prompt import Json
+from cairn_worker import sse
+from cairn_worker.client import Client, ServerError
+
+
+class LlamaCpp(Client):
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+        super().__init__(session, url, token)
+        # The server closes a connection after every stream, though it has promised to keep it.
+        self._headers["Connection"] = "close"
+
+    async def apply_template(self, chat: Json) -> str:
+        try:
+            return str((await self.call("/apply-template", chat))["prompt"])
+        except ServerError as error:
+            if error.status != 500:
+                raise
+            # Rendering depends on nothing but the request. The last line is the cause, after a template trace.
+            cause = error.message.rpartition("\n")[2].removeprefix("Error: ")
+            raise ServerError(400, f"The model cannot render this request: {cause}") from error
+
+    async def tokenize(self, text: str) -> list[int]:
+        tokens: list[int] = (await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"]
+        return tokens
+
+    async def render(self, chat: Json) -> list[int]:
+        return await self.tokenize(await self.apply_template(chat))
+
+    async def prefill(self, slot: int, tokens: list[int]) -> AsyncGenerator[int, None]:
+        """Leave exactly these tokens in the slot. Yields how many it holds: first what it reused, then each batch.
+
+        Closing the generator stops the server, which keeps what it has computed.
+        """
+        body = {"prompt": tokens, "id_slot": slot, "n_predict": 0, "response_fields": ["stop"]}
+        async with await self.open("/completion", body | {"stream": True, "return_progress": True}) as response:
+            async for payloads in sse.data_lines(response):
+                for payload in payloads:
+                    update = msgspec.json.decode(payload)
+                    if "error" in update:
+                        raise ServerError.parse(500, payload)
+                    if "prompt_progress" in update:
+                        yield update["prompt_progress"]["processed"]
+
+    async def save(self, slot: int, filename: str) -> None:
+        await self.read(f"/slots/{slot}?action=save", {"filename": filename})
+
+    async def restore(self, slot: int, filename: str) -> None:
+        await self.read(f"/slots/{slot}?action=restore", {"filename": filename})
+
+    async def erase(self, slot: int) -> None:
+        await self.read(f"/slots/{slot}?action=erase", {})

@@ -1,0 +1,70 @@
+"""Getting snapshots from other workers, over HTTP. A peer that fails only costs time."""
+
+import asyncio
+import logging
+import time
+
+import aiohttp
+import msgspec
+
+from cairn_worker import wire
+from cairn_worker.client import FAILURES, Client
+from cairn_worker.snapshot import BadSnapshot, Snapshot, pack
+from cairn_worker.store import SnapshotStore
+from cairn_worker.wire import Handover, Plan, Prompt, Report
+
+log = logging.getLogger(__name__)
+
+# A peer that is alive answers a query, and goes on sending, at once.
+_SILENCE_S = 5
+_TRANSFER_FAILURES = (*FAILURES, BadSnapshot, OSError)
+
+
+class Peers:
+    def __init__(self, session: aiohttp.ClientSession, store: SnapshotStore, token: str, revision: str) -> None:
+        self._session, self._store, self._token, self._revision = session, store, token, revision
+
+    async def fetch(self, url: str, plan: Plan, tokens: list[int], longer_than: int, report: Report) -> None:
+        query = wire.SnapshotQuery(self._revision, plan.team, tokens, longer_than)
+        try:
+            async with asyncio.timeout(_SILENCE_S):
+                response = await Client(self._session, url, self._token).open(wire.SNAPSHOT_PATH, query)
+            async with response:
+                if response.status != 204:
+                    await self._receive(response, plan, tokens, report)
+        except _TRANSFER_FAILURES as error:
+            log.warning("could not fetch a snapshot from %s: %r", url, error)
+
+    async def hand_over(self, handover: Handover, plan: Plan, prompt: Prompt, report: Report) -> None:
+        """Have a prefill worker compute the prompt, from this worker's checkpoint if that is the longest."""
+        order = wire.PrefillOrder(self._revision, Plan(plan.team, plan.conversation, (handover.decode_url,)), prompt)
+        client = Client(self._session, handover.prefill_url, self._token)
+        try:
+            async with await client.open(wire.PREFILL_PATH, order) as response:
+                theirs = msgspec.json.decode(response.headers.get(wire.REPORT_HEADER, ""), type=Report)
+                await self._receive(response, plan, prompt.tokens, report)
+        except _TRANSFER_FAILURES as error:
+            log.warning("the hand-over from %s failed: %r", handover.prefill_url, error)
+            return
+        report.handed_over = True
+        report.cached_tokens = min(report.cached_tokens, theirs.cached_tokens)
+        report.compute_s += theirs.compute_s
+        report.transfer_s += theirs.transfer_s
+        report.transferred_tokens += theirs.transferred_tokens
+
+    async def _receive(self, response: aiohttp.ClientResponse, plan: Plan, tokens: list[int], report: Report) -> None:
+        started = time.monotonic()
+        seal = msgspec.json.decode(response.headers.get(wire.SEAL_HEADER, ""), type=wire.Seal)
+        with self._store.new_file() as path:
+            with path.open("wb") as file:
+                while block := await asyncio.wait_for(response.content.readany(), _SILENCE_S):
+                    file.write(block)
+            snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team)
+            if snapshot.checksum != seal.checksum:
+                raise BadSnapshot("its checksum does not hold")
+            if not snapshot.serves(plan.team, pack(tokens)):
+                raise BadSnapshot("it is of another prompt")
+            snapshot.anchor = seal.anchor
+            self._store.add(snapshot, plan.conversation)
+        report.transfer_s += time.monotonic() - started
+        report.transferred_tokens += len(snapshot)

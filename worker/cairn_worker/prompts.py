@@ -1,0 +1,85 @@
+"""From a request to its tokens, and the boundaries where snapshots pay.
+
+A client waits on this, so the whole prompt is rendered once. Boundaries come from small probes.
+"""
+
+from itertools import takewhile
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_prompt.canonical import is_system, template_settings
+from cairn_prompt.stable_prefix import common_prefix_length, stable_prefix
+from cairn_worker.client import CONTEXT_EXCEEDED, ServerError
+from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.snapshot import pack
+from cairn_worker.store import SnapshotStore
+from cairn_worker.wire import Prompt
+
+_MOST_SETTINGS = 256
+_LEAST_SHARED_TOKENS = 32
+
+
+class Prompts:
+    def __init__(self, engine: LlamaCpp, store: SnapshotStore, context_tokens: int) -> None:
+        self._engine, self._store, self._context_tokens = engine, store, context_tokens
+        self._openings: dict[bytes, int] = {}
+
+    async def for_chat(self, team: str, body: Json) -> Prompt:
+        tokens = self._servable(await self._engine.render(body))
+        role = body["messages"][-1]["role"]
+        # The reply's opening may be rendered differently once the reply is history, so the boundary is before it.
+        opening = 1 if role == "assistant" else max(1, await self._opening_tokens(body))
+        end = len(tokens) + 1 - opening
+        shared = 0 if self._store.longest(team, pack(tokens)) else await self._shared_tokens(body, tokens)
+        system = [shared] if _LEAST_SHARED_TOKENS <= shared < end else []
+        last = [end] if end > 0 else []
+        return Prompt(tokens, system + last, anchors=system + (last if role == "user" else []))
+
+    async def for_text(self, body: Json) -> Prompt:
+        match body["prompt"]:
+            case str(text) | [str(text)]:
+                tokens = self._servable(await self._engine.tokenize(text))
+            case list(ids) if all(isinstance(token, int) and 0 <= token < 2**31 for token in ids):
+                tokens = self._servable(ids)
+            case _:
+                tokens = []
+        return Prompt(tokens, [len(tokens)] if tokens else [])
+
+    async def for_next_turn(self, history: Json) -> Prompt:
+        tokens = await stable_prefix(history, self._engine.render)
+        return Prompt(tokens, [len(tokens)] if 0 < len(tokens) < self._context_tokens else [])
+
+    def _servable(self, tokens: list[int]) -> list[int]:
+        if len(tokens) >= self._context_tokens:
+            raise ServerError(
+                400,
+                f"The prompt has {len(tokens)} tokens, and the model takes {self._context_tokens} with its reply. "
+                "Shorten the conversation, or raise spec.model.contextLength.",
+                CONTEXT_EXCEEDED,
+            )
+        return tokens[:-1]
+
+    async def _opening_tokens(self, body: Json) -> int:
+        """The length of the template's generation prompt."""
+        settings = template_settings(body)
+        key = msgspec.json.encode(settings)
+        if key not in self._openings:
+            probe = settings | {"messages": [{"role": "user", "content": "a"}]}
+            try:
+                opened = await self._engine.render(probe)
+                closed = await self._engine.render(probe | {"add_generation_prompt": False})
+            except ServerError:
+                return 0
+            if len(self._openings) >= _MOST_SETTINGS:
+                self._openings.clear()
+            self._openings[key] = len(opened) - common_prefix_length(opened, closed)
+        return self._openings[key]
+
+    async def _shared_tokens(self, body: Json, tokens: list[int]) -> int:
+        """Where the system prompt ends: what another conversation's first turn would share with this one."""
+        other = [*takewhile(is_system, body["messages"]), {"role": "user", "content": "\n\N{SECTION SIGN}"}]
+        try:
+            return common_prefix_length(tokens, await self._engine.render(body | {"messages": other}))
+        except ServerError:
+            return 0

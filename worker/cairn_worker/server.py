@@ -1,0 +1,193 @@
+"""The worker's HTTP routes. All of them need the deployment's token."""
+
+import hmac
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from cairn_prompt import Json
+from cairn_worker import sse, wire
+from cairn_worker.client import ServerError
+from cairn_worker.command import Settings
+from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.peers import Peers
+from cairn_worker.prefill import Prefiller
+from cairn_worker.prompts import Prompts
+from cairn_worker.slots import Slot, Slots
+from cairn_worker.snapshot import Snapshot, pack
+from cairn_worker.store import SnapshotStore
+from cairn_worker.wire import Plan, Prompt, Report
+
+T = TypeVar("T")
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+# Above the router's limit on a body, which it may have spelled longer.
+_MOST_BODY_BYTES = 128 * 2**20
+
+
+class Worker:
+    def __init__(
+        self, settings: Settings, token: str, engine: LlamaCpp, session: aiohttp.ClientSession, context_tokens: int
+    ) -> None:
+        self.store = SnapshotStore(settings.store_dir, settings.capacity_bytes, settings.ttl_s)
+        self._settings, self._engine = settings, engine
+        self._authorization = wire.bearer(token)["Authorization"].encode()
+        self._boot = uuid.uuid4().hex[:12]
+        self._slots = Slots(engine, self.store, settings.parallel)
+        self._prompts = Prompts(engine, self.store, context_tokens)
+        self._prefiller = Prefiller(
+            engine, self.store, self._slots, Peers(session, self.store, token, settings.revision)
+        )
+        self._rendering_ahead: set[str] = set()
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=_MOST_BODY_BYTES)
+        app.router.add_post(wire.CHAT_PATH, self._infer)
+        app.router.add_post(wire.COMPLETIONS_PATH, self._infer)
+        app.router.add_post(wire.AHEAD_PATH, self._prefill_ahead)
+        app.router.add_post(wire.PREFILL_PATH, self._prefill)
+        app.router.add_post(wire.SNAPSHOT_PATH, self._snapshot)
+        app.router.add_get(wire.STATUS_PATH, self._status)
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not hmac.compare_digest(given, self._authorization):
+                raise ServerError(401, "This worker answers only to its deployment's token.")
+            return await handler(request)
+        except ServerError as error:
+            return web.json_response({"error": {"message": error.message, "code": error.code}}, status=error.status)
+
+    async def _infer(self, request: web.Request) -> web.StreamResponse:
+        on_arrival = self._prefiller.progress()
+        plan, body = _plan(request), _decode(await request.read(), Json)
+        self._rendering_ahead.discard(plan.conversation)
+        alone = _choices(body) > 1
+        if request.path == wire.CHAT_PATH:
+            prompt = await self._prompts.for_chat(plan.team, body)
+        else:
+            prompt = await self._prompts.for_text(body)
+        if plan.cold:
+            prompt = Prompt([])
+        async with self._prefiller.prefilled(plan, prompt, on_arrival, alone=alone) as (slot, report):
+            return await self._generate(request, body, plan, prompt, slot, report)
+
+    async def _generate(
+        self, request: web.Request, body: Json, plan: Plan, prompt: Prompt, slot: Slot, report: Report
+    ) -> web.StreamResponse:
+        slot.holds = None
+        async with await self._engine.open(request.path, body | {"id_slot": slot.id}) as reply:
+            response = web.StreamResponse(headers={"Content-Type": reply.content_type, **_report_header(report)})
+            await response.prepare(request)
+            try:
+                ending = await _relay(reply, response)
+            except aiohttp.ClientError:
+                # Either side has gone. Cut the connection, so that the reply cannot pass for a whole one.
+                if request.transport:
+                    request.transport.abort()
+                return response
+        # The end is held back until the snapshot exists, because the next turn may follow at once.
+        if prompt.tokens:
+            await self._slots.save(slot, plan, pack(prompt.tokens))
+        await response.write_eof(ending)
+        return response
+
+    async def _prefill_ahead(self, request: web.Request) -> web.Response:
+        plan, history = _plan(request), _decode(await request.read(), Json)
+        self._rendering_ahead.add(plan.conversation)
+        try:
+            prompt = await self._prompts.for_next_turn(history)
+            overtaken = plan.conversation not in self._rendering_ahead
+        finally:
+            self._rendering_ahead.discard(plan.conversation)
+        if overtaken or not prompt.boundaries:
+            return web.Response(status=204)
+        async with self._prefiller.prefilled(plan, prompt, {}, background=True) as (_, report):
+            return web.Response(status=204, headers=_report_header(report))
+
+    async def _prefill(self, request: web.Request) -> web.StreamResponse:
+        on_arrival = self._prefiller.progress()
+        order = _decode(await request.read(), wire.PrefillOrder)
+        self._check_revision(order.revision)
+        team, packed = order.plan.team, pack(order.prompt.tokens)
+        with self.store.needing(team, packed):
+            async with self._prefiller.prefilled(order.plan, order.prompt, on_arrival) as (_, report):
+                snapshot = self.store.longest(team, packed)
+            if snapshot is None:
+                raise ServerError(507, "The snapshot could not be saved.")
+            return await _send(request, snapshot, _report_header(report))
+
+    async def _snapshot(self, request: web.Request) -> web.StreamResponse:
+        query = _decode(await request.read(), wire.SnapshotQuery)
+        self._check_revision(query.revision)
+        snapshot = self.store.longest(query.team, pack(query.tokens))
+        if snapshot is None or len(snapshot) <= query.longer_than:
+            return web.Response(status=204)
+        return await _send(request, snapshot, {})
+
+    async def _status(self, _: web.Request) -> web.Response:
+        settings = self._settings
+        status = wire.Status(
+            settings.served_name, settings.revision, self._boot, settings.parallel, self.store.stored_bytes
+        )
+        return web.Response(body=msgspec.json.encode(status), content_type="application/json")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=await self._engine.read("/metrics"), content_type="text/plain")
+
+    def _check_revision(self, revision: str) -> None:
+        if revision != self._settings.revision:
+            raise ServerError(409, f"This worker runs revision {self._settings.revision}, not {revision}.")
+
+
+async def _relay(reply: aiohttp.ClientResponse, response: web.StreamResponse) -> bytes:
+    """Pass the engine's reply on as it comes, and return its end unsent."""
+    if reply.content_type != "text/event-stream":
+        return await reply.read()
+    ending = b""
+    async for payloads in sse.data_lines(reply):
+        if payloads[-1] == sse.DONE:
+            ending = sse.event(payloads.pop())
+        await response.write(b"".join(map(sse.event, payloads)))
+    return ending
+
+
+async def _send(request: web.Request, snapshot: Snapshot, headers: dict[str, str]) -> web.StreamResponse:
+    seal = msgspec.json.encode(wire.Seal(snapshot.checksum, snapshot.anchor)).decode()
+    response = web.StreamResponse(headers={wire.SEAL_HEADER: seal, **headers})
+    # Opened before anything is awaited: an eviction can then unlink the file without cutting the transfer.
+    with snapshot.path.open("rb") as file:
+        await response.prepare(request)
+        while block := file.read(1 << 20):
+            await response.write(block)
+    await response.write_eof()
+    return response
+
+
+def _plan(request: web.Request) -> Plan:
+    if wire.PLAN_HEADER not in request.headers:
+        raise ServerError(400, f"The {wire.PLAN_HEADER} header is missing. Send requests through Cairn's router.")
+    return _decode(request.headers[wire.PLAN_HEADER], Plan)
+
+
+def _choices(body: Json) -> int:
+    counts = [body.get(name) for name in ("n", "n_cmpl")]
+    return max((count for count in counts if isinstance(count, int)), default=1)
+
+
+def _decode(document: bytes | str, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(document, type=shape)
+    except msgspec.DecodeError as error:
+        raise ServerError(400, str(error)) from error
+
+
+def _report_header(report: Report) -> dict[str, str]:
+    return {wire.REPORT_HEADER: msgspec.json.encode(report).decode()}

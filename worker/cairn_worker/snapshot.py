@@ -1,0 +1,58 @@
+"""A snapshot: one slot's state, in the file format that llama.cpp saves."""
+
+import zlib
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+_HEADER_WORDS = 6
+_WORD_BYTES = 4
+
+
+class BadSnapshot(Exception):
+    pass
+
+
+def pack(tokens: list[int]) -> bytes:
+    """Tokens as the file holds them. A prefix test on these is one memcmp."""
+    return array("i", tokens).tobytes()
+
+
+@dataclass(eq=False)
+class Snapshot:
+    path: Path
+    team: str
+    packed: bytes
+    size_bytes: int
+    checksum: int
+    anchor: bool = False
+
+    @classmethod
+    def read(cls, path: Path, team: str) -> Self:
+        """The file's header is the one sure record of what a slot held, sampled tokens included."""
+        with path.open("rb") as file:
+            header = file.read(_HEADER_WORDS * _WORD_BYTES)
+            size_bytes = path.stat().st_size
+            packed_bytes = int.from_bytes(header[-_WORD_BYTES:], "little") * _WORD_BYTES
+            if not 0 < packed_bytes < size_bytes:
+                raise BadSnapshot("it holds no tokens")
+            return cls(path, team, file.read(packed_bytes), size_bytes, _checksum(path))
+
+    def __len__(self) -> int:
+        return len(self.packed) // _WORD_BYTES
+
+    def serves(self, team: str, packed: bytes) -> bool:
+        return self.team == team and packed.startswith(self.packed)
+
+    def verify(self) -> None:
+        if _checksum(self.path) != self.checksum:
+            raise BadSnapshot("its checksum does not hold")
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

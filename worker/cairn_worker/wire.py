@@ -1,0 +1,92 @@
+"""What the router and Cairn's workers say to each other.
+
+An inference request keeps its OpenAI body. The router's plan and the worker's report travel in headers.
+"""
+
+import msgspec
+
+TOKEN_VARIABLE = "CAIRN_WORKER_TOKEN"
+PLAN_HEADER = "x-cairn-plan"
+REPORT_HEADER = "x-cairn-report"
+SEAL_HEADER = "x-cairn-snapshot"
+
+STATUS_PATH = "/cairn/status"
+AHEAD_PATH = "/cairn/ahead"
+PREFILL_PATH = "/cairn/prefill"
+SNAPSHOT_PATH = "/cairn/snapshot"
+
+CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
+
+
+def bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+class Status(msgspec.Struct, frozen=True):
+    model: str
+    revision: str = ""
+    boot: str = ""
+    """Changes when the worker restarts, and so has lost its checkpoints."""
+    slots: int | None = None
+    stored_bytes: int | None = None
+
+
+class Handover(msgspec.Struct, frozen=True):
+    """An offer of a prefill worker. Only the decode worker knows the exact count, so it applies the threshold."""
+
+    prefill_url: str
+    decode_url: str
+    min_tokens: int
+
+
+class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
+    team: str
+    conversation: str
+    peers: tuple[str, ...] = ()
+    """Workers that may hold a longer checkpoint."""
+    handover: Handover | None = None
+    cold: bool = False
+
+
+class Report(msgspec.Struct, omit_defaults=True):
+    cached_tokens: int
+    """The most that the reply may claim: the engine takes all that was computed before its last step as cached."""
+    handed_over: bool = False
+    compute_s: float = 0
+    transfer_s: float = 0
+    """The time that snapshots spent travelling between workers."""
+    transferred_tokens: int = 0
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    tokens: list[int]
+    """As far as a snapshot can serve: an engine has to compute the last token of a request itself."""
+    boundaries: list[int] = []
+    """Where to take snapshots, in rising order."""
+    anchors: list[int] = []
+    """The boundaries that later turns come back to, long after newer snapshots were taken."""
+
+
+class PrefillOrder(msgspec.Struct, frozen=True):
+    """Asks a prefill worker for a snapshot at the prompt's last boundary."""
+
+    revision: str
+    plan: Plan
+    prompt: Prompt
+
+
+class SnapshotQuery(msgspec.Struct, frozen=True):
+    """Asks a peer for its longest snapshot that is a prefix of these tokens."""
+
+    revision: str
+    team: str
+    tokens: list[int]
+    longer_than: int
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """Comes with a snapshot's bytes."""
+
+    checksum: int
+    anchor: bool
