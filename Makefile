@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: up test lint bench constraints
+.PHONY: up test test-install lint bench constraints
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest $(ARGS)
+
+test-install: .venv/dev
+	$(BIN)/pytest tests/install $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

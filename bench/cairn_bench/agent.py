@@ -1,7 +1,7 @@
 """The agent workload: tool loops, with a person who reads each answer and types a line."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,8 +18,7 @@ class Sample:
     conversation: int
     kind: Kind
     exchange: Exchange
-    floor_tokens: int
-    """The tokens that are new in the request: the new message and its template frame."""
+    new_messages: int = 1
 
     @property
     def waited_tokens(self) -> int | None:
@@ -30,27 +29,29 @@ class Sample:
 @dataclass(frozen=True)
 class Run:
     samples: list[Sample]
+    floors: Mapping[Kind, int]
+    """The tokens of one new message and its template frame."""
     prefilled_tokens: int | None
     """By the engines' own counters, prefill ahead included."""
 
 
 async def run_agents(endpoint: Endpoint, workload: Workload, engines: Sequence[Client] = ()) -> Run:
-    user_floor = await measure_user_floor(endpoint, workload)
     before = await prefilled_tokens(engines)
 
     async def collect(number: int) -> list[Sample]:
-        return [sample async for sample in converse(endpoint, workload, number, user_floor)]
+        return [sample async for sample in converse(endpoint, workload, number)]
 
     conversations = await asyncio.gather(*map(collect, range(workload.conversations)))
     samples = [sample for conversation in conversations for sample in conversation]
-    if not engines:
-        return Run(samples, None)
-    # What is prefilled ahead after the last answers is never used, but it is work.
-    await asyncio.sleep(workload.pause_s)
-    return Run(samples, await prefilled_tokens(engines) - before)
+    work = None
+    if engines:
+        # What is prefilled ahead after the last answers is never used, but it is work.
+        await asyncio.sleep(workload.pause_s)
+        work = await prefilled_tokens(engines) - before
+    return Run(samples, await measure_floors(endpoint, workload, {sample.kind for sample in samples}), work)
 
 
-async def converse(endpoint: Endpoint, workload: Workload, number: int, user_floor: int) -> AsyncIterator[Sample]:
+async def converse(endpoint: Endpoint, workload: Workload, number: int) -> AsyncIterator[Sample]:
     """One conversation, by a client that sends every reply back as it got it."""
     messages: list[Json] = [{"role": "system", "content": workload.text("system", workload.system_tokens)}]
     headers = {"x-session-id": f"bench-{workload.seed}-{number}"} if workload.session_header else {}
@@ -65,24 +66,30 @@ async def converse(endpoint: Endpoint, workload: Workload, number: int, user_flo
         await asyncio.sleep(workload.pause_s if turn else 0)
         messages.append({"role": "user", "content": workload.text(f"{number} {turn}", workload.user_tokens)})
         exchange = await ask(call=workload.steps > 0)
-        yield Sample(number, "user" if turn else "first", exchange, user_floor if turn else exchange.prompt_tokens)
+        yield Sample(number, "user" if turn else "first", exchange)
         for step in range(1, workload.steps + 1):
             calls = exchange.message.get("tool_calls")
             if not calls:
                 break
             result = workload.text(f"{number} {turn} {step}", workload.result_tokens)
             messages.extend({"role": "tool", "tool_call_id": call["id"], "content": result} for call in calls)
-            seen_tokens = exchange.prompt_tokens + exchange.completion_tokens
             exchange = await ask(call=step < workload.steps)
-            yield Sample(number, "tool", exchange, exchange.prompt_tokens - seen_tokens)
+            yield Sample(number, "tool", exchange, len(calls))
 
 
-async def measure_user_floor(endpoint: Endpoint, workload: Workload) -> int:
-    """How much longer a user message makes a prompt. A real turn cannot show it, since history may shrink."""
-    opening = [{"role": "user", "content": "?"}]
-    line = {"role": "user", "content": workload.text("floor", workload.user_tokens)}
-    short, long = [
-        (await endpoint.chat({"messages": messages, "max_tokens": 1})).prompt_tokens
-        for messages in (opening, [*opening, {"role": "assistant", "content": ""}, line])
-    ]
-    return long - short
+async def measure_floors(endpoint: Endpoint, workload: Workload, kinds: Collection[Kind]) -> dict[Kind, int]:
+    """How much longer each kind of message makes a short prompt, after an empty reply.
+
+    A real turn cannot show it, because templates and routers drop parts of the history.
+    """
+
+    async def prompt_tokens(*messages: Json) -> int:
+        body = {"messages": [{"role": "user", "content": "?"}, *messages], "max_tokens": 1}
+        return (await endpoint.chat(body)).prompt_tokens
+
+    new: dict[Kind, Json] = {
+        "user": {"role": "user", "content": workload.text("floor", workload.user_tokens)},
+        "tool": {"role": "tool", "tool_call_id": "floor", "content": workload.text("floor", workload.result_tokens)},
+    }
+    alone, reply = await prompt_tokens(), {"role": "assistant", "content": ""}
+    return {kind: await prompt_tokens(reply, message) - alone for kind, message in new.items() if kind in kinds}

@@ -56,7 +56,8 @@ def _figures(run: Run, kind: Kind) -> Figures | None:
         return None
     counts = [sample.waited_tokens for sample in samples]
     waited = None if None in counts else sum(filter(None, counts))
-    floor = sum(sample.floor_tokens for sample in samples)
+    # All of a first turn is new to its conversation.
+    floor = sum(s.exchange.prompt_tokens if kind == "first" else s.new_messages * run.floors[kind] for s in samples)
     times = [sample.exchange.first_token_s for sample in samples]
     return Figures(
         requests=len(samples),

@@ -18,6 +18,7 @@ from cairn_crds.model_deployment import Model
 
 log = logging.getLogger(__name__)
 
+_HUB_TIMEOUT_S = 30
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
 Fetch = Callable[[str], Path]
@@ -76,7 +77,8 @@ def _from_hub(repository: str, model: Model) -> Path:
 
     try:
         log.info("Fetching %s", model.source)
-        return _choose(huggingface_hub.list_repo_files(repository, revision=model.revision), download, model)
+        listed = huggingface_hub.model_info(repository, revision=model.revision, timeout=_HUB_TIMEOUT_S).siblings
+        return _choose([file.rfilename for file in listed or ()], download, model)
     except hub_errors.RevisionNotFoundError as error:
         raise WeightsError(f"it has no revision {model.revision!r}") from error
     except hub_errors.HFValidationError as error:

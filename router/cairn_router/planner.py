@@ -20,7 +20,6 @@ from cairn_worker.wire import Handover, Plan
 
 # How long a conversation counts towards its worker's share after a turn.
 _LIVE_S = 600
-_ONE_OFF_LIVE_S = 60
 _MOST_HELPERS = 2
 
 
@@ -64,9 +63,8 @@ class Planner:
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
         plan = Plan(turn.team, lineage.conversation, peers, handover, turn.cold)
         parent = lineage.succeeds
-        order = Order(
-            turn.path, turn.body, plan, parent.id if parent else None, resumes=bool(parent) and worker is holder
-        )
+        resumes = parent is not None and worker is holder
+        order = Order(turn.path, turn.body, plan, parent.id if parent else None, resumes, turn.one_off)
         return Route(worker, prefill, order, placement.tokens_to_compute(demand, worker.candidate()), ahead_tokens)
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
@@ -110,10 +108,10 @@ class Planner:
         if turn.cold:
             return ranked[0], None
         ttl_s = math.ceil(turn.deployment.ttl_s)
-        live_s = min(ttl_s, _ONE_OFF_LIVE_S if turn.one_off else _LIVE_S)
+        live_s = min(ttl_s, _LIVE_S)
         leaves = (lineage.succeeds.worker, lineage.succeeds.id) if lineage.succeeds else None
         workers = ranked if spread else ranked[:1]
-        beginning = Beginning(lineage.conversation, turn.id, workers, live_s, ttl_s, turn.session, leaves)
+        beginning = Beginning(lineage.conversation, turn.id, workers, live_s, ttl_s, turn.one_off, turn.session, leaves)
         try:
             return await self._conversations.begin(beginning)
         except StoreUnavailable:

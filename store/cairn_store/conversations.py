@@ -13,6 +13,7 @@ from cairn_store.connection import PREFIX, Connection
 _NAME = PREFIX + "name:"
 _CONVERSATION = PREFIX + "conversation:"
 _LIVE = PREFIX + "live:"
+_ONE_OFFS = PREFIX + "one-offs:"
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -40,15 +41,22 @@ end
 
 _BEGIN = f"""
 local turn = cjson.decode(ARGV[1])
-if turn.leaves then redis.call('ZREM', '{_LIVE}' .. turn.leaves[1], turn.leaves[2]) end
+local function count(set)
+  redis.call('ZREMRANGEBYSCORE', set, '-inf', turn.now)
+  return redis.call('ZCARD', set)
+end
+if turn.leaves then
+  redis.call('ZREM', '{_LIVE}' .. turn.leaves[1], turn.leaves[2])
+  redis.call('ZREM', '{_ONE_OFFS}' .. turn.leaves[1], turn.leaves[2])
+end
 local chosen, fewest
 for _, worker in ipairs(turn.workers) do
-  redis.call('ZREMRANGEBYSCORE', '{_LIVE}' .. worker, '-inf', turn.now)
-  local count = redis.call('ZCARD', '{_LIVE}' .. worker)
-  if not chosen or count < fewest then chosen, fewest = worker, count end
+  local share = count('{_LIVE}' .. worker) + count('{_ONE_OFFS}' .. worker) * (turn.one_off and 1 or 1e-9)
+  if not chosen or share < fewest then chosen, fewest = worker, share end
 end
-redis.call('ZADD', '{_LIVE}' .. chosen, turn.now + turn.live_s, turn.id)
-redis.call('EXPIRE', '{_LIVE}' .. chosen, turn.ttl_s)
+local set = (turn.one_off and '{_ONE_OFFS}' or '{_LIVE}') .. chosen
+redis.call('ZADD', set, turn.now + turn.live_s, turn.id)
+redis.call('EXPIRE', set, turn.live_s)
 
 local key = '{_CONVERSATION}' .. turn.id
 local ahead = redis.call('HGET', key, 'ahead')
@@ -72,8 +80,10 @@ class Beginning(msgspec.Struct, frozen=True, omit_defaults=True):
     request: str
     workers: list[str]
     """The turn goes to the one with the fewest live conversations; of equals, to the first."""
-    live_s: float
+    live_s: int
     ttl_s: int
+    one_off: bool = False
+    """These spread too, as any may become a conversation, but they only break ties for those that are one."""
     session: str | None = None
     leaves: tuple[str, str] | None = None
     """A worker, and the conversation that no longer counts as live on it."""

@@ -51,7 +51,7 @@ class Seats:
         return Seat(taken[0], bool(taken[1])) if taken else None
 
     async def lease(self, seat: Seat, lease_s: float) -> None:
-        """Hold the seat for this much longer. Zero leaves it."""
+        """Hold the seat for this much longer. Zero leaves it, and less than zero backdates that."""
         pipeline = self._connection.redis.pipeline()
         pipeline.hset(self._used, str(seat.slot), str(time.time() + lease_s))
         pipeline.expire(self._used, _TTL_S)

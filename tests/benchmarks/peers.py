@@ -67,7 +67,7 @@ async def run(target, workload):
 def pooled(runs):
     """Every run's samples, and the mean work of one run."""
     samples = [sample for one in runs for sample in one.samples]
-    return summarise(Run(samples, sum(one.prefilled_tokens for one in runs) // len(runs)))
+    return summarise(Run(samples, runs[0].floors, sum(one.prefilled_tokens for one in runs) // len(runs)))
 
 
 def against_best_peer(summaries):

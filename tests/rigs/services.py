@@ -77,12 +77,12 @@ class Service:
 
 
 @contextmanager
-def service(command, port, folder=None, environment=None):
+def service(command, port, folder=None, environment=None, cwd=ROOT):
     with ExitStack() as stack:
         folder = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="cairn-test-")))
         words = [str(word).replace("{folder}", str(folder)) for word in command]
         with (folder / "output").open("w") as output:
-            process = psutil.Popen(words, stdout=output, stderr=output, cwd=ROOT, env=os.environ | (environment or {}))
+            process = psutil.Popen(words, stdout=output, stderr=output, cwd=cwd, env=os.environ | (environment or {}))
         try:
             yield Service(process, f"http://127.0.0.1:{port}", folder)
         finally:

@@ -13,7 +13,11 @@ from cairn_worker.client import new_session
 from cairn_worker.command import CommandError, Settings, parse_settings
 from cairn_worker.embedded import start_server
 from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.peers import Peers
+from cairn_worker.prompts import Prompts
 from cairn_worker.server import Worker
+from cairn_worker.store import SnapshotStore
+from cairn_worker.tokenizer import Tokenizer
 from cairn_worker.wire import TOKEN_VARIABLE
 
 log = logging.getLogger("cairn_worker")
@@ -27,13 +31,15 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         context_tokens = (await engine.call("/props"))["default_generation_settings"]["n_ctx"]
         if context_tokens < settings.context_length:
             log.warning("the model was trained on %d tokens, so that is its context length", context_tokens)
-        worker = Worker(settings, token, engine, session, context_tokens)
+        store = SnapshotStore(settings.store_dir, settings.capacity_bytes, settings.ttl_s)
+        prompts = Prompts(engine, await Tokenizer.learn(engine), store, context_tokens)
+        worker = Worker(settings, token, engine, store, prompts, Peers(session, store, token, settings.revision))
         runner = web.AppRunner(worker.application(), handler_cancellation=True, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, settings.host, settings.port).start()
         while True:
             await asyncio.sleep(_SWEEP_S)
-            worker.store.evict()
+            store.evict()
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The HTTP API of a llama.cpp server, embedded or stock."""
 
+import textwrap
 from collections.abc import AsyncGenerator
 
 import aiohttp
@@ -22,12 +23,12 @@ class LlamaCpp(Client):
         except ServerError as error:
             if error.status != 500:
                 raise
-            # Rendering depends on nothing but the request. The last line is the cause, after a template trace.
-            cause = error.message.rpartition("\n")[2].removeprefix("Error: ")
+            # Rendering depends on nothing but the request. The cause may follow a trace of the template.
+            cause = textwrap.shorten(error.message.rpartition("\nError: ")[2], 200)
             raise ServerError(400, f"The model cannot render this request: {cause}") from error
 
-    async def tokenize(self, text: str) -> list[int]:
-        tokens: list[int] = (await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"]
+    async def tokenize(self, text: str, *, starts_prompt: bool = True) -> list[int]:
+        tokens: list[int] = (await self.call("/tokenize", {"content": text, "add_special": starts_prompt}))["tokens"]
         return tokens
 
     async def render(self, chat: Json) -> list[int]:

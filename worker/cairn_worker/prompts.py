@@ -3,6 +3,7 @@
 A client waits on this, so the whole prompt is rendered once. Boundaries come from small probes.
 """
 
+from functools import partial
 from itertools import takewhile
 
 import msgspec
@@ -14,6 +15,7 @@ from cairn_worker.client import CONTEXT_EXCEEDED, ServerError
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.snapshot import pack
 from cairn_worker.store import SnapshotStore
+from cairn_worker.tokenizer import Tokenizer
 from cairn_worker.wire import Prompt
 
 _MOST_SETTINGS = 256
@@ -21,17 +23,18 @@ _LEAST_SHARED_TOKENS = 32
 
 
 class Prompts:
-    def __init__(self, engine: LlamaCpp, store: SnapshotStore, context_tokens: int) -> None:
-        self._engine, self._store, self._context_tokens = engine, store, context_tokens
+    def __init__(self, engine: LlamaCpp, tokenizer: Tokenizer, store: SnapshotStore, context_tokens: int) -> None:
+        self._engine, self._tokenizer, self._store = engine, tokenizer, store
+        self._context_tokens = context_tokens
         self._openings: dict[bytes, int] = {}
 
     async def for_chat(self, team: str, body: Json) -> Prompt:
-        tokens = self._servable(await self._engine.render(body))
+        tokens = self._servable(await self._render(team, body))
         role = body["messages"][-1]["role"]
         # The reply's opening may be rendered differently once the reply is history, so the boundary is before it.
         opening = 1 if role == "assistant" else max(1, await self._opening_tokens(body))
         end = len(tokens) + 1 - opening
-        shared = 0 if self._store.longest(team, pack(tokens)) else await self._shared_tokens(body, tokens)
+        shared = 0 if self._store.longest(team, pack(tokens)) else await self._shared_tokens(team, body, tokens)
         system = [shared] if _LEAST_SHARED_TOKENS <= shared < end else []
         last = [end] if end > 0 else []
         return Prompt(tokens, system + last, anchors=system + (last if role == "user" else []))
@@ -46,9 +49,12 @@ class Prompts:
                 tokens = []
         return Prompt(tokens, [len(tokens)] if tokens else [])
 
-    async def for_next_turn(self, history: Json) -> Prompt:
-        tokens = await stable_prefix(history, self._engine.render)
+    async def for_next_turn(self, team: str, history: Json) -> Prompt:
+        tokens = await stable_prefix(history, partial(self._render, team))
         return Prompt(tokens, [len(tokens)] if 0 < len(tokens) < self._context_tokens else [])
+
+    async def _render(self, team: str, chat: Json) -> list[int]:
+        return await self._tokenizer.tokenize(team, await self._engine.apply_template(chat))
 
     def _servable(self, tokens: list[int]) -> list[int]:
         if len(tokens) >= self._context_tokens:
@@ -76,10 +82,10 @@ class Prompts:
             self._openings[key] = len(opened) - common_prefix_length(opened, closed)
         return self._openings[key]
 
-    async def _shared_tokens(self, body: Json, tokens: list[int]) -> int:
+    async def _shared_tokens(self, team: str, body: Json, tokens: list[int]) -> int:
         """Where the system prompt ends: what another conversation's first turn would share with this one."""
         other = [*takewhile(is_system, body["messages"]), {"role": "user", "content": "\n\N{SECTION SIGN}"}]
         try:
-            return common_prefix_length(tokens, await self._engine.render(body | {"messages": other}))
+            return common_prefix_length(tokens, await self._render(team, body | {"messages": other}))
         except ServerError:
             return 0

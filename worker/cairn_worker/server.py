@@ -31,17 +31,13 @@ _MOST_BODY_BYTES = 128 * 2**20
 
 class Worker:
     def __init__(
-        self, settings: Settings, token: str, engine: LlamaCpp, session: aiohttp.ClientSession, context_tokens: int
+        self, settings: Settings, token: str, engine: LlamaCpp, store: SnapshotStore, prompts: Prompts, peers: Peers
     ) -> None:
-        self.store = SnapshotStore(settings.store_dir, settings.capacity_bytes, settings.ttl_s)
-        self._settings, self._engine = settings, engine
+        self._settings, self._engine, self._store, self._prompts = settings, engine, store, prompts
         self._authorization = wire.bearer(token)["Authorization"].encode()
         self._boot = uuid.uuid4().hex[:12]
-        self._slots = Slots(engine, self.store, settings.parallel)
-        self._prompts = Prompts(engine, self.store, context_tokens)
-        self._prefiller = Prefiller(
-            engine, self.store, self._slots, Peers(session, self.store, token, settings.revision)
-        )
+        self._slots = Slots(engine, store, settings.parallel)
+        self._prefiller = Prefiller(engine, store, self._slots, peers)
         self._rendering_ahead: set[str] = set()
 
     def application(self) -> web.Application:
@@ -103,7 +99,7 @@ class Worker:
         plan, history = _plan(request), _decode(await request.read(), Json)
         self._rendering_ahead.add(plan.conversation)
         try:
-            prompt = await self._prompts.for_next_turn(history)
+            prompt = await self._prompts.for_next_turn(plan.team, history)
             overtaken = plan.conversation not in self._rendering_ahead
         finally:
             self._rendering_ahead.discard(plan.conversation)
@@ -117,9 +113,9 @@ class Worker:
         order = _decode(await request.read(), wire.PrefillOrder)
         self._check_revision(order.revision)
         team, packed = order.plan.team, pack(order.prompt.tokens)
-        with self.store.needing(team, packed):
+        with self._store.needing(team, packed):
             async with self._prefiller.prefilled(order.plan, order.prompt, on_arrival) as (_, report):
-                snapshot = self.store.longest(team, packed)
+                snapshot = self._store.longest(team, packed)
             if snapshot is None:
                 raise ServerError(507, "The snapshot could not be saved.")
             return await _send(request, snapshot, _report_header(report))
@@ -127,7 +123,7 @@ class Worker:
     async def _snapshot(self, request: web.Request) -> web.StreamResponse:
         query = _decode(await request.read(), wire.SnapshotQuery)
         self._check_revision(query.revision)
-        snapshot = self.store.longest(query.team, pack(query.tokens))
+        snapshot = self._store.longest(query.team, pack(query.tokens))
         if snapshot is None or len(snapshot) <= query.longer_than:
             return web.Response(status=204)
         return await _send(request, snapshot, {})
@@ -135,7 +131,7 @@ class Worker:
     async def _status(self, _: web.Request) -> web.Response:
         settings = self._settings
         status = wire.Status(
-            settings.served_name, settings.revision, self._boot, settings.parallel, self.store.stored_bytes
+            settings.served_name, settings.revision, self._boot, settings.parallel, self._store.stored_bytes
         )
         return web.Response(body=msgspec.json.encode(status), content_type="application/json")
 

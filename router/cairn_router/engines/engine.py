@@ -23,6 +23,7 @@ class Order:
     """The conversation that this one branched from, and whose state it may take over."""
     resumes: bool = False
     """This worker has served the history before."""
+    one_off: bool = False
 
 
 @dataclass(frozen=True)

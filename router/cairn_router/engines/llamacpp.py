@@ -23,6 +23,8 @@ from cairn_worker.wire import CHAT_PATH, Status
 
 # Short, and renewed, so that a router that dies does not keep a slot from the others for long.
 _LEASE_S = 6
+# A one-off request leaves its seat as if that long ago, so that a flood of them unseats no conversation.
+_ONE_OFF_AGE_S = 600
 _POLL_S = 0.02
 _MOST_LAUNCH_WAIT_S = 2
 
@@ -45,7 +47,6 @@ class LlamaCppEngine:
         self._slots = 1
         self._seat_queue = asyncio.Lock()
         self._launch_queue = asyncio.Lock()
-        self._clears_idle_slots = False
 
     async def status(self) -> Status:
         props = msgspec.json.decode(await self._server.read("/props"), type=_Props)
@@ -105,7 +106,7 @@ class LlamaCppEngine:
         finally:
             renewing.cancel()
             with suppress(StoreUnavailable):
-                await self._seats.lease(seat, 0)
+                await self._seats.lease(seat, -_ONE_OFF_AGE_S if order.one_off else 0)
 
     async def _renew(self, seat: Seat) -> None:
         while True:
@@ -118,13 +119,12 @@ class LlamaCppEngine:
         """Around the start of a request: has the server bring back a conversation that is no longer in its slot.
 
         A named slot is loaded from the server's RAM cache only if it holds something unlike the request, so a
-        one-token prompt goes first. With a unified KV cache every start clears the idle slots, that token
-        included, so such a server gets one start at a time.
+        one-token prompt goes first. With a unified KV cache, which is llama-server's default and which its API
+        does not reveal, every start clears the idle slots. So requests start one at a time.
         """
         async with AsyncExitStack() as stack:
-            if self._clears_idle_slots:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stack.enter_async_context(self._launch_queue), _MOST_LAUNCH_WAIT_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stack.enter_async_context(self._launch_queue), _MOST_LAUNCH_WAIT_S)
             if seat and order.resumes and (not seat.kept or await self._was_cleared(seat)):
                 await self._server.read("/completion", {"prompt": [0], "id_slot": seat.slot, "n_predict": 0})
             yield
@@ -134,6 +134,4 @@ class LlamaCppEngine:
             slots = msgspec.json.decode(await self._server.read("/slots"), type=list[_Slot])
         except ServerError:
             return False  # It was started with --no-slots.
-        cleared = any(slot.id == seat.slot and slot.n_prompt_tokens == 0 for slot in slots)
-        self._clears_idle_slots |= cleared
-        return cleared
+        return any(slot.id == seat.slot and slot.n_prompt_tokens == 0 for slot in slots)

@@ -1,0 +1,147 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+import requests
+
+from tests.rigs.agent import Agent, counter, sdk, words
+from tests.rigs.facade import facade
+from tests.rigs.services import cairn_route, cairn_up, eventually, manifest
+
+ENDLESS = {"model": "scripted", "messages": [{"role": "user", "content": "Go"}], "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def breakable():
+    with cairn_up(manifest(prefill={"replicas": 1, "minTokens": 500})) as up:
+        yield up
+
+
+@pytest.fixture
+def whole(breakable):
+    eventually(lambda: all(worker["ready"] for worker in breakable.workers()))
+    return breakable
+
+
+def kill(up, word):
+    process = up.child(word)
+    process.kill()
+    eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+
+
+def is_ready(up, name):
+    return next(worker["ready"] for worker in up.workers() if worker["name"] == name)
+
+
+def test_a_dead_workers_turn_goes_to_another_and_the_worker_comes_back(whole):
+    agent = Agent(whole.url)
+    home = agent.say(call=True).worker
+    kill(whole, home)
+    assert agent.give_result().worker != home
+    assert not is_ready(whole, home)
+    eventually(lambda: is_ready(whole, home))
+    assert home in {Agent(whole.url).say(max_tokens=1).worker for _ in range(4)}
+    assert f"{home} was killed by SIGKILL, and is being restarted" in whole.output
+
+
+def test_decode_serves_alone_when_prefill_is_dead(whole):
+    assert Agent(whole.url, words(600)).say(max_tokens=1).prefill_worker == "scripted-prefill-0"
+    kill(whole, "scripted-prefill-0")
+    step = Agent(whole.url, words(600)).say(max_tokens=1)
+    assert (step.prefill_worker, step.waited) == (None, step.prompt_tokens)
+    eventually(lambda: not is_ready(whole, "scripted-prefill-0"))
+
+
+def test_a_worker_that_dies_mid_stream_ends_it_with_an_error_event(whole):
+    with requests.post(f"{whole.url}/v1/chat/completions", json=ENDLESS | {"stream": True}, stream=True) as response:
+        name = response.headers["x-cairn-worker"]
+        kill(whole, name)
+        last = [line for line in response.iter_lines() if line][-1]
+    assert last.startswith(b'data: {"error":')
+    assert b'"code":503' in last
+    eventually(lambda: not is_ready(whole, name))
+
+
+def test_serving_goes_on_without_redis_which_is_restarted_and_gets_the_catalog_again(whole):
+    redis = whole.child("redis-server")
+    redis.suspend()
+    try:
+        agent = Agent(whole.url)
+        assert len({agent.say(call=True).worker, agent.give_result(call=True).worker, agent.give_result().worker}) == 1
+    finally:
+        redis.kill()
+    eventually(lambda: whole.child("redis-server") not in (None, redis))
+    eventually(lambda: whole.redis().exists("cairn:v1:catalog"))
+    eventually(lambda: Agent(whole.url).say(max_tokens=1) and whole.redis().keys("cairn:v1:conversation:*"))
+
+
+def test_redis_holds_no_text_and_all_but_the_catalog_expires(up):
+    agent = Agent(up.url, "the-secret-system-prompt", {"x-session-id": "the-secret-session"})
+    agent.say(call=True)
+    agent.give_result()
+    redis = up.redis()
+    readers = {"string": redis.get, "hash": redis.hgetall, "zset": lambda key: redis.zrange(key, 0, -1)}
+    records = {key: readers[redis.type(key)](key) for key in redis.keys()}  # noqa: SIM118
+    assert all(key.startswith("cairn:v1:") for key in records)
+    assert [key for key in records if redis.ttl(key) < 0] == ["cairn:v1:catalog"]
+    assert "secret" not in str(records)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_its_work_and_no_one_elses(endpoint, stream):
+    urls = [worker["url"] for worker in endpoint.workers()]
+    token = endpoint.worker_token if "up" in endpoint.process.cmdline() else ""
+
+    def running():
+        return counter(urls, "requests_processing", token)
+
+    # llama.cpp misses a client's leaving while it streams to another, unless it streams to both.
+    url, session = f"{endpoint.url}/v1/chat/completions", {"x-session-id": words(8)}
+    with requests.post(url, json=ENDLESS | {"stream": True}, headers=session, stream=True) as neighbour:
+        with ThreadPoolExecutor() as pool:
+            options = {"json": ENDLESS | {"stream": stream}, "headers": session, "stream": True, "timeout": 2}
+            leaver = pool.submit(requests.post, url, **options)
+            eventually(lambda: running() == 2)
+            if leaver.exception() is None:
+                leaver.result().close()
+        eventually(lambda: running() == 1, timeout_s=15)
+        assert next(neighbour.iter_lines())
+    eventually(lambda: running() == 0, timeout_s=15)
+
+
+@pytest.fixture(scope="module")
+def flaky(stock):
+    with facade(stock[0]) as one, facade(stock[1]) as other, cairn_route([one.url, other.url]) as route:
+        yield route, one, other
+
+
+@pytest.mark.parametrize("fault", ["500", "headers only"])
+def test_a_failure_before_the_first_byte_is_retried(flaky, fault):
+    route, bad, good = flaky
+    bad.fault, good.fault = fault, None
+    bad.bodies.clear()
+    for _ in range(4):
+        request = {"model": "scripted", "messages": [{"role": "user", "content": words(5)}], "max_tokens": 3}
+        stream = sdk(route.url).chat.completions.create(**request, stream=True)
+        assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
+        assert good.url.endswith(stream.response.headers["x-cairn-worker"])
+    assert bad.bodies
+
+
+def test_a_stream_that_just_stops_is_an_error_and_is_not_retried(flaky):
+    route, *servers = flaky
+    for server in servers:
+        server.fault, server.bodies = "cut", []
+    stream = sdk(route.url).chat.completions.create(model="scripted", messages=ENDLESS["messages"], stream=True)
+    with pytest.raises(openai.APIError, match="in the middle of the reply"):
+        list(stream)
+    assert sum(len(server.bodies) for server in servers) == 1
+
+
+def test_when_every_worker_fails_the_client_is_told_to_retry(flaky):
+    route, *servers = flaky
+    for server in servers:
+        server.fault = "500"
+    response = requests.post(f"{route.url}/v1/chat/completions", json=ENDLESS)
+    assert (response.status_code, response.headers["retry-after"]) == (503, "1")

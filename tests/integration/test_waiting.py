@@ -1,0 +1,176 @@
+"""The first promise: a turn waits only for its new tokens."""
+
+import json
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.rigs.agent import Agent, counter, sdk, words
+from tests.rigs.scripted_model import scripted_model
+from tests.rigs.services import CAIRN, cairn_route, cairn_up, eventually, manifest, stock_servers
+
+SHORT = "--conversations 2 --turns 2 --steps 2"
+OTHER_SIZES = "--conversations 3 --system-tokens 200 --turns 2 --user-tokens 9 --steps 4 --result-tokens 60"
+LARGE = "--conversations 1 --system-tokens 4000 --turns 2 --user-tokens 1200 --steps 2 --result-tokens 1500"
+# The tokens of the Qwen3.6 template around a message, at most.
+FRAME = 30
+
+
+def bench(endpoint, flags=""):
+    script = json.dumps(scripted_model().script)
+    command = [*CAIRN, "bench", "agent", "--url", endpoint.url, "--script", script, "--json", *flags.split()]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def assert_at_the_floor(summary):
+    assert 0.8 <= summary["user_turns"]["waited_over_floor"] <= 1.15
+    assert 0.9 <= summary["tool_steps"]["waited_over_floor"] <= 1.05
+
+
+class Engines:
+    """The engines behind an endpoint, by their own counters."""
+
+    def __init__(self, endpoint):
+        self.urls = [worker["url"] for worker in endpoint.workers()]
+        self.token = endpoint.worker_token if "up" in endpoint.process.cmdline() else ""
+
+    def computed(self):
+        return counter(self.urls, "prompt_tokens_total", self.token)
+
+    def settled(self):
+        """The count, once it has stood still for longer than any job is put off."""
+        while (before := self.computed(), time.sleep(1))[0] != self.computed():
+            pass
+        return before
+
+
+def test_the_standard_workload(endpoint):
+    summary = bench(endpoint)
+    assert_at_the_floor(summary)
+    assert (summary["user_turns"]["requests"], summary["tool_steps"]["requests"]) == (8, 36)
+
+
+def test_the_standard_workload_with_a_prefill_pool(up_with_prefill):
+    summary = bench(up_with_prefill)
+    assert_at_the_floor(summary)
+    assert summary["first_turns"]["handed_over"] >= 1
+    assert summary["tool_steps"]["handed_over"] == 0
+
+
+def test_tool_steps_through_the_prefill_pool():
+    with cairn_up(manifest(prefill={"replicas": 1, "minTokens": 100})) as up:
+        summary = bench(up, SHORT)
+    assert_at_the_floor(summary)
+    assert summary["tool_steps"]["handed_over"] == summary["tool_steps"]["requests"] == 8
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{SHORT} --drift",
+        OTHER_SIZES,
+        SHORT + ' --drift --extra-body {"chat_template_kwargs":{"preserve_thinking":true}}',
+    ],
+    ids=["drift", "other sizes", "drift with reasoning preserved"],
+)
+def test_other_workloads(endpoint, flags):
+    assert_at_the_floor(bench(endpoint, flags))
+
+
+def test_large_messages_with_drift_through_the_prefill_pool(up_with_prefill):
+    summary = bench(up_with_prefill, f"{LARGE} --drift")
+    assert_at_the_floor(summary)
+    assert summary["user_turns"]["handed_over"] == 1
+
+
+def test_a_stock_server_that_clears_its_idle_slots():
+    with stock_servers(1, "--unified") as [server], cairn_route([server.url]) as route:
+        assert_at_the_floor(bench(route, SHORT))
+
+
+def test_without_prefill_ahead_the_stripped_loop_is_reported_as_waited():
+    with cairn_up(manifest(decode={"replicas": 1}, checkpoints={"prefillAhead": False})) as up:
+        engines = Engines(up)
+        summary = bench(up, f"{SHORT} --pause 0.5")
+        assert summary["user_turns"]["waited_tokens"] > 2 * (2 * 400)
+        assert summary["user_turns"]["waited_over_floor"] > 15
+        assert summary["tool_steps"]["waited_over_floor"] <= 1.05
+        before = engines.settled()
+        agent = Agent(up.url)
+        waited = agent.say(call=True).waited + agent.give_result().waited + agent.say().waited
+        assert engines.settled() - before == waited
+
+
+@pytest.mark.parametrize("name", ["up", "up_with_prefill", "route"])
+def test_the_engines_counters_agree_with_what_is_reported(name, request):
+    endpoint = request.getfixturevalue(name)
+    engines, agent = Engines(endpoint), Agent(endpoint.url, words(1200))
+    before = engines.settled()
+
+    # Each reply is a tool call, which gets no job for half a second, so the count is read before any starts.
+    def check(step, new_tokens):
+        nonlocal before
+        assert engines.computed() - before == step.waited <= new_tokens + FRAME
+        before += step.waited
+
+    check(first := agent.say(call=True), first.prompt_tokens)
+    check(agent.give_result(1100, call=True), 1100)
+    agent.give_result()
+    before = engines.settled()
+    check(agent.say(call=True), 40)
+
+
+def test_a_turn_that_joins_a_running_job_reports_the_rest_as_waited(endpoint):
+    engines, agent = Engines(endpoint), Agent(endpoint.url)
+    agent.say(call=True)
+    agent.give_result(12_000)
+    started = engines.computed()
+    eventually(lambda: engines.computed() > started)
+    done_before = engines.computed() - started
+
+    step = agent.say(call=True)
+    computed = engines.computed() - started
+    assert 12_000 < computed < 12_400, "nothing is computed twice"
+    assert 1000 < step.waited <= computed - done_before + 2048, "progress is known to within a batch"
+
+
+def test_a_one_off_request_gets_no_job(endpoint):
+    engines = Engines(endpoint)
+    before = engines.settled()
+    usage = (
+        sdk(endpoint.url)
+        .chat.completions.create(model="scripted", messages=[{"role": "user", "content": words(50)}])
+        .usage
+    )
+    assert engines.settled() - before == usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
+
+
+def test_a_client_that_drops_reasoning_waits_only_for_the_last_reply(endpoint):
+    agent = Agent(endpoint.url)
+    agent.say(call=True)
+    for _ in range(3):
+        del agent.messages[-1]["reasoning_content"]
+        assert agent.give_result(400, call=True).waited <= 400 + 2 * FRAME
+
+
+def test_a_shared_system_prompt_is_fetched_from_a_peer_or_computed_once(up):
+    system, engines = words(2000), Engines(up)
+    before = engines.settled()
+    first = Agent(up.url, system).say(call=True)
+    with ThreadPoolExecutor() as pool:
+        steps = list(pool.map(lambda _: Agent(up.url, system).say(call=True), range(4)))
+    assert {step.worker for step in steps} - {first.worker}
+    assert all(step.waited <= 40 + FRAME for step in steps)
+    assert engines.settled() - before < 2 * 2000
+
+
+def test_a_cold_request_reuses_nothing_and_disturbs_nothing(endpoint):
+    agent = Agent(endpoint.url)
+    agent.say(call=True)
+    twin = Agent(endpoint.url)
+    twin.messages = list(agent.messages)
+    cold = twin.give_result(headers={"x-cairn-cold": "1"})
+    assert cold.waited == cold.prompt_tokens
+    assert agent.give_result().waited <= 100 + FRAME

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from cairn_router.body import MOST_MESSAGES, parse_body
+from cairn_router.errors import ApiError
+
+USER = {"role": "user", "content": "hi"}
+
+
+def chat(**fields):
+    return json.dumps({"model": "m", "messages": [USER]} | fields).encode()
+
+
+def test_unknown_fields_keep_their_order_and_engine_controls_go():
+    body = parse_body(chat(z={"b": 1, "a": 2}, id_slot=3, a=1, cache_salt="x", lora=[]), chat=True)
+    assert json.dumps(body).encode() == chat(z={"b": 1, "a": 2}, a=1)
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character():
+    body = parse_body(chat(messages=[USER | {"content": "a\ud83d b 😀 \\ud83d"}]), chat=True)
+    assert body["messages"][0]["content"] == "a\ufffd b 😀 \\ud83d"
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"model": "\xff"}', "not valid JSON"),
+        (b'{"model": NaN}', "not valid JSON"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"[]", "Expected `object`"),
+        (b'{"messages": [{"role": "user"}]}', "`model`"),
+        (chat(messages=[]), "$.messages"),
+        (chat(messages=[USER] * (MOST_MESSAGES + 1)), "<= 20000"),
+        (chat(messages=[{"content": "hi"}]), "`role`"),
+        (chat(messages=[USER | {"role": "robot"}]), "'robot'"),
+        (chat(messages=[USER | {"content": 5}]), "$.messages[0].content"),
+        (chat(messages=[USER | {"content": [{"type": "text"}]}]), "has no `text`"),
+        (chat(messages=[USER | {"tool_calls": ["x"]}]), "$.messages[0].tool_calls[0]"),
+        (chat(messages=[USER | {"content": [{"type": "image_url", "image_url": {"url": "file:///a"}}]}]), "data: URL"),
+        (chat(stream="yes"), "$.stream"),
+        (chat(tools={}), "$.tools"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_body_is_refused_with_its_cause(raw, cause):
+    with pytest.raises(ApiError) as refusal:
+        parse_body(raw, chat=True)
+    assert refusal.value.status == 400
+    assert cause in refusal.value.message

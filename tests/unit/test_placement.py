@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cairn_router.load import Load
+from cairn_router.placement import MOVE_MARGIN_S, Candidate, Demand, rank, wait_s
+from cairn_worker.wire import Report
+
+TURN = Demand(tokens=50_000, held_tokens=49_000, holder="home", settled=True)
+
+
+def fleet(names):
+    numbers = (st.floats(10, 1e5), st.integers(0, 10**6), st.floats(0, 100), st.none() | st.floats(1e3, 1e7))
+    return st.tuples(*(st.builds(Candidate, st.just(name), *numbers) for name in names))
+
+
+def test_the_wait_is_the_queue_the_fetch_and_the_missing_tokens():
+    assert wait_s(TURN, Candidate("home", 1000, queued_tokens=500, slot_wait_s=2)) == 3.5
+    assert wait_s(TURN, Candidate("other", 1000)) == 50
+    assert wait_s(TURN, Candidate("other", 1000, fetch_tokens_per_s=49_000)) == 2
+
+
+@pytest.mark.parametrize(
+    ("queued_tokens", "fetch_tokens_per_s", "chosen"),
+    [(500, 1e6, "home"), (5000, 1e6, "other"), (5000, None, "home"), (60_000, None, "other")],
+)
+def test_a_turn_leaves_home_only_for_a_clear_gain(queued_tokens, fetch_tokens_per_s, chosen):
+    workers = [Candidate("home", 1000, queued_tokens), Candidate("other", 1000, fetch_tokens_per_s=fetch_tokens_per_s)]
+    assert rank(TURN, workers)[0].name == chosen
+
+
+@given(fleet(["a", "b", "home"]))
+def test_the_choice_is_within_the_margin_of_the_best_in_any_order(workers):
+    chosen = rank(TURN, workers)[0]
+    assert chosen == rank(TURN, reversed(workers))[0]
+    assert wait_s(TURN, chosen) <= min(wait_s(TURN, worker) for worker in workers) + MOVE_MARGIN_S + 1e-9
+
+
+def test_load_counts_a_request_as_queued_until_its_first_token():
+    load = Load()
+    with load.carrying(700) as ticket, load.carrying(300):
+        assert (load.active, load.queued_tokens) == (2, 1000)
+        assert load.slot_wait_s(3) == 0 < load.slot_wait_s(2)
+        load.first_token(ticket)
+        assert (load.active, load.queued_tokens) == (2, 300)
+    assert (load.active, load.queued_tokens) == (0, 0)
+
+
+def test_the_prefill_speed_follows_what_was_measured():
+    now = [0.0]
+    load = Load(lambda: now[0])
+    with load.carrying(5000) as ticket:
+        now[0] += 50
+        load.first_token(ticket)
+        load.observe_reply(ticket, 5000)
+    assert load.prefill_tokens_per_s.value == pytest.approx(100, rel=0.02)
+
+
+def test_slow_handovers_stop_and_are_tried_again():
+    now = [0.0]
+    load = Load(lambda: now[0])
+    for _ in range(3):
+        assert load.handover_pays
+        load.observe_transfers(Report(0, handed_over=True, compute_s=1, transfer_s=3))
+    assert not load.handover_pays
+    now[0] += 60
+    assert load.handover_pays
+    load.observe_transfers(Report(0, handed_over=True, compute_s=10, transfer_s=0.1))
+    assert load.handover_pays
