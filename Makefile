@@ -2,16 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: up test test-install lint bench constraints
+.PHONY: up test test-slow lint bench constraints
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-install: .venv/dev
-	$(BIN)/pytest tests/install $(ARGS)
+test-slow: .venv/dev
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -41,11 +41,14 @@ class Engines:
 
     def settled(self):
         """The count, once it has stood still for longer than any job is put off."""
-        while (before := self.computed(), time.sleep(1))[0] != self.computed():
-            pass
-        return before
+        while True:
+            before = self.computed()
+            time.sleep(1)
+            if before == self.computed() and not counter(self.urls, "requests_processing", self.token):
+                return before
 
 
+@pytest.mark.parametrize("endpoint", [pytest.param("up", marks=pytest.mark.slow), "route"], indirect=True)
 def test_the_standard_workload(endpoint):
     summary = bench(endpoint)
     assert_at_the_floor(summary)
@@ -75,16 +78,19 @@ def test_tool_steps_through_the_prefill_pool():
     ],
     ids=["drift", "other sizes", "drift with reasoning preserved"],
 )
+@pytest.mark.slow
 def test_other_workloads(endpoint, flags):
     assert_at_the_floor(bench(endpoint, flags))
 
 
+@pytest.mark.slow
 def test_large_messages_with_drift_through_the_prefill_pool(up_with_prefill):
     summary = bench(up_with_prefill, f"{LARGE} --drift")
     assert_at_the_floor(summary)
     assert summary["user_turns"]["handed_over"] == 1
 
 
+@pytest.mark.slow
 def test_a_stock_server_that_clears_its_idle_slots():
     with stock_servers(1, "--unified") as [server], cairn_route([server.url]) as route:
         assert_at_the_floor(bench(route, SHORT))
@@ -125,15 +131,14 @@ def test_the_engines_counters_agree_with_what_is_reported(name, request):
 def test_a_turn_that_joins_a_running_job_reports_the_rest_as_waited(endpoint):
     engines, agent = Engines(endpoint), Agent(endpoint.url)
     agent.say(call=True)
-    agent.give_result(12_000)
     started = engines.computed()
-    eventually(lambda: engines.computed() > started)
-    done_before = engines.computed() - started
+    started += agent.give_result(12_000).waited
+    eventually(lambda: counter(engines.urls, "requests_processing", engines.token))
 
     step = agent.say(call=True)
     computed = engines.computed() - started
     assert 12_000 < computed < 12_400, "nothing is computed twice"
-    assert 1000 < step.waited <= computed - done_before + 2048, "progress is known to within a batch"
+    assert 1000 < step.waited <= computed
 
 
 def test_a_one_off_request_gets_no_job(endpoint):

@@ -27,6 +27,8 @@ class Job:
     packed: bytes
     end: int
     reached: int
+    report: Report
+    """Its owner's, which shows how much of it was fetched and not computed."""
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -51,7 +53,7 @@ class Prefiller:
         async with AsyncExitStack() as lease:
             with self._store.needing(plan.team, packed):
                 await self._join(plan.team, packed, on_arrival, report)
-                with self._announce(plan.team, prompt, packed) as jobs:
+                with self._announce(plan.team, prompt, packed, report) as jobs:
                     await self._gather(plan, prompt, packed, report)
                     slot = await lease.enter_async_context(self._slots.lease(plan.team, packed, alone=alone))
                     held = await self._slots.resume(slot, plan, packed)
@@ -73,15 +75,15 @@ class Prefiller:
             useful = [job for job in progress if job.team == team and job.end >= held and packed.startswith(job.packed)]
             if not useful:
                 return
-            report.cached_tokens = min(report.cached_tokens, *(progress[job] for job in useful))
             for job in useful:
                 await job.over.wait()
+                report.cached_tokens = min(report.cached_tokens, max(progress[job], job.report.cached_tokens))
             progress = self.progress()
 
     @contextmanager
-    def _announce(self, team: str, prompt: Prompt, packed: bytes) -> Iterator[list[Job]]:
+    def _announce(self, team: str, prompt: Prompt, packed: bytes, report: Report) -> Iterator[list[Job]]:
         held = self._held(team, packed)
-        jobs = [Job(team, pack(prompt.tokens[:end]), end, held) for end in prompt.boundaries if end > held]
+        jobs = [Job(team, pack(prompt.tokens[:end]), end, held, report) for end in prompt.boundaries if end > held]
         self._jobs.update(jobs)
         try:
             yield jobs

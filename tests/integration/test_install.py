@@ -20,6 +20,7 @@ def git_url(_):
     return f"cairn-serving[local] @ git+file://{ROOT}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_cairn_up_serves(source, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
