@@ -32,7 +32,8 @@ class Program:
     name: str
     command: Sequence[str]
     port: int | None = None
-    """It has started once this loopback port answers. To die before that is to fail the whole command."""
+    """It has started once this loopback port answers or, with none, unless it soon exits with an error.
+    A failed start fails the whole command."""
     log_path: Path | None = None
     """None for this command's own output."""
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -75,7 +76,7 @@ async def started(port: int) -> None:
 async def _supervise(program: Program) -> None:
     if program.log_path:
         program.log_path.write_bytes(b"")
-    has_started = program.port is None
+    has_started = False
     backoff_s = 0.0
     while True:
         spawned_at = time.monotonic()
@@ -88,9 +89,10 @@ async def _supervise(program: Program) -> None:
             await _stop(process)
         code = process.returncode
         ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        lasted = time.monotonic() - spawned_at > _MOST_BACKOFF_S
+        has_started = has_started or (program.port is None and (lasted or code <= 0))
         if not has_started:
             raise click.ClickException(f"{program.name} {ending} while starting.{_first_words(program.log_path)}")
-        lasted = time.monotonic() - spawned_at > _MOST_BACKOFF_S
         backoff_s = 0.1 if lasted else min(_MOST_BACKOFF_S, 2 * backoff_s + 0.1)
         log.warning("%s %s, and is being restarted.", program.name, ending)
         await asyncio.sleep(backoff_s)

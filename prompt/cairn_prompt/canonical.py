@@ -57,6 +57,6 @@ def _canonical_call(call: Json) -> list[Any]:
     if isinstance(arguments, str):
         try:
             arguments = _parse_arguments(arguments)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             arguments = arguments.strip()
     return [call.get("id"), function.get("name"), arguments]

@@ -18,7 +18,8 @@ from cairn_worker.wire import Plan
 
 log = logging.getLogger(__name__)
 
-# A job after a tool call only mends a reply that tokenises differently as history. A quick tool beats it.
+# A job after a tool call only mends a reply that tokenises differently as history. It would delay the
+# result of a quick tool, and could not finish before it.
 _TOOL_GRACE_S = 0.5
 _POLL_S = 0.02
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -60,19 +61,19 @@ class PrefillAhead:
                 await self._prefill(turn, reply, conversation, worker)
 
     async def _prefill(self, turn: Turn, reply: Json, conversation: Conversation, worker: Worker) -> None:
-        reached = partial(self._conversations.note_ahead, conversation)
         # The next turn may have gone through another router.
-        if not worker.ready or not await reached(None):
+        if not worker.ready or not await self._conversations.awaits_next_turn(conversation):
             return
         _, handover = self._planner.offer_prefill(turn.deployment, worker)
         plan = Plan(turn.team, conversation.id, self._planner.peer_urls(conversation, worker), handover)
         history = turn.body | {"messages": [*turn.body["messages"], _as_echoed(turn, reply)]}
+        reached = partial(self._conversations.note_ahead, conversation)
         try:
             await worker.engine.prefill_ahead(Order(turn.path, history, plan, resumes=True), reached)
         except FAILURES as error:
             log.warning("prefill ahead on %s failed: %r", worker.name, error)
         finally:
-            await reached(None)
+            await self._conversations.note_ahead(conversation, None)
 
 
 def _as_echoed(turn: Turn, reply: Json) -> Json:

@@ -12,7 +12,7 @@ MOST_BODY_BYTES = 32 * 2**20
 MOST_MESSAGES = 20_000
 
 _ROUTER_ONLY = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "id_slot", "cache_salt", "lora", "priority")
-_MEDIA_FIELDS = ("image_url", "video_url", "audio_url")
+_MEDIA_FIELDS = ("image_url", "video_url", "audio_url", "input_audio", "input_video")
 
 
 class _Part(msgspec.Struct):
@@ -89,8 +89,8 @@ def _check_part(part: Json) -> None:
     if part["type"] == "text" and part.get("text") is None:
         raise ApiError(400, "The request is not valid: a content part of type `text` has no `text`.")
     for name in _MEDIA_FIELDS:
-        if media := part.get(name):
-            url = media.get("url") if isinstance(media, dict) else media
-            # An engine would fetch any other URL, from inside the cluster.
-            if not str(url).startswith("data:"):
+        media = part.get(name)
+        for value in (media.get("url"), media.get("data")) if isinstance(media, dict) else (media,):
+            # An engine would fetch any other URL, from inside the cluster. Bare base64 has no colon.
+            if isinstance(value, str) and ":" in value and not value.startswith("data:"):
                 raise ApiError(400, f"`{name}` must be a data: URL. Send the file inline, in base64.")

@@ -11,7 +11,7 @@ _BYTES_PER_TOKEN = 4
 
 class Kin(Enum):
     NEW = auto()
-    """It shares no more than a system prompt with any conversation."""
+    """It shares no more than its opening with any conversation."""
     NEXT = auto()
     """It extends the newest reply."""
     BRANCH = auto()
@@ -29,6 +29,8 @@ class Lineage:
     tokens: int
     shared_tokens: int
     """Estimates, like `tokens`."""
+    one_off: bool
+    """No turn is expected to follow it."""
 
     @property
     def succeeds(self) -> Conversation | None:
@@ -46,7 +48,7 @@ def names_to_look_up(turn: Turn) -> list[str]:
 def trace(turn: Turn, found: tuple[str, Conversation] | None) -> Lineage:
     chain = turn.chain
     if found is None:
-        return Lineage(Kin.NEW, turn.id, None, chain.tip.size // _BYTES_PER_TOKEN, 0)
+        return Lineage(Kin.NEW, turn.id, None, chain.tip.size // _BYTES_PER_TOKEN, 0, turn.one_off)
     name, relative = found
     if name == chain.system.digest:
         kin, shared_size = Kin.NEW, chain.system.size
@@ -54,10 +56,13 @@ def trace(turn: Turn, found: tuple[str, Conversation] | None) -> Lineage:
         kin, shared_size = Kin.SESSION, min(relative.size, chain.system.size)
     else:
         kin = Kin.NEXT if name == relative.tip else Kin.BRANCH
+        if kin is Kin.BRANCH and turn.chat and not turn.earlier_replies and name != relative.asked:
+            kin = Kin.NEW  # The same opening as a conversation that has since moved on.
         shared_size = next(link.size for link in reversed(chain.links) if link.digest == name)
     counted = relative.tokens and relative.size and kin in (Kin.NEXT, Kin.BRANCH)
     per_byte = relative.tokens / relative.size if counted else 1 / _BYTES_PER_TOKEN
     # Only the shared part is priced at the counted rate, which includes reasoning that canonical bytes leave out.
     shared_tokens = round(shared_size * per_byte)
     tokens = shared_tokens + (chain.tip.size - shared_size) // _BYTES_PER_TOKEN
-    return Lineage(kin, relative.id if kin is Kin.NEXT else turn.id, relative, tokens, shared_tokens)
+    one_off = turn.one_off or (kin is Kin.SESSION and not turn.earlier_replies)
+    return Lineage(kin, relative.id if kin is Kin.NEXT else turn.id, relative, tokens, shared_tokens, one_off)

@@ -1,5 +1,6 @@
 """What this router has measured of one worker: its queue, and its speeds."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ class Ticket:
     queued_tokens: int
     started_at: float
     alone: bool
+    queued_until: float
     first_token_s: float | None = None
 
 
@@ -57,14 +59,18 @@ class Load:
 
     @property
     def queued_tokens(self) -> int:
-        return sum(ticket.queued_tokens for ticket in self._tickets if ticket.first_token_s is None)
+        now = self._clock()
+        return sum(ticket.queued_tokens for ticket in self._tickets if now < ticket.queued_until)
 
     def slot_wait_s(self, slots: int | None) -> float:
         return max(0, self.active + 1 - slots) / slots * self.seconds_per_request.value if slots else 0
 
     @contextmanager
-    def carrying(self, tokens: int) -> Iterator[Ticket]:
-        ticket = Ticket(max(1, tokens), self._clock(), alone=not self.queued_tokens)
+    def carrying(self, tokens: int, *, watched: bool = True) -> Iterator[Ticket]:
+        """A reply that is not streamed may never show its first token. It leaves the queue when that is due."""
+        now, queued = self._clock(), self.queued_tokens
+        due = math.inf if watched else now + (queued + tokens) / self.prefill_tokens_per_s.value
+        ticket = Ticket(max(1, tokens), now, alone=not queued, queued_until=due)
         self._tickets.add(ticket)
         try:
             yield ticket
@@ -73,7 +79,8 @@ class Load:
 
     def first_token(self, ticket: Ticket) -> None:
         if ticket.first_token_s is None:
-            ticket.first_token_s = self._clock() - ticket.started_at
+            ticket.queued_until = self._clock()
+            ticket.first_token_s = ticket.queued_until - ticket.started_at
 
     def observe_reply(self, ticket: Ticket, computed_tokens: int) -> None:
         self.seconds_per_request.observe(self._clock() - ticket.started_at, 1)

@@ -6,20 +6,18 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cairn_prompt import Json
 from cairn_router import placement
 from cairn_router.engines.engine import Order
 from cairn_router.fleet import Fleet, Worker
 from cairn_router.lineage import Kin, Lineage, names_to_look_up, trace
 from cairn_router.placement import Demand
+from cairn_router.reply import Reply
 from cairn_router.turn import Turn
 from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Beginning, Conversation, Conversations
-from cairn_worker.wire import Handover, Plan
+from cairn_worker.wire import LIVE_S, Handover, Plan
 
-# How long a conversation counts towards its worker's share after a turn.
-_LIVE_S = 600
 _MOST_HELPERS = 2
 
 
@@ -58,13 +56,19 @@ class Planner:
         name, ahead_tokens = await self._begin(turn, lineage, ranked, spread=not demand.settled)
         worker = pool[name]
 
-        at_home = worker is holder and lineage.kin is Kin.NEXT
-        peers = () if at_home or not lineage.relative else self.peer_urls(lineage.relative, worker)
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
-        plan = Plan(turn.team, lineage.conversation, peers, handover, turn.cold)
-        parent = lineage.succeeds
-        resumes = parent is not None and worker is holder
-        order = Order(turn.path, turn.body, plan, parent.id if parent else None, resumes, turn.one_off)
+        # A tool step at home resumes from its own reply. Any other turn may need a checkpoint that was left elsewhere.
+        local = worker is holder and lineage.kin is Kin.NEXT and turn.is_tool_step
+        plan = Plan(
+            team=turn.team,
+            conversation=lineage.conversation,
+            peers=self.peer_urls(lineage.relative, worker) if lineage.relative and not local else (),
+            handover=handover,
+            cold=turn.cold,
+            parent=lineage.succeeds.id if lineage.succeeds else None,
+            one_off=lineage.one_off,
+        )
+        order = Order(turn.path, turn.body, plan, resumes=lineage.succeeds is not None and worker is holder)
         return Route(worker, prefill, order, placement.tokens_to_compute(demand, worker.candidate()), ahead_tokens)
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
@@ -79,18 +83,24 @@ class Planner:
         return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
 
     async def record(
-        self, turn: Turn, lineage: Lineage, route: Route, reply: Json | None, tokens: int
+        self, turn: Turn, lineage: Lineage, worker: Worker, prefill: Worker | None, reply: Reply
     ) -> Conversation | None:
-        """None if nothing was recorded. `route.prefill` is set only if the turn went through it."""
+        """None if nothing was recorded."""
         if turn.cold:
             return None
-        chain, worker = turn.chain, route.worker
-        tip = chain.after(reply) if reply else chain.tip
-        earlier = [route.prefill.name] if route.prefill else []
-        earlier += _places(lineage.relative) if lineage.relative else []
+        chain, message = turn.chain, reply.message
+        tip = chain.after(message) if message else chain.tip
+        earlier = ([prefill.name] if prefill else []) + (_places(lineage.relative) if lineage.relative else [])
         helpers = [name for name in dict.fromkeys(earlier) if name != worker.name][:_MOST_HELPERS]
         conversation = Conversation(
-            lineage.conversation, worker.name, tip.digest, worker.boot, " ".join(helpers), tokens, tip.size
+            id=lineage.conversation,
+            worker=worker.name,
+            boot=worker.boot,
+            helpers=" ".join(helpers),
+            asked=chain.tip.digest,
+            tip=tip.digest,
+            size=tip.size,
+            tokens=reply.total_tokens,
         )
         try:
             names = [tip.digest, chain.tip.digest, chain.system.digest]
@@ -108,10 +118,16 @@ class Planner:
         if turn.cold:
             return ranked[0], None
         ttl_s = math.ceil(turn.deployment.ttl_s)
-        live_s = min(ttl_s, _LIVE_S)
-        leaves = (lineage.succeeds.worker, lineage.succeeds.id) if lineage.succeeds else None
-        workers = ranked if spread else ranked[:1]
-        beginning = Beginning(lineage.conversation, turn.id, workers, live_s, ttl_s, turn.one_off, turn.session, leaves)
+        beginning = Beginning(
+            id=lineage.conversation,
+            request=turn.id,
+            workers=ranked if spread else ranked[:1],
+            live_s=min(ttl_s, LIVE_S),
+            ttl_s=ttl_s,
+            one_off=lineage.one_off,
+            session=turn.session,
+            leaves=(lineage.succeeds.worker, lineage.succeeds.id) if lineage.succeeds else None,
+        )
         try:
             return await self._conversations.begin(beginning)
         except StoreUnavailable:

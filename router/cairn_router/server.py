@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
@@ -23,6 +23,7 @@ REDIS_URL_VARIABLE = "CAIRN_REDIS_URL"
 
 # Longer than clients keep an idle connection, so that they never send on one that is being closed.
 _KEEP_ALIVE_S = 120
+_MOST_SETTLING_S = 1
 
 
 class _Server(uvicorn.Server):
@@ -53,10 +54,23 @@ async def serve(listener: socket.socket, redis_url: str, gate: Gate, servers: Se
         )  # fmt: skip
         catalog = discover(fleet, session, servers) if servers else follow_redis(fleet, connection)
         server = _Server(config)
+
+        async def accept() -> None:
+            await _settled(fleet)
+            await server.serve([listener])
+
         try:
-            await asyncio.gather(catalog, server.serve([listener]))
+            await asyncio.gather(catalog, accept())
         finally:
             await server.cut_requests()
             ahead.close()
             fleet.close()
             await connection.close()
+
+
+async def _settled(fleet: Fleet) -> None:
+    """Requests that queued on the socket during a restart should not get a 503 for want of a moment."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_MOST_SETTLING_S):
+            while fleet.not_ready():
+                await asyncio.sleep(0.01)

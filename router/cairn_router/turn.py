@@ -52,6 +52,10 @@ class Turn:
         return [message for message in self.body["messages"] if message["role"] == "assistant"] if self.chat else []
 
     @property
+    def is_tool_step(self) -> bool:
+        return self.chat and self.body["messages"][-1]["role"] == "tool"
+
+    @property
     def one_off(self) -> bool:
         """Nothing suggests that another turn will follow."""
         return not (self.body.get("tools") or self.session or self.earlier_replies)

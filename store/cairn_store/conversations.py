@@ -27,6 +27,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """Other workers that hold earlier checkpoints, separated by spaces."""
     tokens: int = 0
     size: int = 0
+    asked: str = ""
+    """The link of the request that got the newest reply. Empty while a turn runs."""
 
 
 _FIND = f"""
@@ -60,7 +62,7 @@ redis.call('EXPIRE', set, turn.live_s)
 
 local key = '{_CONVERSATION}' .. turn.id
 local ahead = redis.call('HGET', key, 'ahead')
-redis.call('HDEL', key, 'ahead')
+redis.call('HDEL', key, 'ahead', 'asked')
 redis.call('HSETNX', key, 'worker', chosen)
 redis.call('HSET', key, 'id', turn.id, 'tip', turn.request)
 redis.call('EXPIRE', key, turn.ttl_s)
@@ -75,7 +77,7 @@ return 1
 """
 
 
-class Beginning(msgspec.Struct, frozen=True, omit_defaults=True):
+class Beginning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     request: str
     workers: list[str]
@@ -125,8 +127,12 @@ class Conversations:
         with self._connection.attempt():
             await pipeline.execute()
 
+    async def awaits_next_turn(self, conversation: Conversation) -> bool:
+        with self._connection.attempt():
+            return bool(await self._connection.redis.hget(_CONVERSATION + conversation.id, "tip") == conversation.tip)
+
     async def note_ahead(self, conversation: Conversation, tokens: int | None) -> bool:
-        """Record how far a prefill-ahead job is, or None for no job. False if the next turn has begun."""
+        """Record how far a prefill-ahead job is, or None at its end. False if the next turn has begun."""
         keys = [_CONVERSATION + conversation.id]
         with self._connection.attempt():
             return bool(await self._note_ahead(keys, [conversation.tip, "" if tokens is None else tokens]))

@@ -36,7 +36,18 @@ def test_conversations_spread_evenly_and_stay_when_the_router_is_restarted():
         router = up.child("cairn_router")
         router.kill()
         eventually(lambda: up.child("cairn_router") not in (None, router))
-        assert_at_home(agents, homes, up.wait_for("/readyz").url)
+        assert_at_home(agents, homes, up.url)
+
+
+def test_agents_that_are_given_the_same_task_spread_too(stock):
+    with cairn_route(stock) as route:
+        opening, homes = [{"role": "user", "content": words(50)}], []
+        for _ in range(4):
+            agent = Agent(route.url)
+            agent.messages = list(opening)
+            homes.append(agent.ask(call=True).worker)
+            assert agent.give_result(**BRIEF).worker == homes[-1]
+    assert sorted(Counter(homes).values()) == [2, 2]
 
 
 def test_two_routers_that_share_redis_spread_a_burst_and_agree(stock):

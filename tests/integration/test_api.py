@@ -58,7 +58,9 @@ def test_completions_stream_or_not_and_resume(endpoint):
 
 @pytest.mark.parametrize(("prompt", "choices"), [([100, 200, 300], 1), ([100], 1), (["a", "b"], 2)])
 def test_other_shapes_of_prompt(endpoint, prompt, choices):
-    reply = sdk(endpoint.url).completions.create(model="scripted", prompt=prompt, max_tokens=2)
+    reply = sdk(endpoint.url).completions.create(
+        model="scripted", prompt=prompt, max_tokens=2, extra_body={"messages": None}
+    )
     assert [choice.index for choice in reply.choices] == list(range(choices))
 
 

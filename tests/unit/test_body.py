@@ -39,6 +39,7 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character():
         (chat(messages=[USER | {"content": [{"type": "text"}]}]), "has no `text`"),
         (chat(messages=[USER | {"tool_calls": ["x"]}]), "$.messages[0].tool_calls[0]"),
         (chat(messages=[USER | {"content": [{"type": "image_url", "image_url": {"url": "file:///a"}}]}]), "data: URL"),
+        (chat(messages=[USER | {"content": [{"type": "input_audio", "input_audio": {"data": "file:///a"}}]}]), "data:"),
         (chat(stream="yes"), "$.stream"),
         (chat(tools={}), "$.tools"),
     ],

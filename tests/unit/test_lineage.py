@@ -29,7 +29,7 @@ def turn(*messages, headers=None):
 def test_how_a_turn_relates_to_an_earlier_one(following, kin, conversation):
     first = turn(SYSTEM, QUESTION, headers={"x-session-id": "s"})
     tip = first.chain.after(REPLY)
-    record = Conversation("old", "w", tip.digest, tokens=500, size=tip.size)
+    record = Conversation("old", "w", tip.digest, tokens=500, size=tip.size, asked=first.chain.tip.digest)
     known = {tip.digest, first.chain.tip.digest, first.chain.system.digest, first.session}
     name = next(name for name in names_to_look_up(following) if name in known)
 
@@ -37,3 +37,9 @@ def test_how_a_turn_relates_to_an_earlier_one(following, kin, conversation):
     assert (lineage.kin, lineage.conversation) == (kin, conversation)
     assert lineage.shared_tokens <= lineage.tokens
     assert (lineage.shared_tokens == 500) == (kin is Kin.NEXT)
+
+
+def test_the_opening_of_a_conversation_that_has_moved_on_starts_a_new_one():
+    twin = turn(SYSTEM, QUESTION)
+    lineage = trace(twin, (twin.chain.tip.digest, Conversation("old", "w", "later reply", asked="later request")))
+    assert (lineage.kin, lineage.succeeds, lineage.relative.id) == (Kin.NEW, None, "old")

@@ -67,3 +67,12 @@ def test_slow_handovers_stop_and_are_tried_again():
     assert load.handover_pays
     load.observe_transfers(Report(0, handed_over=True, compute_s=10, transfer_s=0.1))
     assert load.handover_pays
+
+
+def test_a_reply_that_is_not_streamed_leaves_the_queue_when_its_first_token_is_due():
+    now = [0.0]
+    load = Load(lambda: now[0])
+    with load.carrying(10_000, watched=False):
+        assert load.queued_tokens == 10_000
+        now[0] += 10_001 / load.prefill_tokens_per_s.value
+        assert (load.active, load.queued_tokens) == (1, 0)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cairn_worker.snapshot import Snapshot, pack
 from cairn_worker.store import SnapshotStore
+from cairn_worker.wire import Plan
 
 token_lists = st.lists(st.integers(0, 2), min_size=1, max_size=5)
 teams = st.sampled_from(["red", "blue"])
@@ -19,11 +20,11 @@ class Shelf:
         self.folder, self.now = Path(folder), 0
         self.store = SnapshotStore(self.folder, snapshots * 10, ttl_s, lambda: self.now)
 
-    def add(self, conversation, tokens, team="red", anchor=False):
+    def add(self, conversation, tokens, team="red", anchor=False, **plan):
         self.now += 1
         with self.store.new_file() as path:
             path.write_bytes(bytes(10))
-            self.store.add(Snapshot(path, team, pack(tokens), 10, 0, anchor), conversation)
+            self.store.add(Snapshot(path, team, pack(tokens), 10, 0, anchor), Plan(team, conversation, **plan))
 
     def held(self, tokens, team="red"):
         return len(self.store.longest(team, pack(tokens)) or ())
@@ -62,6 +63,35 @@ def test_a_long_tool_loop_keeps_the_snapshot_that_prefill_ahead_starts_from(tmp_
     assert shelf.held([1, 3]) == 1
 
 
+@pytest.mark.parametrize("filler", ["one-offs", "idle conversations", "abandoned branches"])
+def test_a_live_conversation_keeps_its_anchors_in_a_store_full_of(filler, tmp_path):
+    shelf = Shelf(tmp_path, snapshots=6, ttl_s=3600)
+    for n in range(10, 20):
+        shelf.add(f"c{n}", [n], one_off=filler == "one-offs", parent=f"c{n - 1}" if "branches" in filler else None)
+    shelf.now += 700 if filler == "idle conversations" else 0
+    for tokens, anchor in [([1], True), ([1, 2], True), ([1, 2, 3], False), ([1, 2, 3, 4], False)]:
+        shelf.add("live", tokens, anchor=anchor)
+    assert [shelf.held(prompt) for prompt in ([1, 0], [1, 2, 0], [1, 2, 3, 4])] == [1, 2, 4]
+
+
+def test_a_system_prompt_outlasts_the_one_offs_that_share_it(tmp_path):
+    shelf = Shelf(tmp_path, snapshots=3)
+    shelf.add("first", [1], anchor=True, one_off=True)
+    for n in range(10):
+        shelf.add(f"c{n}", [1, n], one_off=True)
+    assert shelf.held([1, 99]) == 1
+
+
+def test_a_file_that_the_engine_saved_too_late_is_swept(tmp_path):
+    store = Shelf(tmp_path, snapshots=1).store
+    with store.new_file() as abandoned:
+        pass
+    with store.new_file() as unfinished:
+        abandoned.touch(), unfinished.touch()
+        store.sweep()
+        assert list(tmp_path.iterdir()) == [unfinished]
+
+
 def test_an_idle_conversation_expires_but_a_system_prompt_in_use_does_not(tmp_path):
     shelf = Shelf(tmp_path, snapshots=10, ttl_s=100)
     shelf.add("idle", [1], anchor=True)
@@ -69,7 +99,7 @@ def test_an_idle_conversation_expires_but_a_system_prompt_in_use_does_not(tmp_pa
     shelf.now += 90
     shelf.add("live", [1, 3])
     shelf.now += 90
-    shelf.store.evict()
+    shelf.store.sweep()
     assert (shelf.held([1, 2]), shelf.held([1, 3])) == (1, 2)
 
 

@@ -39,7 +39,7 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         await web.TCPSite(runner, settings.host, settings.port).start()
         while True:
             await asyncio.sleep(_SWEEP_S)
-            store.evict()
+            store.sweep()
 
 
 def main() -> None:

@@ -37,7 +37,8 @@ class Peers:
 
     async def hand_over(self, handover: Handover, plan: Plan, prompt: Prompt, report: Report) -> None:
         """Have a prefill worker compute the prompt, from this worker's checkpoint if that is the longest."""
-        order = wire.PrefillOrder(self._revision, Plan(plan.team, plan.conversation, (handover.decode_url,)), prompt)
+        their_plan = msgspec.structs.replace(plan, peers=(handover.decode_url,), handover=None)
+        order = wire.PrefillOrder(self._revision, their_plan, prompt)
         client = Client(self._session, handover.prefill_url, self._token)
         try:
             async with await client.open(wire.PREFILL_PATH, order) as response:
@@ -65,6 +66,6 @@ class Peers:
             if not snapshot.serves(plan.team, pack(tokens)):
                 raise BadSnapshot("it is of another prompt")
             snapshot.anchor = seal.anchor
-            self._store.add(snapshot, plan.conversation)
+            self._store.add(snapshot, plan)
         report.transfer_s += time.monotonic() - started
         report.transferred_tokens += len(snapshot)

@@ -62,7 +62,7 @@ class Worker:
             return web.json_response({"error": {"message": error.message, "code": error.code}}, status=error.status)
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
-        on_arrival = self._prefiller.progress()
+        arrival = self._prefiller.jobs.arrive()
         plan, body = _plan(request), _decode(await request.read(), Json)
         self._rendering_ahead.discard(plan.conversation)
         alone = _choices(body) > 1
@@ -72,7 +72,7 @@ class Worker:
             prompt = await self._prompts.for_text(body)
         if plan.cold:
             prompt = Prompt([])
-        async with self._prefiller.prefilled(plan, prompt, on_arrival, alone=alone) as (slot, report):
+        async with self._prefiller.prefilled(plan, prompt, arrival, alone=alone) as (slot, report):
             return await self._generate(request, body, plan, prompt, slot, report)
 
     async def _generate(
@@ -105,16 +105,16 @@ class Worker:
             self._rendering_ahead.discard(plan.conversation)
         if overtaken or not prompt.boundaries:
             return web.Response(status=204)
-        async with self._prefiller.prefilled(plan, prompt, {}, background=True) as (_, report):
-            return web.Response(status=204, headers=_report_header(report))
+        async with self._prefiller.prefilled(plan, prompt, self._prefiller.jobs.arrive(), background=True):
+            return web.Response(status=204)
 
     async def _prefill(self, request: web.Request) -> web.StreamResponse:
-        on_arrival = self._prefiller.progress()
+        arrival = self._prefiller.jobs.arrive()
         order = _decode(await request.read(), wire.PrefillOrder)
         self._check_revision(order.revision)
         team, packed = order.plan.team, pack(order.prompt.tokens)
         with self._store.needing(team, packed):
-            async with self._prefiller.prefilled(order.plan, order.prompt, on_arrival) as (_, report):
+            async with self._prefiller.prefilled(order.plan, order.prompt, arrival) as (_, report):
                 snapshot = self._store.longest(team, packed)
             if snapshot is None:
                 raise ServerError(507, "The snapshot could not be saved.")

@@ -56,7 +56,7 @@ class Slots:
     async def resume(self, slot: Slot, plan: Plan, packed: bytes) -> int:
         """Put the longest sound snapshot of this prompt in the slot, or else nothing. Returns its tokens."""
         while snapshot := self._store.longest(plan.team, packed):
-            self._store.use(snapshot, plan.conversation)
+            self._store.use(snapshot, plan)
             if slot.holds is snapshot:
                 return len(snapshot)
             slot.holds = None
@@ -89,4 +89,4 @@ class Slots:
                 log.warning("could not save a snapshot: %s", error)
                 return
             snapshot.anchor = anchor
-            slot.holds = self._store.add(snapshot, plan.conversation)
+            slot.holds = self._store.add(snapshot, plan)

@@ -4,11 +4,30 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum, auto
 from pathlib import Path
 
 from cairn_worker.snapshot import Snapshot
+from cairn_worker.wire import LIVE_S, Plan
 
 _SUFFIX = ".snapshot"
+
+
+class _Worth(IntEnum):
+    EXPIRED = auto()
+    SUPERSEDED = auto()
+    IDLE = auto()
+    LIVE_ANCHOR = auto()
+    LIVE_NEWEST = auto()
+
+
+@dataclass
+class _Conversation:
+    newest: Snapshot
+    anchors: list[Snapshot]
+    """The first and the last beneath the newest: the system prompt, and the latest user message."""
+    live_until: float
 
 
 class SnapshotStore:
@@ -17,12 +36,11 @@ class SnapshotStore:
     ) -> None:
         self._folder, self._capacity_bytes, self._ttl_s, self._clock = folder, capacity_bytes, ttl_s, clock
         self._used_at: dict[Snapshot, float] = {}
-        self._newest: dict[tuple[str, str], Snapshot] = {}
+        self._conversations: dict[tuple[str, str], _Conversation] = {}
         self._needed: list[tuple[str, bytes]] = []
+        self._being_written: set[Path] = set()
         folder.mkdir(parents=True, exist_ok=True)
-        # An earlier run's files have lost their teams and checksums.
-        for leftover in folder.glob("*" + _SUFFIX):
-            leftover.unlink()
+        self.sweep()
 
     @property
     def stored_bytes(self) -> int:
@@ -32,31 +50,37 @@ class SnapshotStore:
     def new_file(self) -> Iterator[Path]:
         """A path to write a snapshot to. It is removed unless the snapshot has been added by the end."""
         path = self._folder / (uuid.uuid4().hex + _SUFFIX)
+        self._being_written.add(path)
         try:
             yield path
         finally:
+            self._being_written.remove(path)
             if not any(snapshot.path == path for snapshot in self._used_at):
                 path.unlink(missing_ok=True)
 
     def longest(self, team: str, packed: bytes) -> Snapshot | None:
         return max((s for s in self._used_at if s.serves(team, packed)), key=len, default=None)
 
-    def add(self, snapshot: Snapshot, conversation: str) -> Snapshot:
+    def add(self, snapshot: Snapshot, plan: Plan) -> Snapshot:
         """Returns the snapshot that stands for these tokens, which is the earlier one if there are two."""
         known = self.longest(snapshot.team, snapshot.packed)
         if known is not None and len(known) == len(snapshot):
             known.anchor |= snapshot.anchor
             snapshot = known
-        self.use(snapshot, conversation)
-        self.evict()
+        self.use(snapshot, plan)
+        self._evict()
         return snapshot
 
-    def use(self, snapshot: Snapshot, conversation: str) -> None:
-        """Make this the conversation's newest, and keep the anchors beneath it from going stale."""
-        anchors = [s for s in self._used_at if s.anchor and s.serves(snapshot.team, snapshot.packed)]
-        for used in [*anchors, snapshot]:
-            self._used_at[used] = self._clock()
-        self._newest[snapshot.team, conversation] = snapshot
+    def use(self, snapshot: Snapshot, plan: Plan) -> None:
+        """Make this the conversation's newest."""
+        now = self._clock()
+        beneath = sorted((s for s in self._used_at if s.anchor and s.serves(plan.team, snapshot.packed)), key=len)
+        anchors = beneath[:1] + beneath[-1:]
+        self._used_at.update(dict.fromkeys([*anchors, snapshot], now))
+        if parent := self._conversations.get((plan.team, plan.parent or "")):
+            parent.live_until = now
+        live_until = now if plan.one_off else now + LIVE_S
+        self._conversations[plan.team, plan.conversation] = _Conversation(snapshot, anchors, live_until)
 
     @contextmanager
     def needing(self, team: str, packed: bytes) -> Iterator[None]:
@@ -66,31 +90,40 @@ class SnapshotStore:
             yield
         finally:
             self._needed.remove((team, packed))
-            self.evict()
+            self._evict()
 
     def remove(self, snapshot: Snapshot) -> None:
         self._used_at.pop(snapshot, None)
-        self._newest = {key: newest for key, newest in self._newest.items() if newest is not snapshot}
         snapshot.path.unlink(missing_ok=True)
 
-    def evict(self) -> None:
-        """Drop what has expired, then the rest from the least to the most valuable, until the store fits."""
-        stale_before = self._clock() - self._ttl_s
+    def sweep(self) -> None:
+        """Drop what has expired, and files that are nobody's: an earlier run's, or saved after their request left."""
+        self._evict()
+        self._conversations = {key: one for key, one in self._conversations.items() if one.newest in self._used_at}
+        ours = self._being_written | {snapshot.path for snapshot in self._used_at}
+        for stray in set(self._folder.glob("*" + _SUFFIX)) - ours:
+            stray.unlink(missing_ok=True)
+
+    def _evict(self) -> None:
+        """From the least to the most valuable, until the store fits."""
         excess_bytes = self.stored_bytes - self._capacity_bytes
-        expired = [snapshot for snapshot, used_at in self._used_at.items() if used_at < stale_before]
-        if excess_bytes <= 0 and not expired:
+        if excess_bytes <= 0 and not any(map(self._expired, self._used_at)):
             return
+        worth = self._worth()
         spared = {self.longest(team, packed) for team, packed in self._needed}
-        for snapshot in self._by_value(stale_before):
-            if snapshot not in spared and (excess_bytes > 0 or self._used_at[snapshot] < stale_before):
+        for snapshot in sorted(self._used_at, key=lambda s: (worth[s], self._used_at[s], len(s))):
+            if snapshot not in spared and (excess_bytes > 0 or worth[snapshot] is _Worth.EXPIRED):
                 excess_bytes -= snapshot.size_bytes
                 self.remove(snapshot)
 
-    def _by_value(self, stale_before: float) -> list[Snapshot]:
-        newest = set(self._newest.values())
+    def _expired(self, snapshot: Snapshot) -> bool:
+        return self._used_at[snapshot] + self._ttl_s < self._clock()
 
-        def value(snapshot: Snapshot) -> tuple[bool, bool, bool, float]:
-            used_at = self._used_at[snapshot]
-            return used_at >= stale_before, snapshot in newest, snapshot.anchor, used_at
-
-        return sorted(self._used_at, key=value)
+    def _worth(self) -> dict[Snapshot, _Worth]:
+        worth = dict.fromkeys(self._used_at, _Worth.SUPERSEDED)
+        for conversation in self._conversations.values():
+            live = self._clock() < conversation.live_until
+            for snapshot in worth.keys() & {*conversation.anchors, conversation.newest}:
+                if_live = _Worth.LIVE_NEWEST if snapshot is conversation.newest else _Worth.LIVE_ANCHOR
+                worth[snapshot] = max(worth[snapshot], if_live if live else _Worth.IDLE)
+        return worth | dict.fromkeys(filter(self._expired, worth), _Worth.EXPIRED)

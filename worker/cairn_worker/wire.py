@@ -10,6 +10,9 @@ PLAN_HEADER = "x-cairn-plan"
 REPORT_HEADER = "x-cairn-report"
 SEAL_HEADER = "x-cairn-snapshot"
 
+LIVE_S = 600
+"""How long after a turn a conversation counts as live."""
+
 STATUS_PATH = "/cairn/status"
 AHEAD_PATH = "/cairn/ahead"
 PREFILL_PATH = "/cairn/prefill"
@@ -47,6 +50,10 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """Workers that may hold a longer checkpoint."""
     handover: Handover | None = None
     cold: bool = False
+    parent: str | None = None
+    """The conversation that this one branched from, and whose place it takes."""
+    one_off: bool = False
+    """No turn is expected to follow, so its state should push out no conversation's."""
 
 
 class Report(msgspec.Struct, omit_defaults=True):

@@ -22,7 +22,7 @@ class CairnEngine:
 
     @asynccontextmanager
     async def decode(self, order: Order) -> AsyncIterator[Answer]:
-        async with await self._client.open(order.path, for_generating(order.body), _plan_header(order)) as response:
+        async with await self._client.open(order.path, for_generating(order), _plan_header(order)) as response:
             yield Answer(response, msgspec.json.decode(response.headers.get(wire.REPORT_HEADER, ""), type=wire.Report))
 
     async def prefill_ahead(self, order: Order, reached: Reached) -> None:

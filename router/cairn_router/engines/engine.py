@@ -19,11 +19,8 @@ class Order:
     path: str
     body: Json
     plan: Plan
-    parent: str | None = None
-    """The conversation that this one branched from, and whose state it may take over."""
     resumes: bool = False
     """This worker has served the history before."""
-    one_off: bool = False
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,12 @@ class LlamaCppEngine:
 
     @asynccontextmanager
     async def decode(self, order: Order) -> AsyncIterator[Answer]:
-        body = for_generating(order.body) | ({"cache_prompt": False} if order.plan.cold else {})
+        body = for_generating(order) | ({"cache_prompt": False} if order.plan.cold else {})
         async with self._seated(order) as seat:
-            async with self._launching(order, seat):
+            async with AsyncExitStack() as launch:
+                await launch.enter_async_context(self._launching(order, seat))
+                if not body.get("stream"):
+                    await launch.aclose()  # Only a stream tells when it has started.
                 response = await self._open(order.path, body | ({"id_slot": seat.slot} if seat else {}))
             async with response:
                 yield Answer(response)
@@ -87,7 +90,7 @@ class LlamaCppEngine:
             raise
 
     async def _take(self, order: Order, lease_s: float) -> Seat | None:
-        return await self._seats.take(order.plan.conversation, order.parent, self._slots, lease_s)
+        return await self._seats.take(order.plan.conversation, order.plan.parent, self._slots, lease_s)
 
     @asynccontextmanager
     async def _seated(self, order: Order) -> AsyncIterator[Seat | None]:
@@ -106,7 +109,7 @@ class LlamaCppEngine:
         finally:
             renewing.cancel()
             with suppress(StoreUnavailable):
-                await self._seats.lease(seat, -_ONE_OFF_AGE_S if order.one_off else 0)
+                await self._seats.lease(seat, -_ONE_OFF_AGE_S if order.plan.one_off else 0)
 
     async def _renew(self, seat: Seat) -> None:
         while True:

@@ -4,20 +4,21 @@ from itertools import takewhile
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts, is_system
+from cairn_router.engines.engine import Order
 from cairn_router.engines.openai import streamed
+from cairn_worker.wire import CHAT_PATH
 
 
 def for_rendering(body: Json) -> Json:
-    if "messages" not in body:
-        return body
     return body | {"messages": [_respelled(message) for message in _one_system_message(body["messages"])]}
 
 
-def for_generating(body: Json) -> Json:
+def for_generating(order: Order) -> Json:
+    body = for_rendering(order.body) if order.path == CHAT_PATH else order.body
     # While other slots are busy, the server notices that a client has left only if it streams to that client.
     # Its streams skip the log-probabilities of tokens that add no text, though, and refuse them beside tools.
     whole = not body.get("stream") and (body.get("logprobs") or body.get("n_probs"))
-    return for_rendering(body if whole else streamed(body))
+    return body if whole else streamed(body)
 
 
 def _respelled(message: Json) -> Json:
