@@ -69,7 +69,8 @@ async def _identify_patiently(client: Client, role: Role) -> tuple[str, WorkerEn
     said = None
     while True:
         try:
-            return await asyncio.wait_for(_identify(client, role), PROBE_TIMEOUT_S)
+            async with asyncio.timeout(PROBE_TIMEOUT_S):
+                return await _identify(client, role)
         except FAILURES as error:
             cause = str(error) or "it does not answer"
             if isinstance(error, ServerError) and error.status in (401, 403):

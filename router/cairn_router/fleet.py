@@ -62,7 +62,8 @@ class Worker:
     async def watch(self) -> None:
         while True:
             try:
-                self.status = await asyncio.wait_for(self.engine.status(), PROBE_TIMEOUT_S)
+                async with asyncio.timeout(PROBE_TIMEOUT_S):
+                    self.status = await self.engine.status()
                 self.ready = True
             except FAILURES as error:
                 self.mark_down(error)

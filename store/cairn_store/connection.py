@@ -1,5 +1,6 @@
 """The connection to Redis, and what happens when Redis does not answer."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ class Connection:
         """Wraps every call. After a failure the next ones fail at once for a while, so few requests wait on Redis."""
         if self._failed_at is not None and time.monotonic() < self._failed_at + _REST_S:
             raise StoreUnavailable("Redis failed a moment ago")
+        cancellations = _cancellations()
         try:
             yield
         except RedisError as error:
@@ -44,7 +46,16 @@ class Connection:
                 log.warning("Redis is unavailable: %s", error)
             self._failed_at = time.monotonic()
             raise StoreUnavailable(str(error)) from error
+        finally:
+            # On Python 3.11, redis-py's wait_for swallows a cancellation that comes just as a send ends.
+            if _cancellations() > cancellations:
+                raise asyncio.CancelledError
         self._failed_at = None
 
     async def close(self) -> None:
         await self.redis.aclose()
+
+
+def _cancellations() -> int:
+    task = asyncio.current_task()
+    return task.cancelling() if task else 0

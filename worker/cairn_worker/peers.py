@@ -58,7 +58,7 @@ class Peers:
         seal = msgspec.json.decode(response.headers.get(wire.SEAL_HEADER, ""), type=wire.Seal)
         with self._store.new_file() as path:
             with path.open("wb") as file:
-                while block := await asyncio.wait_for(response.content.readany(), _SILENCE_S):
+                while block := await _next_block(response):
                     file.write(block)
             snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team)
             if snapshot.checksum != seal.checksum:
@@ -69,3 +69,8 @@ class Peers:
             self._store.add(snapshot, plan)
         report.transfer_s += time.monotonic() - started
         report.transferred_tokens += len(snapshot)
+
+
+async def _next_block(response: aiohttp.ClientResponse) -> bytes:
+    async with asyncio.timeout(_SILENCE_S):
+        return await response.content.readany()

@@ -127,7 +127,8 @@ class LlamaCppEngine:
         """
         async with AsyncExitStack() as stack:
             with suppress(TimeoutError):
-                await asyncio.wait_for(stack.enter_async_context(self._launch_queue), _MOST_LAUNCH_WAIT_S)
+                async with asyncio.timeout(_MOST_LAUNCH_WAIT_S):
+                    await stack.enter_async_context(self._launch_queue)
             if seat and order.resumes and (not seat.kept or await self._was_cleared(seat)):
                 await self._server.read("/completion", {"prompt": [0], "id_slot": seat.slot, "n_predict": 0})
             yield

@@ -1,0 +1,45 @@
+import asyncio
+
+import pytest
+
+from cairn_store.catalog import read_catalog
+from cairn_store.connection import Connection
+from cairn_store.seats import Seat, Seats
+from tests.rigs.services import redis_server
+
+
+@pytest.fixture(scope="module")
+def redis_url():
+    with redis_server() as url:
+        yield url
+
+
+@pytest.fixture
+async def connection(redis_url):
+    connection = Connection(redis_url)
+    yield connection
+    await connection.close()
+
+
+async def test_a_call_can_be_cancelled_at_any_moment(connection):
+    for steps in range(30):
+        call = asyncio.create_task(read_catalog(connection))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        if call.cancel():
+            await asyncio.wait([call])
+            assert call.cancelled()
+
+
+async def test_a_conversation_gets_its_own_seat_its_parents_or_the_one_idle_longest(connection):
+    seats = Seats(connection, "worker")
+
+    async def sit(conversation, parent=None, lease_s=0):
+        return await seats.take(conversation, parent, slots=2, lease_s=lease_s)
+
+    assert [await sit("a"), await sit("b"), await sit("a")] == [Seat(0, False), Seat(1, False), Seat(0, True)]
+    assert await sit("branch", parent="a", lease_s=60) == Seat(0, True)
+    assert await sit("c", lease_s=60) == Seat(1, False)
+    assert await sit("d") is None
+    await seats.lease(Seat(0, True), 0)
+    assert await sit("c") == Seat(0, False), "its own is still leased"
