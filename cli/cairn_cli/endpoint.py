@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import ipaddress
+import itertools
 import json
+import logging
 import os
 import secrets
 import shlex
@@ -18,7 +20,10 @@ from filelock import FileLock
 
 from cairn_worker.client import FAILURES, Client, new_session
 
+log = logging.getLogger(__name__)
+
 _POLL_S = 0.1
+_POLLS_BETWEEN_NEWS = 300
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,14 @@ class Endpoint:
     async def announce_when_ready(self) -> None:
         async with new_session() as session:
             router = Client(session, self.url, self.admin_key)
-            while True:
+            for attempt in itertools.count(1):
                 try:
                     await router.read("/readyz")
                     models = [model["id"] for model in (await router.call("/v1/models"))["data"]]
                     break
-                except FAILURES:
+                except FAILURES as error:
+                    if attempt % _POLLS_BETWEEN_NEWS == 0:
+                        log.info("Still starting. %s", error)
                     await asyncio.sleep(_POLL_S)
         key_file = shlex.quote(str(self.state_dir / "admin-key"))
         key = f' -H "Authorization: Bearer $(cat {key_file})"' if self.needs_key else ""

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import logging
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import time
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import click
@@ -23,6 +25,7 @@ _POLL_S = 0.05
 _STOP_S = 5
 _MOST_BACKOFF_S = 10
 _PR_SET_PDEATHSIG = 1
+_PORTS = range(20000, 32000)
 
 Job = Coroutine[None, None, None]
 
@@ -41,8 +44,8 @@ class Program:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Below the kernel's own range, from which an engine could be given one before its owner has bound it."""
+    return list(islice(filter(_is_free, random.sample(_PORTS, len(_PORTS))), count))
 
 
 def run_until_signalled(programs: Iterable[Program], *jobs: Job) -> None:
@@ -125,6 +128,12 @@ async def _stop(process: subprocess.Popen[bytes]) -> None:
     finally:
         process.kill()
         process.wait()
+
+
+def _is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def _answers(port: int) -> bool:

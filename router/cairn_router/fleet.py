@@ -17,7 +17,7 @@ from cairn_router.placement import Candidate
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry
 from cairn_store.connection import Connection
 from cairn_store.seats import Seats
-from cairn_worker.client import FAILURES, Client
+from cairn_worker.client import Client
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.wire import Status
 
@@ -65,7 +65,7 @@ class Worker:
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
                     self.status = await self.engine.status()
                 self.ready = True
-            except FAILURES as error:
+            except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
             await asyncio.sleep(_PROBE_S[self.ready])
 

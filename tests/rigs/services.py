@@ -50,7 +50,11 @@ class Service:
         return (self.folder / "output").read_text()
 
     def wait_for(self, path):
-        eventually(lambda: self.process.poll() is not None or answers(self.url + path), timeout_s=300)
+        try:
+            eventually(lambda: self.process.poll() is not None or answers(self.url + path), timeout_s=180)
+        except AssertionError as error:
+            logs = "".join(f"{log.name}:\n{log.read_text()}" for log in self.folder.glob("state/*/*.log"))
+            raise AssertionError(f"{path} never answered:\n{self.output}\n{logs}") from error
         assert self.process.poll() is None, self.output
         return self
 
