@@ -9,19 +9,17 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from cairn_cli.sources import SourceError
+
 INPUTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 ADVICE = "Use a GGUF repository of this model, or convert it with llama.cpp's convert_hf_to_gguf.py."
-
-
-class Unsupported(Exception):
-    pass
 
 
 def check_supported(config_path: Path, tokenizer_path: Path) -> None:
     config, tokenizer = _read(config_path), _read(tokenizer_path)
     splitters = [step["type"] for step in (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])]
     if config.get("model_type") != "llama" or config.get("rope_scaling") or splitters != ["Digits", "ByteLevel"]:
-        raise Unsupported(f"it holds no GGUF file, and Cairn converts only SmolLM models. {ADVICE}")
+        raise SourceError(f"it holds no GGUF file, and Cairn converts only SmolLM models. {ADVICE}")
 
 
 def write_gguf(folder: Path, target: Path) -> None:
@@ -49,7 +47,7 @@ def write_gguf(folder: Path, target: Path) -> None:
             tensor = _interleave_rotary_halves(tensor, heads if "q_proj" in name else kv_heads)
         gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if gguf_name is None:
-            raise Unsupported(f"its tensor {name} is not a SmolLM model's. {ADVICE}")
+            raise SourceError(f"its tensor {name} is not a SmolLM model's. {ADVICE}")
         writer.add_tensor(gguf_name, tensor.astype(np.float16) if tensor.ndim > 1 else tensor)
     finish(writer)
 
@@ -78,13 +76,13 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         document: dict[str, Any] = json.loads(path.read_bytes())
     except ValueError as error:
-        raise Unsupported(f"{path.name} is not valid JSON: {error}") from error
+        raise SourceError(f"{path.name} is not valid JSON: {error}") from error
     return document
 
 
 def _to_float32(stored: dict[str, Any]) -> NDArray[np.float32]:
     if stored["dtype"] != "BF16":
-        raise Unsupported(f"its weights are {stored['dtype']}, and Cairn converts only BF16. {ADVICE}")
+        raise SourceError(f"its weights are {stored['dtype']}, and Cairn converts only BF16. {ADVICE}")
     # A bfloat16 is the upper half of a float32.
     widened = np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16
     return widened.view(np.float32).reshape(stored["shape"])

@@ -78,6 +78,24 @@ def route(
     run_route(workers, prefills, redis_url, Endpoint.open(host, port, no_auth, state_dir))
 
 
+@cairn.group()
+def template() -> None:
+    """Look into chat templates."""
+
+
+@template.command()
+@click.argument("source")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(source: str, as_json: bool) -> None:
+    """Show what a chat template does with reasoning.
+
+    SOURCE is a Jinja file, a GGUF file, a model's folder, or hf://OWNER/REPOSITORY.
+    """
+    from cairn_cli.template_report import inspect_template
+
+    click.echo(inspect_template(source, as_json=as_json))
+
+
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     for package in ("cairn_cli", "cairn_router"):

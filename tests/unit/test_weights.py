@@ -1,7 +1,8 @@
 import click
 import pytest
 
-from cairn_cli.weights import WeightsError, find_weights, pick_gguf
+from cairn_cli.sources import SourceError
+from cairn_cli.weights import find_weights, pick_gguf
 from cairn_crds.model_deployment import Model
 
 SHARDS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
@@ -28,7 +29,7 @@ def test_the_only_model_needs_no_picking():
 
 @pytest.mark.parametrize("wanted", [None, "Q4", "Q2_K"])
 def test_otherwise_the_choices_are_listed(wanted):
-    with pytest.raises(WeightsError, match=r"spec\.model\.file.*m-Q4_K_M\.gguf"):
+    with pytest.raises(SourceError, match=r"spec\.model\.file.*m-Q4_K_M\.gguf"):
         pick_gguf(FILES, wanted)
 
 

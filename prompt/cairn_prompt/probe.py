@@ -1,0 +1,154 @@
+"""The template probe: what a chat template does with reasoning, learned by rendering conversations.
+
+Each reply's reasoning is a word that occurs nowhere else, so the rendered prompt shows which were kept.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, product
+
+from cairn_prompt import Json
+
+RenderText = Callable[[Json], Awaitable[str]]
+"""Renders a chat request, or raises `Refused`."""
+
+_QUESTION = "probe-question"
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "read",
+        "description": "Read a file.",
+        "parameters": {
+            "type": "object",
+            "properties": {"path": {"type": "string", "description": "The file."}},
+            "required": ["path"],
+        },
+    },
+}
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Keeps:
+    """Whose reasoning reaches the model. The first two are from before the newest user message."""
+
+    earlier_calls: bool = False
+    earlier_answers: bool = False
+    current_loop: bool = False
+
+    @property
+    def earlier(self) -> int:
+        return self.earlier_calls + self.earlier_answers
+
+
+@dataclass(frozen=True)
+class Switch:
+    name: str
+    preserve: bool
+    """The value that keeps more of the earlier reasoning."""
+    keeps: Keeps
+    """With that value."""
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    reasoning_fields: tuple[str, ...]
+    keeps: Keeps
+    switches: tuple[Switch, ...]
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """One of the ways to spell a conversation. Templates differ in which they take."""
+
+    declares_tools: bool
+    has_calls: bool
+    arguments_as_text: bool
+    content_as_parts: bool
+
+    def request(self, field: str | None, settings: Json) -> Json:
+        def message(role: str, text: str, **more: object) -> Json:
+            return {
+                "role": role,
+                "content": [{"type": "text", "text": text}] if self.content_as_parts else text,
+                **more,
+            }
+
+        def thinking(place: str) -> Json:
+            return {field: _thought(place)} if field else {}
+
+        def loop(place: str, call_id: str) -> list[Json]:
+            arguments = json.dumps({"path": "a"}) if self.arguments_as_text else {"path": "a"}
+            call = {"id": call_id, "type": "function", "function": {"name": "read", "arguments": arguments}}
+            calling = message("assistant", "", tool_calls=[call], **thinking(place))
+            return [calling, message("tool", "Text.", tool_call_id=call_id, name="read")] if self.has_calls else []
+
+        messages = [
+            message("user", "Hello."),
+            *loop("earlier_calls", "call00001"),
+            message("assistant", "Hello.", **thinking("earlier_answers")),
+            message("user", _QUESTION),
+            *loop("current_loop", "call00002"),
+        ]
+        return {"messages": messages, "chat_template_kwargs": settings} | (
+            {"tools": [_TOOL]} if self.declares_tools else {}
+        )
+
+
+async def probe(render: RenderText, fields: Iterable[str], variables: Iterable[str], *, tools: bool) -> Behaviour:
+    """`fields` and `variables` are only candidates for reasoning fields and switches: each is proved by rendering."""
+    dialect = await _dialect(render, tools)
+
+    async def keeps(field: str, settings: Json) -> Keeps | None:
+        try:
+            prompt = await render(dialect.request(field, settings))
+        except Refused:
+            return None
+        return Keeps(*(_thought(place) in prompt for place in ("earlier_calls", "earlier_answers", "current_loop")))
+
+    found: list[Behaviour] = []
+    names = sorted(variables)
+    for field in fields:
+        default = await keeps(field, {}) or Keeps()
+        trials = {name: (await keeps(field, {name: True}), await keeps(field, {name: False})) for name in names}
+        if {default, *chain(*trials.values())} - {None, Keeps()}:
+            changes = [_switch(name, on, off) for name, (on, off) in trials.items() if on and off]
+            switches = [one for one in changes if one and await _only_about_history(render, dialect, one.name)]
+            found.append(Behaviour((field,), default, tuple(switches)))
+    if not found:
+        return Behaviour((), Keeps(), ())
+    return replace(found[0], reasoning_fields=tuple(behaviour.reasoning_fields[0] for behaviour in found))
+
+
+def _switch(name: str, on: Keeps, off: Keeps) -> Switch | None:
+    if on.earlier == off.earlier:
+        return None
+    return Switch(name, True, on) if on.earlier > off.earlier else Switch(name, False, off)
+
+
+async def _only_about_history(render: RenderText, dialect: _Dialect, name: str) -> bool:
+    """A variable that turns thinking off hides earlier reasoning too, but it also changes a first turn's prompt."""
+    on, off = (dialect.request(None, {name: value}) for value in (True, False))
+    first_turn = {"messages": on["messages"][:1]}
+    return await render(on | first_turn) == await render(off | first_turn)
+
+
+async def _dialect(render: RenderText, tools: bool) -> _Dialect:
+    """The fullest conversation that the template takes."""
+    refusal = Refused("it does not render a user's message")
+    for declares, calls, as_text, as_parts in product([tools, False], [True, False], [False, True], [False, True]):
+        dialect = _Dialect(declares, calls, as_text, as_parts)
+        try:
+            if _QUESTION in await render(dialect.request(None, {})):
+                return dialect
+        except Refused as error:
+            refusal = error
+    raise refusal
+
+
+def _thought(place: str) -> str:
+    return f"probe-thought-{place}"
