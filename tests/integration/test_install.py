@@ -17,7 +17,8 @@ def wheel(folder):
 
 
 def git_url(_):
-    return f"cairn-serving[local] @ git+file://{ROOT}"
+    # The pip that comes with Python 3.11 refuses a URL with no host.
+    return f"cairn-serving[local] @ git+file://localhost{ROOT}"
 
 
 @pytest.mark.slow
