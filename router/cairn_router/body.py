@@ -91,6 +91,11 @@ def _check_part(part: Json) -> None:
     for name in _MEDIA_FIELDS:
         media = part.get(name)
         for value in (media.get("url"), media.get("data")) if isinstance(media, dict) else (media,):
-            # An engine would fetch any other URL, from inside the cluster. Bare base64 has no colon.
-            if isinstance(value, str) and ":" in value and not value.startswith("data:"):
+            # An engine would fetch any other URL, from inside the cluster.
+            if value and not _is_inline(name, str(value)):
                 raise ApiError(400, f"`{name}` must be a data: URL. Send the file inline, in base64.")
+
+
+def _is_inline(field: str, value: str) -> bool:
+    """The `input_` fields also take bare base64, which has no colon."""
+    return value.startswith("data:") or (field.startswith("input_") and ":" not in value)

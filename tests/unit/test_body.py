@@ -17,6 +17,14 @@ def test_unknown_fields_keep_their_order_and_engine_controls_go():
     assert json.dumps(body).encode() == chat(z={"b": 1, "a": 2}, a=1)
 
 
+def test_inline_media_is_let_through():
+    parts = [
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+        {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
+    ]
+    assert parse_body(chat(messages=[USER | {"content": parts}]), chat=True)["messages"][0]["content"] == parts
+
+
 def test_half_a_surrogate_pair_becomes_the_replacement_character():
     body = parse_body(chat(messages=[USER | {"content": "a\ud83d b 😀 \\ud83d"}]), chat=True)
     assert body["messages"][0]["content"] == "a\ufffd b 😀 \\ud83d"
@@ -40,6 +48,7 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character():
         (chat(messages=[USER | {"tool_calls": ["x"]}]), "$.messages[0].tool_calls[0]"),
         (chat(messages=[USER | {"content": [{"type": "image_url", "image_url": {"url": "file:///a"}}]}]), "data: URL"),
         (chat(messages=[USER | {"content": [{"type": "input_audio", "input_audio": {"data": "file:///a"}}]}]), "data:"),
+        (chat(messages=[USER | {"content": [{"type": "image_url", "image_url": {"url": "a/b.png"}}]}]), "data: URL"),
         (chat(stream="yes"), "$.stream"),
         (chat(tools={}), "$.tools"),
     ],
