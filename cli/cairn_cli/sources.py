@@ -24,6 +24,11 @@ class Files:
     """The chat template that the hub has read from the repository's GGUF files."""
 
 
+def model_ggufs(names: Sequence[str]) -> list[str]:
+    """In order, so a first shard comes first. A vision projector is no model."""
+    return sorted(name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+
+
 def folder_files(folder: Path) -> Files:
     return Files([str(file.relative_to(folder)) for file in folder.rglob("*")], folder.joinpath)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import msgspec
 
-from cairn_cli.sources import Files, SourceError, folder_files, hub_files
+from cairn_cli.sources import Files, SourceError, folder_files, hub_files, model_ggufs
 
 # In the order in which Hugging Face's libraries prefer them.
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -36,7 +36,7 @@ def _from_model(files: Files) -> str | None:
         if name in files.names and (template := _from_file(files.fetch(name))):
             return template
     # The quantisations of a model share its template, and the first shard has the metadata.
-    ggufs = sorted(name for name in files.names if name.endswith(".gguf") and "mmproj" not in name.lower())
+    ggufs = model_ggufs(files.names)
     return files.gguf_template or (_from_file(files.fetch(ggufs[0])) if ggufs else None)
 
 

@@ -11,7 +11,7 @@ import platformdirs
 from filelock import FileLock
 
 from cairn_cli import convert
-from cairn_cli.sources import Files, SourceError, folder_files, hub_files
+from cairn_cli.sources import Files, SourceError, folder_files, hub_files, model_ggufs
 from cairn_crds.model_deployment import Model
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,8 @@ def find_weights(model: Model) -> Path:
 def pick_gguf(files: Sequence[str], wanted: str | None) -> list[str]:
     """The files of one model, its first shard first. Empty if there is no GGUF at all."""
     shards: dict[str, list[str]] = {}
-    for name in sorted(files):
-        if name.lower().endswith(".gguf") and "mmproj" not in name.lower():
-            shards.setdefault(_SHARD.sub("", name), []).append(name)
+    for name in model_ggufs(files):
+        shards.setdefault(_SHARD.sub("", name), []).append(name)
     matches = list(shards)
     if wanted:
         exact = [m for m in shards if any(wanted in (name, PurePosixPath(name).name) for name in (m, *shards[m]))]

@@ -91,7 +91,7 @@ def test_redis_holds_no_text_and_all_but_the_catalog_expires(up):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_work_and_no_one_elses(endpoint, stream):
     urls = [worker["url"] for worker in endpoint.workers()]
-    token = endpoint.worker_token if "up" in endpoint.process.cmdline() else ""
+    token = endpoint.worker_token
 
     def running():
         return counter(urls, "requests_processing", token)

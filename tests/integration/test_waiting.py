@@ -34,7 +34,7 @@ class Engines:
 
     def __init__(self, endpoint):
         self.urls = [worker["url"] for worker in endpoint.workers()]
-        self.token = endpoint.worker_token if "up" in endpoint.process.cmdline() else ""
+        self.token = endpoint.worker_token
 
     def computed(self):
         return counter(self.urls, "prompt_tokens_total", self.token)

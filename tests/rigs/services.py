@@ -77,6 +77,9 @@ class Service:
 
     @property
     def worker_token(self):
+        """Stock servers, under `cairn route`, have none."""
+        if "up" not in self.process.cmdline():
+            return ""
         return json.loads(self.redis().get("cairn:v1:catalog"))["deployments"][0]["token"]
 
 

@@ -19,12 +19,10 @@ from cairn_store.connection import StoreUnavailable
 from cairn_store.seats import Seat, Seats
 from cairn_worker.client import ServerError
 from cairn_worker.llamacpp import LlamaCpp
-from cairn_worker.wire import CHAT_PATH, Status
+from cairn_worker.wire import CHAT_PATH, LIVE_S, Status
 
 # Short, and renewed, so that a router that dies does not keep a slot from the others for long.
 _LEASE_S = 6
-# A one-off request leaves its seat as if that long ago, so that a flood of them unseats no conversation.
-_ONE_OFF_AGE_S = 600
 _POLL_S = 0.02
 _MOST_LAUNCH_WAIT_S = 2
 
@@ -108,8 +106,9 @@ class LlamaCppEngine:
             yield seat
         finally:
             renewing.cancel()
+            # A one-off request's seat is backdated, so that a flood of them unseats no live conversation.
             with suppress(StoreUnavailable):
-                await self._seats.lease(seat, -_ONE_OFF_AGE_S if order.plan.one_off else 0)
+                await self._seats.lease(seat, -LIVE_S if order.plan.one_off else 0)
 
     async def _renew(self, seat: Seat) -> None:
         while True:
