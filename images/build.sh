@@ -1,0 +1,23 @@
+#!/bin/bash
+# Builds the named images, or all of them, as REGISTRY/cairn-NAME:VERSION.
+# With no Docker engine it uses the test rig's builder, which saves them for the rig's node.
+. "$(dirname "$0")/../tests/rigs/cluster/common.sh"
+cd "$REPOSITORY"
+
+for name in "$@"; do
+  [ -e "images/$name.Dockerfile" ] || die "There is no image $name: choose from control-plane, llamacpp and vllm."
+done
+
+if has_docker; then
+  [ $# != 0 ] || set -- control-plane llamacpp vllm
+  for name in "$@"; do docker build --file "images/$name.Dockerfile" --tag "$(image "$name")" .; done
+  exit
+fi
+
+no_vllm="The vLLM image needs Docker, and no Docker engine answers."
+[[ " $* " != *" vllm "* ]] || die "$no_vllm"
+"$HERE/install.sh" "$RIG"
+for name in ${*:-control-plane llamacpp}; do
+  "$HERE/build-image.sh" "$RIG" "images/$name.Dockerfile" . "$(image "$name")"
+done
+[ $# != 0 ] || echo "$no_vllm" >&2
