@@ -1,0 +1,72 @@
+{{/* Short enough for the longest suffix, "-admin-key". */}}
+{{- define "cairn.name" -}}
+{{ ternary .Release.Name (printf "%s-cairn" .Release.Name) (contains "cairn" .Release.Name) | trunc 53 | trimSuffix "-" }}
+{{- end }}
+
+{{/* A pod's labels, for (list $ COMPONENT). They hold no version, so an upgrade restarts only what it changes. */}}
+{{- define "cairn.selector" -}}
+app.kubernetes.io/name: cairn
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "cairn.labels" -}}
+{{- $root := first . -}}
+{{ include "cairn.selector" . }}
+app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* For (list $ NAME). */}}
+{{- define "cairn.image" -}}
+{{- $root := first . -}}
+{{ $root.Values.image.registry }}/cairn-{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- end }}
+
+{{- define "cairn.podSettings" -}}
+enableServiceLinks: false
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* What the restricted Pod Security level asks of a container, and a read-only root. */}}
+{{- define "cairn.restricted" -}}
+runAsNonRoot: true
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* The variable that names the user's own Redis. Empty when the chart runs one. */}}
+{{- define "cairn.externalRedisEnv" -}}
+{{- with .Values.redis.external -}}
+{{- if and .url .secretName -}}
+{{- fail "Set only one of redis.external.url and redis.external.secretName." -}}
+{{- else if .url -}}
+- name: CAIRN_REDIS_URL
+  value: {{ quote .url }}
+{{- else if .secretName -}}
+- name: CAIRN_REDIS_URL
+  valueFrom:
+    secretKeyRef: {name: {{ quote .secretName }}, key: {{ quote .secretKey }}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* The operator creates this Secret, and the pods that need it wait until then. */}}
+{{- define "cairn.redisPasswordEnv" -}}
+- name: REDIS_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ include "cairn.name" . }}-redis, key: password}
+{{- end }}

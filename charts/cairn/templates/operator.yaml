@@ -1,0 +1,62 @@
+{{- $name := include "cairn.name" . }}
+{{- $operator := list . "operator" }}
+{{- $externalRedis := include "cairn.externalRedisEnv" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+spec:
+  # There is no leader election, so two must not run at once.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "cairn.selector" $operator | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "cairn.selector" $operator | nindent 8 }}
+    spec:
+      {{- include "cairn.podSettings" . | nindent 6 }}
+      serviceAccountName: {{ $name }}-operator
+      containers:
+        - name: operator
+          image: {{ include "cairn.image" (list . "control-plane") | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python3, -m, cairn_operator]
+          args:
+            - --namespace={{ .Release.Namespace }}
+            - --health-port=9090
+            - --admin-key-secret={{ $name }}-admin-key
+            {{- if not $externalRedis }}
+            - --redis-secret={{ $name }}-redis
+            {{- end }}
+            - --llamacpp-image={{ include "cairn.image" (list . "llamacpp") }}
+            - --vllm-image={{ include "cairn.image" (list . "vllm") }}
+            - --image-pull-policy={{ .Values.image.pullPolicy }}
+          env:
+            # kopf asks for the user's name, which an arbitrary user id does not have.
+            - {name: USER, value: cairn}
+            {{- with $externalRedis }}
+            {{- . | nindent 12 }}
+            {{- else }}
+            # The operator adds the password, which it makes at its first start.
+            - name: CAIRN_REDIS_URL
+              value: redis://{{ $name }}-redis:6379
+            {{- end }}
+          ports:
+            - {name: health, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          securityContext: {{- include "cairn.restricted" . | nindent 12 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}

@@ -1,0 +1,39 @@
+{{- $name := include "cairn.name" . }}
+{{- $operator := list . "operator" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-operator
+  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+rules:
+  - {apiGroups: [serving.cairn.dev], resources: [modeldeployments], verbs: [get, list, watch]}
+  - {apiGroups: [serving.cairn.dev], resources: [modeldeployments/status], verbs: [patch]}
+  # What a ModelDeployment owns.
+  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create, patch, delete]}
+  # What its status and the catalog are derived from.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+  # It reads a Secret only by name, and never changes one.
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-operator
+  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-operator}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-operator, namespace: {{ .Release.Namespace | quote }}}

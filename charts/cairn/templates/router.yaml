@@ -1,0 +1,117 @@
+{{- $name := include "cairn.name" . }}
+{{- $router := list . "router" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-router
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $router | nindent 4 }}
+spec:
+  replicas: {{ int .Values.router.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "cairn.selector" $router | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "cairn.selector" $router | nindent 8 }}
+    spec:
+      {{- include "cairn.podSettings" . | nindent 6 }}
+      automountServiceAccountToken: false
+      # After SIGTERM a router goes on accepting for 5 s, and only then drains.
+      terminationGracePeriodSeconds: {{ add .Values.router.drainSeconds 15 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "cairn.selector" $router | nindent 14 }}
+      containers:
+        - name: router
+          image: {{ include "cairn.image" (list . "control-plane") | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python3, -m, cairn_router]
+          args:
+            - --port=8000
+            - --health-port=9090
+            - --drain-s={{ int .Values.router.drainSeconds }}
+            {{- if not .Values.auth.enabled }}
+            - --no-auth
+            {{- end }}
+          env:
+            - name: CAIRN_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ $name }}-admin-key, key: key}
+            {{- with include "cairn.externalRedisEnv" . }}
+            {{- . | nindent 12 }}
+            {{- else }}
+            {{- include "cairn.redisPasswordEnv" . | nindent 12 }}
+            - name: CAIRN_REDIS_URL
+              value: redis://:$(REDIS_PASSWORD)@{{ $name }}-redis:6379
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: health, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{- toYaml .Values.router.resources | nindent 12 }}
+          securityContext: {{- include "cairn.restricted" . | nindent 12 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}-router
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $router | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "cairn.selector" $router | nindent 6 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $router | nindent 4 }}
+spec:
+  type: {{ .Values.router.service.type }}
+  selector: {{- include "cairn.selector" $router | nindent 4 }}
+  ports:
+    - name: http
+      port: 80
+      targetPort: http
+      {{- with .Values.router.service.nodePort }}
+      {{- if eq $.Values.router.service.type "ClusterIP" }}
+      {{- fail "router.service.nodePort needs router.service.type NodePort or LoadBalancer." }}
+      {{- end }}
+      nodePort: {{ int . }}
+      {{- end }}
+---
+# A Service of its own, so that exposing the endpoint does not expose this port, which asks for no key.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-metrics
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $router | nindent 4 }}
+spec:
+  selector: {{- include "cairn.selector" $router | nindent 4 }}
+  ports:
+    - {name: health, port: 9090, targetPort: health}

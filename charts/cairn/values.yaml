@@ -1,0 +1,64 @@
+# Install one release per cluster: its operator serves every namespace.
+
+# The images are REGISTRY/cairn-control-plane:TAG, and cairn-llamacpp and cairn-vllm for workers.
+image:
+  registry: localhost
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets, for the chart's own pods. Workers take theirs from a ModelDeployment's podTemplate.
+  pullSecrets: []
+
+# Where the operator, the routers and Redis run. Workers are placed by their ModelDeployment.
+nodeSelector: {}
+tolerations: []
+
+auth:
+  # When false, anyone who can reach the endpoint can use it.
+  enabled: true
+
+router:
+  replicas: 2
+  # How long a stopping router may take to finish its streams.
+  drainSeconds: 600
+  service:
+    # ClusterIP, NodePort or LoadBalancer.
+    type: ClusterIP
+    # 0 lets Kubernetes choose.
+    nodePort: 0
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+
+redis:
+  image: docker.io/library/redis:8.2.3
+  # Beyond this, Redis forgets the conversations that were used least recently.
+  maxMemory: 256mb
+  resources:
+    requests: {cpu: 50m, memory: 320Mi}
+  # Set url or secretName to use your own Redis, which must not be a Redis Cluster, instead of the chart's.
+  external:
+    url: ""
+    # A Secret in the release's namespace that holds the URL, for one with a password.
+    secretName: ""
+    secretKey: url
+
+ingress:
+  enabled: false
+  className: ""
+  # Empty matches every host.
+  host: ""
+  tlsSecretName: ""
+  # Added to the chart's, which allow ingress-nginx an hour of silence and bodies of 32 MiB.
+  # Other controllers need their own settings for both.
+  annotations: {}
+
+# A Gateway API route with no time limit. Limits on idle streams and body sizes are the Gateway's own.
+httpRoute:
+  enabled: false
+  # For example: [{name: public, namespace: gateways}]
+  parentRefs: []
+  hostnames: []
