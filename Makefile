@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+RIG := $(CURDIR)/.cache/cluster
+REGISTRY ?= localhost
 
-.PHONY: up test test-slow lint bench constraints
+.PHONY: up test test-slow test-cluster images lint bench constraints
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -12,6 +14,18 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-cluster: export CAIRN_TEST_RIG := $(RIG)
+test-cluster: .venv/dev
+	tests/rigs/cluster/install.sh "$(RIG)" programs
+	PATH="$(RIG)/env/bin:$$PATH" $(BIN)/pytest tests/chart tests/api_server $(ARGS)
+	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
+
+# IMAGES="control-plane llamacpp" picks some. Without Docker, the rig's builder needs .venv to install itself.
+images: export CAIRN_TEST_RIG := $(RIG)
+images:
+	@docker info >/dev/null 2>&1 || $(MAKE) --silent .venv/dev
+	REGISTRY=$(REGISTRY) images/build.sh $(IMAGES)
 
 lint: .venv/dev
 	$(BIN)/ruff check
