@@ -1,0 +1,69 @@
+"""A member: it lends its pod to the head's Ray for as long as its link to the head holds."""
+
+import asyncio
+import logging
+from http import HTTPStatus
+
+import aiohttp
+
+from cairn_worker import wire
+from cairn_worker.launcher import ray_node
+from cairn_worker.launcher.pod import HEARTBEAT_S, LINK_PATH, Link, Pod
+from cairn_worker.launcher.settings import Settings, authority
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1
+_REFUSALS: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "it refuses this pod's token",
+    HTTPStatus.MISDIRECTED_REQUEST: "its name leads to another worker's head",
+    HTTPStatus.SERVICE_UNAVAILABLE: "it is stopping",
+}
+
+
+class Member(Pod):
+    def __init__(self, settings: Settings, token: str) -> None:
+        super().__init__(settings, token)
+        self._head = settings.host(settings.head_ordinal)
+        self._trouble: str | None = f"waiting for the head, {self._head}"
+
+    async def work(self) -> None:
+        link = self.links[self._head] = await self._connect()
+        self._trouble = f"joining Ray on {self._head}"
+        started = False
+        async for frame in link:
+            match frame.json() if frame.type is aiohttp.WSMsgType.TEXT else None:
+                case {"ray": address} if not started:
+                    started = True
+                    self.spawn(self.run_ray(ray_node.member_command(self.settings.address, address)))
+                case {"alive": alive} if self.settings.address in alive:
+                    self._trouble = None
+                case {"ending": {"cause": cause, "failed": failed}}:
+                    self.end(cause, failed=failed)
+        self.end(f"lost contact with the head, {self._head}")
+
+    async def drain(self, cause: str) -> None:
+        if self.links:
+            await self.tell(drain=cause)
+        else:
+            self.end(cause, failed=False)
+
+    async def trouble(self) -> str | None:
+        return self._trouble
+
+    async def _connect(self) -> Link:
+        url = f"http://{authority(self._head, self.settings.port)}{LINK_PATH}"
+        names, headers = {"head": self._head, "member": self.name}, wire.bearer(self.token)
+        while True:
+            try:
+                return await self.session.ws_connect(url, params=names, headers=headers, heartbeat=HEARTBEAT_S)
+            except aiohttp.WSServerHandshakeError as error:
+                why = _REFUSALS.get(error.status, f"it answers {error.status}")
+            except aiohttp.ClientConnectorDNSError:
+                why = "its name does not resolve"
+            except (aiohttp.ClientError, TimeoutError):
+                why = "it does not answer"
+            if (trouble := f"waiting for the head, {self._head}: {why}") != self._trouble:
+                log.info("%s", trouble)
+                self._trouble = trouble
+            await asyncio.sleep(_RETRY_S)
