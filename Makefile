@@ -4,7 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 RIG := $(CURDIR)/.cache/cluster
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster images lint bench constraints
+.PHONY: up test test-slow test-cluster images lint bench constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -36,6 +36,9 @@ lint: .venv/dev
 bench: .venv/dev .cache/vllm-router-0.1.17/installed .cache/smg-1.13.0/installed
 	$(BIN)/python -m tests.benchmarks.peers $(ARGS) \
 		--vllm-router .cache/vllm-router-0.1.17/bin/python --smg .cache/smg-1.13.0/bin/python
+
+crds: .venv/dev
+	$(BIN)/python -m cairn_crds.definition | tee crds/modeldeployments.yaml > charts/cairn/templates/crds.yaml
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -1,4 +1,4 @@
-# A small real model on the CPU: `make up` serves this file.
+# A small real model on the CPU, for `make up` and for a cluster with no GPU.
 apiVersion: serving.cairn.dev/v1alpha1
 kind: ModelDeployment
 metadata:

@@ -46,7 +46,8 @@ def _endpoint_options(command: Command) -> Command:
 def up(file: Path, host: str, port: int, no_auth: bool, state_dir: Path | None) -> None:
     """Serve the ModelDeployments in FILE, as local processes."""
     from cairn_cli.endpoint import Endpoint
-    from cairn_cli.up import read_deployments, run_up
+    from cairn_cli.local_deployment import read_deployments
+    from cairn_cli.up import run_up
 
     deployments = read_deployments(file)
     run_up(deployments, Endpoint.open(host, port, no_auth, state_dir))
@@ -78,6 +79,19 @@ def route(
     run_route(workers, prefills, redis_url, Endpoint.open(host, port, no_auth, state_dir))
 
 
+@cairn.command()
+@click.argument("file", type=click.Path(path_type=Path))
+def render(file: Path) -> None:
+    """Print the objects that the operator would create for the ModelDeployments in FILE."""
+    from cairn_crds.manifest import ManifestError, load_manifest
+    from cairn_operator.render import render_yaml
+
+    try:
+        click.echo(render_yaml(load_manifest(file).deployments), nl=False)
+    except ManifestError as error:
+        raise click.ClickException(str(error)) from error
+
+
 @cairn.group()
 def template() -> None:
     """Look into chat templates."""
@@ -98,7 +112,7 @@ def inspect(source: str, as_json: bool) -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    for package in ("cairn_cli", "cairn_router"):
+    for package in ("cairn_cli", "cairn_router", "cairn_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
     # Until processes are running, as during a download, either signal just unwinds the command.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -6,11 +6,11 @@ import json
 
 import click
 
-from cairn_cli.sources import SourceError
 from cairn_cli.template_source import read_template
 from cairn_prompt import Json
 from cairn_prompt.jinja_template import JinjaTemplate
 from cairn_prompt.probe import Behaviour, Keeps, Refused, Switch
+from cairn_worker.weights.sources import SourceError
 
 _DROPPING = (
     "The context stays short, but each user message changes the prompt far back, which prefill ahead makes up for."

@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import msgspec
 
-from cairn_cli.sources import Files, SourceError, folder_files, hub_files, model_ggufs
+from cairn_worker.weights.sources import Files, SourceError, folder_files, hub_files, model_ggufs
 
 # In the order in which Hugging Face's libraries prefer them.
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")

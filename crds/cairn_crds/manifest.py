@@ -1,7 +1,8 @@
-"""Reading a YAML file of resources, with errors that name the place and the cause."""
+"""YAML files of resources. A bad one gets an error that names the place and the cause."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,18 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from cairn_crds.checks import CHECK_ERROR
 from cairn_crds.model_deployment import ModelDeployment
+from cairn_crds.secret import Secret
+
+# What a ModelDeployment may need beside it in a cluster. They are for kubectl alone.
+_PASSED_OVER = ("Namespace", "PersistentVolume", "PersistentVolumeClaim", "ConfigMap", "ServiceAccount")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    deployments: list[ModelDeployment]
+    secrets: dict[str, Secret]
 
 
 class ManifestError(Exception):
@@ -28,10 +40,20 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_manifest(path: Path) -> list[ModelDeployment]:
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def dump_yaml(documents: Iterable[Any]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=200)
+
+
+def load_manifest(path: Path) -> Manifest:
     try:
         documents = [document for document in yaml.load_all(path.read_bytes(), _Loader) if document is not None]
-        deployments = [_parse(document) for document in documents]
+        resources = [_parse(document) for document in documents]
+        deployments = [resource for resource in resources if isinstance(resource, ModelDeployment)]
         _check_together(deployments)
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from error
@@ -42,33 +64,44 @@ def load_manifest(path: Path) -> list[ModelDeployment]:
         raise ManifestError(f"{path}: not UTF-8 text ({error.reason}, at position {error.position})") from error
     except ValueError as error:
         raise ManifestError(f"{path}: {error}") from error
-    return deployments
+    return Manifest(deployments, {one.metadata.name: one for one in resources if isinstance(one, Secret)})
 
 
-def _parse(document: object) -> ModelDeployment:
+def _parse(document: object) -> ModelDeployment | Secret | None:
     if not isinstance(document, dict):
         raise ValueError("each document must be a mapping with apiVersion, kind, metadata and spec")
-    if document.get("kind", "ModelDeployment") != "ModelDeployment":
-        raise ValueError(f"kind: {document['kind']!r} is not supported; the only kind is ModelDeployment")
+    kind = document.get("kind", "ModelDeployment")
+    if kind in _PASSED_OVER:
+        return None
+    if kind not in ("ModelDeployment", "Secret"):
+        raise ValueError(f"kind: {kind!r} is not supported; write ModelDeployment or Secret")
     try:
-        return ModelDeployment.model_validate(document)
+        return (Secret if kind == "Secret" else ModelDeployment).model_validate(document)
     except ValidationError as error:
-        raise ValueError("; ".join(map(_describe, error.errors()))) from error
+        raise ValueError(describe(error, show_values=kind != "Secret")) from error
 
 
-def _describe(error: ErrorDetails) -> str:
+def describe(error: ValidationError, *, show_values: bool = True) -> str:
+    return "; ".join(_describe(one, f", not {one['input']!r}" if show_values else "") for one in error.errors())
+
+
+def _describe(error: ErrorDetails, given: str) -> str:
     place = ".".join(map(str, error["loc"]))
     match error["type"]:
         case "missing":
             return f"{place} is required"
         case "value_error":
             problem = str(error["ctx"]["error"])
-        case "model_type":
-            problem = f"should be a mapping, not {error['input']!r}"
+        case "model_type" | "dict_type":
+            problem = f"should be a mapping{given}"
+        case "too_long" | "string_too_long":
+            problem = f"should be at most {error['ctx']['max_length']} long, not {len(error['input'])}"
         case "string_type":
-            problem = f"should be text, not {error['input']!r}; put it in quotes"
+            problem = f"should be text{given}; put it in quotes"
+        case kind if kind == CHECK_ERROR:
+            place, problem = ".".join(filter(None, (place, error["ctx"]["field"]))), error["ctx"]["problem"]
         case _:
-            problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+            problem = error["msg"].removeprefix("Input ") + given
     return f"{place}: {problem}" if place else problem
 
 
@@ -76,7 +109,7 @@ def _check_together(deployments: list[ModelDeployment]) -> None:
     if not deployments:
         raise ValueError("holds no ModelDeployment")
     names = Counter(f"metadata.name {d.metadata.name!r}" for d in deployments)
-    names.update(f"the served name {name!r}" for d in deployments for name in {d.served_name, *d.spec.model.aliases})
+    names.update(f"the served name {name!r}" for d in deployments for name in d.served_names)
     for name, count in names.items():
         if count > 1:
             raise ValueError(f"{name} is used by {count} ModelDeployments; give each its own")

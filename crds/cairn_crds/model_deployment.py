@@ -1,74 +1,38 @@
 """The ModelDeployment resource: one model, and the workers that serve it."""
 
-import re
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field
+from pydantic.alias_generators import to_snake
 
-from cairn_crds.quantities import to_bytes, to_seconds
-from cairn_crds.resource import Metadata, Section
+from cairn_crds.checks import Check, cel_match, match, matches
+from cairn_crds.engine import LLAMACPP_ARGUMENTS, Engine
+from cairn_crds.model import Model
+from cairn_crds.pod_template import PodTemplate
+from cairn_crds.pools import Pool, PrefillPool
+from cairn_crds.quantities import Duration, Size, to_bytes, to_seconds
+from cairn_crds.resource import Label, Metadata, Section
 
 Role = Literal["prefill", "decode"]
-ServedName = Annotated[str, Field(min_length=1)]
+ROLES: tuple[Role, ...] = get_args(Role)
 
 
-class Model(Section):
-    source: str = Field(description="Where the weights are: hf://OWNER/REPOSITORY or file:///PATH.")
-    revision: str | None = Field(None, description="The branch, tag or commit of an hf:// source.")
-    file: str | None = Field(
-        None, description="Which GGUF of the source: a file's name, or a quantisation like Q4_K_M."
+class Accelerator(Section):
+    family: Label | None = Field(
+        None, description="The nodes' nvidia.com/gpu.family. Default: blackwell, unless computeCapability is given."
     )
-    served_name: ServedName | None = Field(None, description="The name that clients ask for. Default: metadata.name.")
-    aliases: list[ServedName] = Field(default_factory=list, description="More names that clients may ask for.")
-    context_length: int | None = Field(None, ge=256, description="The most tokens in one conversation.")
-
-    @field_validator("source")
-    @classmethod
-    def _known_scheme(cls, source: str) -> str:
-        if not re.fullmatch(r"hf://[\w.-]+/[\w.-]+|file:///.+", source):
-            raise ValueError(
-                f"write hf://OWNER/REPOSITORY or file:///ABSOLUTE/PATH, not {source!r} "
-                "(a repository's file or quantisation goes in model.file)"
-            )
-        return source
-
-    @model_validator(mode="after")
-    def _revision_needs_hub(self) -> Self:
-        if self.revision and not self.source.startswith("hf://"):
-            raise ValueError("revision is only for an hf:// source")
-        return self
-
-
-class Engine(Section):
-    type: Literal["vllm", "llamacpp"] = Field("vllm", description="The inference engine.")
-    args: list[str] = Field(default_factory=list, description="More flags for every worker's engine.")
-
-
-class DecodePool(Section):
-    replicas: int = Field(1, ge=0, description="The number of workers.")
-
-
-class PrefillPool(Section):
-    replicas: int = Field(1, ge=0, description="The number of workers.")
-    min_tokens: int = Field(1024, ge=1, description="A turn with this many tokens to compute goes through the pool.")
+    compute_capability: (
+        Annotated[str, Field(max_length=16), matches(r"\d+\.\d+", 'is not a compute capability; write one like "12.0"')]
+        | None
+    ) = Field(None, description='The nodes\' compute capability: "10.0" for B200, "12.0" for RTX PRO 6000.')
 
 
 class Checkpoints(Section):
     prefill_ahead: bool = Field(True, description="Compute the next turn's prefix while the person reads.")
-    capacity_per_worker: str | int | None = Field(None, description="The most that one worker stores, like 4Gi.")
-    ttl: str = Field("1h", description="How long an idle conversation's checkpoints are kept.")
-
-    @field_validator("capacity_per_worker", mode="before")
-    @classmethod
-    def _size(cls, size: str | int) -> str | int:
-        to_bytes(size)
-        return size
-
-    @field_validator("ttl", mode="before")
-    @classmethod
-    def _duration(cls, duration: object) -> object:
-        to_seconds(str(duration))
-        return duration
+    capacity_per_worker: Size | None = Field(None, description="For llamacpp, the most that a worker stores, like 4Gi.")
+    ttl: Duration = Field("1h", description="How long an idle conversation's checkpoints are kept.")
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -79,24 +43,112 @@ class Checkpoints(Section):
         return to_seconds(self.ttl)
 
 
+class Rollout(Section):
+    max_surge: int = Field(1, ge=0, le=1000, description="Workers that a pool may have above its replicas.")
+    max_unavailable: int = Field(
+        0, ge=0, le=1000, description="Decode workers that may be missing, when there is no room to surge."
+    )
+    drain_timeout: Duration = Field("10m", description="How long a stopping worker may take to finish its streams.")
+
+    checks = (
+        Check(
+            field="maxSurge",
+            message="is 0, as maxUnavailable is, so no worker could be replaced; set one of them to 1 or more",
+            cel="self.maxSurge > 0 || self.maxUnavailable > 0",
+            holds=lambda rollout: rollout.max_surge or rollout.max_unavailable,
+        ),
+    )
+
+    @property
+    def drain_s(self) -> int:
+        return round(to_seconds(self.drain_timeout))
+
+
+def _for_engine(engine: str, field: str, message: str, cel: str, holds: Callable[..., object]) -> Check:
+    """A check of one field, where it is given. `cel` names it as {}."""
+    section = field.partition(".")[0]
+
+    def check(spec: "ModelDeploymentSpec") -> object:
+        value = getattr(spec, section) and attrgetter(to_snake(field))(spec)
+        return spec.engine.type != engine or value is None or holds(value)
+
+    absent = f"!has(self.{section}) || !has(self.{field})"
+    rule = f"self.engine.type != '{engine}' || {absent} || {cel.replace('{}', f'self.{field}')}"
+    return Check(field=field, message=message, cel=rule, holds=check)
+
+
+def _not_for(engine: str, field: str) -> Check:
+    return _for_engine(engine, field, f"is not for the {engine} engine; remove it", "false", lambda _: False)
+
+
+def _llamacpp_flags(field: str) -> Check:
+    return _for_engine(
+        "llamacpp",
+        field,
+        "for llamacpp, write only --parallel, --threads and --gpu-layers, each followed by a number (the first two "
+        "of 1 or more); Cairn sets the rest",
+        rf"size({{}}) == 0 || ({{}}.join('\n') + '\n').{cel_match(LLAMACPP_ARGUMENTS)}",
+        lambda args: match(LLAMACPP_ARGUMENTS, "".join(f"{arg}\n" for arg in args)),
+    )
+
+
+def _llamacpp_one_node(field: str) -> Check:
+    return _for_engine("llamacpp", field, "must be 1 for llamacpp; use vllm across nodes", "{} == 1", lambda n: n == 1)
+
+
 class ModelDeploymentSpec(Section):
-    model: Model
-    engine: Engine = Engine.model_validate({})
+    model: Model = Field(description="The weights, and the names that they are served under.")
+    engine: Engine = Field(Engine.default(), description="The program that runs the model.")
+    accelerator: Accelerator = Field(Accelerator.default(), description="Which nodes pods with GPUs run on.")
     prefill: PrefillPool | None = Field(None, description="Omit it, and decode workers prefill for themselves.")
-    decode: DecodePool = DecodePool.model_validate({})
-    checkpoints: Checkpoints = Checkpoints.model_validate({})
+    decode: Pool = Field(Pool.default(), description="The workers that write replies. `kubectl scale` scales them.")
+    pod_template: PodTemplate | None = Field(None, description="Merged into every worker's pod.")
+    checkpoints: Checkpoints = Field(Checkpoints.default(), description="The saved state of conversations.")
+    rollout: Rollout = Field(Rollout.default(), description="How workers are replaced and stopped.")
+
+    checks = (
+        _not_for("vllm", "model.file"),
+        _not_for("vllm", "checkpoints.capacityPerWorker"),
+        *(_llamacpp_flags(f"{section}.args") for section in ("engine", *ROLES)),
+        *(_llamacpp_one_node(f"{role}.nodes") for role in ROLES),
+        *(_not_for("llamacpp", f"{role}.parallelism") for role in ROLES),
+    )
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return ROLES if self.prefill else ("decode",)
+
+    def pool(self, role: Role) -> Pool:
+        """A prefill pool that was left out is an empty one."""
+        return (self.prefill or _NO_POOL) if role == "prefill" else self.decode
 
     def replicas(self, role: Role) -> int:
-        pool = self.prefill if role == "prefill" else self.decode
-        return pool.replicas if pool else 0
+        return self.pool(role).replicas
+
+    def gpus(self, role: Role) -> int:
+        """For each pod."""
+        given = self.pool(role).gpus
+        return int(self.engine.type == "vllm") if given is None else given
+
+
+_NO_POOL = Pool.model_validate({"replicas": 0})
 
 
 class ModelDeployment(Section):
+    """One model, served by prefill and decode workers behind Cairn's endpoint."""
+
     api_version: Literal["serving.cairn.dev/v1alpha1"]
     kind: Literal["ModelDeployment"]
     metadata: Metadata
-    spec: ModelDeploymentSpec
+    spec: ModelDeploymentSpec = Field(description="What to serve, and on what.")
+
+    passed_over = ("status",)
 
     @property
     def served_name(self) -> str:
         return self.spec.model.served_name or self.metadata.name
+
+    @property
+    def served_names(self) -> list[str]:
+        """With the aliases."""
+        return list(dict.fromkeys([self.served_name, *self.spec.model.aliases]))

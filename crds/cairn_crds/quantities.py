@@ -2,22 +2,45 @@
 
 import re
 from decimal import Decimal
+from typing import Annotated
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGT]i|[kMGT])?")
-_BYTES = {None: 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
-_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)([hms])")
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from cairn_crds.checks import Check, cel_match, match
+
+_BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
+_SIZE = r"\d{1,18}|\d{1,6}(\.\d{1,6})?([KMGT]i|[kMGT])"
+_DURATION = r"(\d{1,5}(\.\d{1,3})?[hms]){1,3}"
 
 
 def to_bytes(size: str | int) -> int:
-    match = _SIZE.fullmatch(str(size))
-    if not match:
-        raise ValueError(f"{size!r} is not a size; write one like 512Mi or 4Gi")
-    return int(Decimal(match[1]) * _BYTES[match[2]])
+    number = str(size).rstrip("kKMGTi")
+    return int(Decimal(number) * _BYTES[str(size).removeprefix(number)])
 
 
 def to_seconds(duration: str) -> float:
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(duration))
-    if _DURATION_PART.sub("", duration) or seconds < 1:
-        raise ValueError(f"{duration!r} is not a duration of a second or more; write one like 90s, 10m or 1h30m")
-    return seconds
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"([\d.]+)([hms])", duration))
+
+
+Size = Annotated[
+    str,
+    BeforeValidator(str),
+    WithJsonSchema({"x-kubernetes-int-or-string": True}),
+    Check(
+        message="is not a size; write one like 512Mi or 4Gi",
+        cel=f"string(self).{cel_match(_SIZE)}",
+        holds=lambda size: match(_SIZE, size),
+    ),
+]
+
+Duration = Annotated[
+    str,
+    Field(max_length=64),
+    BeforeValidator(str),
+    Check(
+        message="is not a duration of a second or more; write one like 90s, 10m or 1h30m",
+        cel=f"self.{cel_match(_DURATION)} && duration(self) >= duration('1s')",
+        holds=lambda duration: match(_DURATION, duration) and to_seconds(duration) >= 1,
+    ),
+]

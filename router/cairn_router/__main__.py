@@ -1,4 +1,4 @@
-"""The router's process, for a catalog in Redis. It serves on a listening socket that it inherits."""
+"""The router's process, for a catalog in Redis: under `cairn up`, or as a replica in a cluster."""
 
 import argparse
 import asyncio
@@ -6,29 +6,44 @@ import logging
 import os
 import signal
 import socket
+import sys
 from contextlib import suppress
 
 import uvloop
 
 from cairn_router.auth import ADMIN_KEY_VARIABLE, Gate
-from cairn_router.server import REDIS_URL_VARIABLE, serve
+from cairn_router.server import Replica, serve
+from cairn_store.connection import URL_VARIABLE
 
 
-async def serve_until_terminated(listener: socket.socket, gate: Gate) -> None:
-    serving = asyncio.create_task(serve(listener, os.environ[REDIS_URL_VARIABLE], gate))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+async def serve_until_terminated(listener: socket.socket, gate: Gate, replica: Replica | None) -> None:
+    serving = asyncio.create_task(serve(listener, os.environ[URL_VARIABLE], gate, replica=replica))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, replica.terminated.set if replica else serving.cancel)
     with suppress(asyncio.CancelledError):
         await serving
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fd", type=int, required=True)
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--fd", type=int, help="Serve on this inherited socket.")
+    where.add_argument("--port", type=int, help="Serve on this port, as a replica.")
+    parser.add_argument("--host", default="0.0.0.0")
+    parser.add_argument("--health-port", type=int, default=9090)
+    parser.add_argument("--drain-s", type=int, default=600, help="How long a stopping replica finishes its streams.")
     parser.add_argument("--no-auth", action="store_true")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="router: %(message)s")
-    gate = Gate(None if arguments.no_auth else os.environ[ADMIN_KEY_VARIABLE])
-    uvloop.run(serve_until_terminated(socket.socket(fileno=arguments.fd), gate))
+    # A Secret that was made from a file ends with a newline, which no header can carry.
+    gate = Gate(None if arguments.no_auth else os.environ.get(ADMIN_KEY_VARIABLE, "").strip())
+    if gate.admin_key == "":
+        sys.exit(f"Set {ADMIN_KEY_VARIABLE} to the admin key.")
+    if arguments.port is None:
+        listener, replica = socket.socket(fileno=arguments.fd), None
+    else:
+        listener = socket.create_server((arguments.host, arguments.port))
+        replica = Replica(socket.create_server((arguments.host, arguments.health_port)), arguments.drain_s)
+    uvloop.run(serve_until_terminated(listener, gate, replica))
 
 
 if __name__ == "__main__":

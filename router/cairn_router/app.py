@@ -9,14 +9,18 @@ from starlette.exceptions import HTTPException
 
 from cairn_prompt import Json
 from cairn_router.auth import Gate
-from cairn_router.errors import ApiError, unavailable
+from cairn_router.errors import ApiError
 from cairn_router.fleet import Fleet
 from cairn_router.inference import Inference, new_request_id
 from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
 
+def new_app() -> FastAPI:
+    return FastAPI(openapi_url=None, exception_handlers={ApiError: _error, HTTPException: _error})
+
+
 def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
-    app = FastAPI(openapi_url=None, exception_handlers={ApiError: _error, HTTPException: _error})
+    app = new_app()
     started = int(time.time())
 
     async def admit(request: Request) -> None:
@@ -53,16 +57,6 @@ def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
             for deployment in fleet.deployments
             for entry in deployment.workers
         ]
-
-    @app.get("/healthz")
-    async def healthz() -> Json:
-        return {"status": "ok"}
-
-    @app.get("/readyz")
-    async def readyz() -> Json:
-        if cause := fleet.not_ready():
-            raise unavailable(f"The router is not ready: {cause}.")
-        return {"status": "ready"}
 
     return app
 

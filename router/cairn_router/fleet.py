@@ -35,6 +35,7 @@ class Worker:
     status: Status | None = None
     """The last that it gave."""
     ready: bool = False
+    probed: bool = False
 
     @property
     def name(self) -> str:
@@ -55,7 +56,7 @@ class Worker:
 
     def mark_down(self, cause: BaseException) -> None:
         """Until it answers a probe."""
-        if self.ready:
+        if self.ready and self.entry.state != "draining":
             log.warning("%s is down: %s", self.name, str(cause) or "it does not answer")
         self.ready = False
 
@@ -67,6 +68,7 @@ class Worker:
                 self.ready = True
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
+            self.probed = True
             await asyncio.sleep(_PROBE_S[self.ready])
 
     @property
@@ -111,18 +113,22 @@ class Fleet:
         for deployment in self.deployments:
             if model == deployment.model or model in deployment.aliases:
                 return deployment
-        if not self.deployments:
-            raise unavailable(f"The router is not ready: {self.not_ready() or 'it has no model'}.")
-        served = ", ".join(deployment.model for deployment in self.deployments)
+        if not self.deployments and (self.catalog is None or self.awaited):
+            raise unavailable(f"The router is not ready: {self.not_ready()}.")
+        served = ", ".join(deployment.model for deployment in self.deployments) or "none"
         raise ApiError(404, f"The model {model[:200]!r} is not served here. These are: {served}.", "model_not_found")
 
     def worker(self, name: str) -> Worker | None:
         return self._workers.get(name)
 
-    def pool(self, deployment: Deployment, role: Role) -> list[Worker]:
-        """The workers that can take a turn now."""
+    def pool(self, deployment: Deployment, role: Role, revision: str | None = None) -> list[Worker]:
+        """The workers that can take a turn now. A candidate can only if its revision is named."""
+
+        def wanted(entry: WorkerEntry) -> bool:
+            return entry.revision == revision and entry.state != "draining" if revision else entry.state == "serving"
+
         workers = filter(None, (self.worker(entry.name) for entry in deployment.workers))
-        return [w for w in workers if w.ready and w.entry.role == role and w.entry.state == "serving"]
+        return [worker for worker in workers if worker.ready and worker.entry.role == role and wanted(worker.entry)]
 
     def not_ready(self) -> str | None:
         """Why the router is not ready, or None once every worker has answered."""
@@ -130,6 +136,12 @@ class Fleet:
         if silent:
             return f"no answer yet from {', '.join(silent)}"
         return None if self.catalog else "it has no catalog yet"
+
+    def not_settled(self) -> str | None:
+        """Why the router cannot yet tell which workers are up, or None once it has asked each."""
+        if self.catalog is None:
+            return "it has no catalog yet"
+        return None if all(worker.probed for worker in self._workers.values()) else "it is probing the workers"
 
     def _engine(self, entry: WorkerEntry, token: str) -> Engine:
         match entry.kind:

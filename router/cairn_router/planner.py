@@ -45,7 +45,8 @@ class Planner:
         return trace(turn, found)
 
     async def route(self, turn: Turn, lineage: Lineage, failed: Collection[Worker]) -> Route | None:
-        pool = {worker.name: worker for worker in self._fleet.pool(turn.deployment, "decode") if worker not in failed}
+        able = self._fleet.pool(turn.deployment, "decode", turn.revision)
+        pool = {worker.name: worker for worker in able if worker not in failed}
         if not pool:
             return None
         holder = self._holder(lineage.relative)
@@ -68,11 +69,13 @@ class Planner:
             parent=lineage.succeeds.id if lineage.succeeds else None,
             one_off=lineage.one_off,
         )
-        order = Order(turn.path, turn.body, plan, resumes=lineage.succeeds is not None and worker is holder)
+        body = turn.body | {"model": worker.entry.model or turn.deployment.model}
+        order = Order(turn.path, body, plan, resumes=lineage.succeeds is not None and worker is holder)
         return Route(worker, prefill, order, placement.tokens_to_compute(demand, worker.candidate()), ahead_tokens)
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
-        pool = {w.name: w for w in self._fleet.pool(deployment, "prefill") if _can_share(w, decode)}
+        able = self._fleet.pool(deployment, "prefill", decode.entry.revision)
+        pool = {worker.name: worker for worker in able if _can_share(worker, decode)}
         if not pool or not decode.load.handover_pays:
             return None, None
         best = placement.rank(Demand(deployment.min_tokens), (worker.candidate() for worker in pool.values()))[0]

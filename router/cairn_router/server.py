@@ -2,35 +2,63 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import uvicorn
+from fastapi import FastAPI
 
 from cairn_router.ahead import PrefillAhead
-from cairn_router.app import build_app
+from cairn_router.app import build_app, new_app
 from cairn_router.auth import Gate
 from cairn_router.catalogs import Servers, discover, follow_redis
 from cairn_router.dispatch import Dispatcher
 from cairn_router.fleet import Fleet
+from cairn_router.health import health_routes
 from cairn_router.inference import Inference
 from cairn_router.planner import Planner
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
 from cairn_worker.client import new_session
 
-REDIS_URL_VARIABLE = "CAIRN_REDIS_URL"
-
 # Longer than clients keep an idle connection, so that they never send on one that is being closed.
 _KEEP_ALIVE_S = 120
 _MOST_SETTLING_S = 1
+# A Service goes on sending new connections to a pod for a moment after the pod is told to stop.
+_LINGER_S = 5
+
+
+@dataclass(frozen=True)
+class Replica:
+    """What a router has when it is one of several behind a Service."""
+
+    health_listener: socket.socket
+    drain_s: int
+    terminated: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        config = uvicorn.Config(
+            app, http="httptools", ws="none", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_S,
+            log_config=None, log_level="warning", access_log=False, proxy_headers=False,
+        )  # fmt: skip
+        config.load()
+        super().__init__(config)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are for whoever runs the router."""
         yield
+
+    async def drain_when(self, replica: Replica) -> None:
+        await replica.terminated.wait()
+        # Busy clients move to another replica now, and none sends on a connection just as it is closed.
+        self.config.encoded_headers.append((b"connection", b"close"))
+        await asyncio.sleep(_LINGER_S)
+        self.config.timeout_graceful_shutdown = replica.drain_s
+        self.should_exit = True
 
     async def cut_requests(self) -> None:
         requests = list(self.server_state.tasks)
@@ -39,8 +67,10 @@ class _Server(uvicorn.Server):
         await asyncio.gather(*requests, return_exceptions=True)
 
 
-async def serve(listener: socket.socket, redis_url: str, gate: Gate, servers: Servers | None = None) -> None:
-    """Serve until cancelled: the given servers, or else the catalog in Redis."""
+async def serve(
+    listener: socket.socket, redis_url: str, gate: Gate, servers: Servers | None = None, replica: Replica | None = None
+) -> None:
+    """Serve the given servers, or else the catalog in Redis, until cancelled or, as a replica, drained."""
     connection = Connection(redis_url)
     async with new_session() as session:
         fleet = Fleet(session, connection)
@@ -48,24 +78,43 @@ async def serve(listener: socket.socket, redis_url: str, gate: Gate, servers: Se
         planner = Planner(fleet, conversations)
         ahead = PrefillAhead(planner, conversations)
         app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, ahead)))
-        config = uvicorn.Config(
-            app, http="httptools", ws="none", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_S,
-            log_config=None, log_level="warning", access_log=False, proxy_headers=False,
-        )  # fmt: skip
-        catalog = discover(fleet, session, servers) if servers else follow_redis(fleet, connection)
-        server = _Server(config)
+        server = _Server(app)
 
         async def accept() -> None:
             await _settled(fleet)
             await server.serve([listener])
 
+        jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection)]
+        if replica:
+            health = new_app()
+            health.include_router(health_routes(_until_first_ready(fleet.not_settled)))
+            jobs += [_Server(health).serve([replica.health_listener]), server.drain_when(replica)]
+        else:
+            app.include_router(health_routes(fleet.not_ready))
+
         try:
-            await asyncio.gather(catalog, accept())
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(job) for job in jobs]
+                await accept()
+                for task in tasks:
+                    task.cancel()
         finally:
             await server.cut_requests()
             ahead.close()
             fleet.close()
             await connection.close()
+
+
+def _until_first_ready(not_ready: Callable[[], str | None]) -> Callable[[], str | None]:
+    """All replicas see the same workers, so one that hangs would otherwise take every replica out at once."""
+    was_ready = False
+
+    def cause() -> str | None:
+        nonlocal was_ready
+        was_ready = was_ready or not_ready() is None
+        return None if was_ready else not_ready()
+
+    return cause
 
 
 async def _settled(fleet: Fleet) -> None:

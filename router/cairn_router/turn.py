@@ -6,6 +6,7 @@ from typing import Self
 
 from cairn_prompt import Json
 from cairn_prompt.chain import Chain, chat_chain, text_chain
+from cairn_router.errors import ApiError
 from cairn_store.catalog import Deployment
 from cairn_worker.wire import CHAT_PATH
 
@@ -23,6 +24,8 @@ class Turn:
     session: str | None
     """The digest of the client's own name for the conversation."""
     cold: bool
+    revision: str | None
+    """The one that the request insists on."""
 
     @classmethod
     def read(
@@ -33,7 +36,13 @@ class Turn:
         session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
         session = chain.session(str(session_id)) if session_id else None
         cold = headers.get("x-cairn-cold", "").lower() in ("1", "true")
-        return cls(request_id, path, body | {"model": model}, team, deployment, chain, session, cold)
+        revision = headers.get("x-cairn-revision") or None
+        revisions = sorted({worker.revision for worker in deployment.workers}) if revision else ()
+        if revision and revision not in revisions:
+            known = ", ".join(filter(None, revisions)) or "none"
+            cause = f"x-cairn-revision is {revision[:200]!r}, but the revisions of {model} are: {known}."
+            raise ApiError(404, cause, "revision_not_found")
+        return cls(request_id, path, body | {"model": model}, team, deployment, chain, session, cold, revision)
 
     @property
     def chat(self) -> bool:

@@ -1,10 +1,11 @@
 """The catalog: what is served, and by which workers. It is one document, replaced whole."""
 
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
 
 import msgspec
 
-from cairn_crds.model_deployment import Role
+from cairn_crds.model_deployment import ModelDeployment, Role
 from cairn_store.connection import PREFIX, Connection
 
 _KEY = PREFIX + "catalog"
@@ -18,6 +19,8 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     kind: Literal["cairn", "llamacpp", "openai"]
     """The API that it speaks."""
     state: Literal["candidate", "serving", "draining"] = "serving"
+    model: str | None = None
+    """The name that it was started with, which a rollout may be changing."""
 
 
 class Deployment(msgspec.Struct, frozen=True):
@@ -28,6 +31,19 @@ class Deployment(msgspec.Struct, frozen=True):
     min_tokens: int = 1024
     prefill_ahead: bool = True
     ttl_s: float = 3600
+
+    @classmethod
+    def of(cls, resource: ModelDeployment, names: Sequence[str], workers: Iterable[WorkerEntry], token: str) -> Self:
+        spec = resource.spec
+        return cls(
+            model=names[0],
+            workers=tuple(workers),
+            token=token,
+            aliases=tuple(names[1:]),
+            min_tokens=spec.prefill.min_tokens if spec.prefill else 0,
+            prefill_ahead=spec.checkpoints.prefill_ahead,
+            ttl_s=spec.checkpoints.ttl_s,
+        )
 
 
 class Catalog(msgspec.Struct, frozen=True):

@@ -14,6 +14,7 @@ from redis.exceptions import RedisError
 
 log = logging.getLogger(__name__)
 
+URL_VARIABLE = "CAIRN_REDIS_URL"
 PREFIX = "cairn:v1:"
 _TIMEOUT_S = 1.0
 _REST_S = 1.0
@@ -24,11 +25,16 @@ class StoreUnavailable(Exception):
 
 
 class Connection:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, password: str | None = None) -> None:
         # The one retry replaces a pooled connection that a restart of Redis has closed.
         retry = Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,))
         pool = BlockingConnectionPool.from_url(
-            url, decode_responses=True, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S, retry=retry
+            url,
+            password=password,
+            decode_responses=True,
+            socket_timeout=_TIMEOUT_S,
+            socket_connect_timeout=_TIMEOUT_S,
+            retry=retry,
         )
         self.redis = Redis.from_pool(pool)
         self._failed_at: float | None = None

@@ -1,5 +1,6 @@
 """What a person sees of `cairn up` and `cairn route`: their messages, their keys, and what they leave behind."""
 
+import base64
 import json
 import signal
 import socket
@@ -10,13 +11,17 @@ import openai
 import psutil
 import pytest
 import requests
+import yaml
 
 from cairn_cli.processes import free_ports
 from tests.rigs.agent import sdk
 from tests.rigs.facade import serving
+from tests.rigs.hub import hub
+from tests.rigs.kube import resource
 from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import CAIRN, cairn, cairn_route, cairn_up, eventually, manifest
 
+FROM_SECRET = {"name": "FROM_SECRET", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
 ONE_WORKER = {"decode": {"replicas": 1}}
 
 
@@ -54,6 +59,8 @@ def assert_fails(command, cause):
         ({"decode": {"replicas": 0}}, "spec.decode.replicas is 0"),
         ({"engine": {}}, "spec.engine.type is vllm"),
         ({"engine": {"type": "llamacpp", "args": ["--host=0.0.0.0"]}}, "'--host=0.0.0.0' is refused"),
+        ({"model": {"source": "pvc://weights/m.gguf"}}, "only a cluster has"),
+        ({"engine": {"type": "llamacpp", "env": [FROM_SECRET]}}, "Add the Secret to this file"),
         ({"model": {"source": "file:///no/such.gguf"}}, "/no/such.gguf does not exist"),
         ({"model": {"source": f"file://{__file__}"}}, "test_commands.py is not a GGUF file"),
     ],
@@ -127,6 +134,25 @@ def test_a_hub_source_is_picked_from_downloaded_and_then_served_offline(tmp_path
         command.wait_for("/readyz")
     with up(hub.url, source="hf://org/missing") as command:
         assert_fails(command, "Hugging Face cannot be reached")
+
+
+def test_a_file_for_a_cluster_is_served_with_its_own_secrets(tmp_path):
+    (tmp_path / "main").write_text("a" * 40)
+    (tmp_path / ("a" * 40)).mkdir()
+    (tmp_path / ("a" * 40) / "m.gguf").symlink_to(scripted_model().path)
+    model = {"source": "hf://org/repo", "tokenSecretRef": {"name": "hub", "key": "token"}, "cache": {"claimName": "c"}}
+    engine = {"type": "llamacpp", "image": "mine", "env": [{"name": "PLAIN", "value": "1"}, FROM_SECRET]}
+    documents = [
+        resource("Secret", "hub", data={"token": base64.b64encode(b"hf_secret").decode()}),
+        resource("PersistentVolumeClaim", "c"),
+        manifest(model=model, engine=engine, podTemplate={}, rollout={"maxSurge": 2}, **ONE_WORKER),
+    ]
+    (tmp_path / "m.yaml").write_text(yaml.safe_dump_all(documents))
+    with serving(hub(tmp_path, "hf_secret")) as gated:
+        environment = {"HF_ENDPOINT": gated.url, "HF_HOME": str(tmp_path / "hf")}
+        with cairn("up", tmp_path / "m.yaml", environment=environment) as up:
+            given = up.wait_for("/readyz").child("cairn_worker").environ()
+    assert (given["PLAIN"], given["FROM_SECRET"]) == ("1", "hf_secret")
 
 
 @pytest.mark.parametrize("ready", [False, True], ids=["starting", "serving"])

@@ -125,8 +125,7 @@ class Pool:
 @pytest.fixture
 def pool():
     unshare = ["unshare", "--map-root-user", "--net"]
-    if sys.platform != "linux" or subprocess.run([*unshare, "true"]).returncode:
-        pytest.skip("needs user and network namespaces")
+    assert subprocess.run([*unshare, "true"]).returncode == 0, "these tests need user and network namespaces"
     command = [*unshare, sys.executable, "-c", HOLD_NETWORK]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as network, ExitStack() as stack:
         assert network.stdout.readline() == b"up\n"

@@ -4,8 +4,8 @@ import gguf
 import pytest
 from click.testing import CliRunner
 
-from cairn_cli.convert import finish
 from cairn_cli.main import cairn
+from cairn_worker.weights.convert import finish
 from tests.rigs.scripted_model import SMOLLM2
 from tests.rigs.templates import vendor_templates
 

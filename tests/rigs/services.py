@@ -23,12 +23,12 @@ ROOT = Path(__file__).parents[2]
 CAIRN = [sys.executable, "-m", "cairn_cli"]
 
 
-def eventually(condition, timeout_s=60):
+def eventually(condition, timeout_s=60, every_s=0.05):
     """The condition's first true value. The limit is only there to end a test that has hung."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return value
 
 

@@ -13,7 +13,7 @@ LEAST = HEAD + "spec:\n  model: {source: 'hf://org/repo'}\n"
 def load(tmp_path):
     def load(text, encoding="utf-8"):
         (tmp_path / "m.yaml").write_bytes(text.encode(encoding))
-        return load_manifest(tmp_path / "m.yaml")
+        return load_manifest(tmp_path / "m.yaml").deployments
 
     return load
 
@@ -41,6 +41,8 @@ def test_every_example_loads():
         (f"---\n# a comment\n---\n{LEAST}---\n", "utf-8"),
         (LEAST + "  prefill:\n  decode:\n    replicas:\n", "utf-8"),
         (LEAST + "  checkpoints: {prefillAhead: yes}\n", "utf-8"),
+        (LEAST.replace("name: flash", "name: flash, uid: x, generation: 2") + "status: {revision: r}\n", "utf-8"),
+        (LEAST + "---\n{apiVersion: v1, kind: PersistentVolumeClaim}\n", "utf-8"),
     ],
 )
 def test_a_file_as_people_save_it_equals_the_clean_one(load, text, encoding):
@@ -65,8 +67,11 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, text, encoding):
         (LEAST + "  checkpoints: {ttl: 60}", "'60' is not a duration"),
         (LEAST + "  decode: {}\n  decode: {}", "line 7: not valid YAML: decode is given twice"),
         (LEAST + "\tdecode: {}", "line 6: not valid YAML"),
-        (LEAST.replace("hf://", "s3://"), "write hf://OWNER/REPOSITORY or file:///ABSOLUTE/PATH"),
-        (LEAST.replace("'hf://org/repo'", "'file:///m', revision: main"), "revision is only for an hf:// source"),
+        (LEAST.replace("hf://", "s3://"), "write hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH"),
+        (
+            LEAST.replace("'hf://org/repo'", "'file:///m', revision: main"),
+            "spec.model.revision: is only for an hf:// source",
+        ),
         (LEAST.replace("flash", "Flash_1"), "metadata.name: 'Flash_1' must be"),
         (LEAST.replace("ModelDeployment", "Pod"), "kind: 'Pod' is not supported"),
         (LEAST.replace("v1alpha1", "v2"), "apiVersion: should be 'serving.cairn.dev/v1alpha1'"),
@@ -77,6 +82,12 @@ def test_a_bad_manifest_is_refused_with_its_cause(load, text, cause):
     with pytest.raises(ManifestError) as refusal:
         load(text)
     assert cause in str(refusal.value)
+
+
+def test_a_bad_secret_is_not_quoted(load):
+    with pytest.raises(ManifestError, match=r"stringData\.token") as refusal:
+        load(LEAST + "---\n{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {token: 987654}}")
+    assert "987654" not in str(refusal.value)
 
 
 def test_another_encoding_is_named_as_the_cause(load):

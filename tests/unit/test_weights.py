@@ -1,9 +1,8 @@
-import click
 import pytest
 
-from cairn_cli.sources import SourceError
-from cairn_cli.weights import find_weights, pick_gguf
-from cairn_crds.model_deployment import Model
+from cairn_worker.weights import Weights
+from cairn_worker.weights.gguf_file import find_gguf, pick_gguf
+from cairn_worker.weights.sources import SourceError
 
 SHARDS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 FILES = ["README.md", "m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-F16.gguf", *SHARDS[::-1]]
@@ -36,6 +35,6 @@ def test_otherwise_the_choices_are_listed(wanted):
 def test_a_folder_is_picked_from_like_a_repository(tmp_path):
     (tmp_path / "m-Q4_0.gguf").write_bytes(b"GGUF")
     (tmp_path / "m-Q8_0.gguf").write_text("<html>")
-    assert find_weights(Model(source=f"file://{tmp_path}", file="Q4_0")) == tmp_path / "m-Q4_0.gguf"
-    with pytest.raises(click.ClickException, match=r"m-Q8_0\.gguf is not a GGUF file"):
-        find_weights(Model(source=f"file://{tmp_path}", file="Q8_0"))
+    assert find_gguf(Weights(f"file://{tmp_path}", file="Q4_0")) == tmp_path / "m-Q4_0.gguf"
+    with pytest.raises(SourceError, match=r"m-Q8_0\.gguf is not a GGUF file"):
+        find_gguf(Weights(f"file://{tmp_path}", file="Q8_0"))

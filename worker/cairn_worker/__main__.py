@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 import secrets
+import signal
 import sys
 
 import uvloop
 from aiohttp import web
 
 from cairn_worker.client import new_session
-from cairn_worker.command import CommandError, Settings, parse_settings
+from cairn_worker.command import Settings, parse_settings
 from cairn_worker.embedded import start_server
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.peers import Peers
@@ -18,6 +19,8 @@ from cairn_worker.prompts import Prompts
 from cairn_worker.server import Worker
 from cairn_worker.store import SnapshotStore
 from cairn_worker.tokenizer import Tokenizer
+from cairn_worker.weights.gguf_file import find_gguf
+from cairn_worker.weights.sources import SourceError
 from cairn_worker.wire import TOKEN_VARIABLE
 
 log = logging.getLogger("cairn_worker")
@@ -34,12 +37,25 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         store = SnapshotStore(settings.store_dir, settings.capacity_bytes, settings.ttl_s)
         prompts = Prompts(engine, await Tokenizer.learn(engine), store, context_tokens)
         worker = Worker(settings, token, engine, store, prompts, Peers(session, store, token, settings.revision))
-        runner = web.AppRunner(worker.application(), handler_cancellation=True, access_log=None)
+        runner = web.AppRunner(
+            worker.application(), handler_cancellation=True, access_log=None, shutdown_timeout=settings.drain_s
+        )
+        terminated = asyncio.Event()
+        if settings.drain_s:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
         await runner.setup()
         await web.TCPSite(runner, settings.host, settings.port).start()
-        while True:
-            await asyncio.sleep(_SWEEP_S)
-            store.sweep()
+        sweeping = asyncio.create_task(_keep_swept(store))
+        await terminated.wait()
+        log.info("finishing the open requests")
+        await runner.cleanup()
+        sweeping.cancel()
+
+
+async def _keep_swept(store: SnapshotStore) -> None:
+    while True:
+        await asyncio.sleep(_SWEEP_S)
+        store.sweep()
 
 
 def main() -> None:
@@ -49,9 +65,9 @@ def main() -> None:
         sys.exit(f"Set {TOKEN_VARIABLE} to the deployment's token.")
     try:
         settings = parse_settings(sys.argv[1:])
-        server = start_server(settings, engine_key)
+        server = start_server(settings, find_gguf(settings.weights), engine_key)
         uvloop.run(serve(settings, token, server.listening_address, engine_key))
-    except (CommandError, OSError, RuntimeError) as error:
+    except (SourceError, OSError, RuntimeError) as error:
         sys.exit(str(error))
 
 

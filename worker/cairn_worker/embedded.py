@@ -1,5 +1,6 @@
 """Starting the llama.cpp server inside this process."""
 
+from pathlib import Path
 from typing import Any
 
 import xllamacpp
@@ -10,10 +11,10 @@ from cairn_worker.prefill import BATCH_TOKENS
 _ERRORS_ONLY = 1
 
 
-def start_server(settings: Settings, key: str) -> Any:
+def start_server(settings: Settings, gguf: Path, key: str) -> Any:
     """It serves, on a loopback port and only to this key, for as long as the result is kept."""
     params = xllamacpp.CommonParams()
-    params.model.path = str(settings.model_path)
+    params.model.path = str(gguf)
     params.model_alias = {settings.served_name}
     params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
     params.n_parallel = settings.parallel

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from cairn_cli.sources import SourceError
+from cairn_worker.weights.sources import SourceError
 
 INPUTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 ADVICE = "Use a GGUF repository of this model, or convert it with llama.cpp's convert_hf_to_gguf.py."

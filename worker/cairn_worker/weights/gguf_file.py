@@ -1,4 +1,4 @@
-"""From `spec.model` to a GGUF file on this machine."""
+"""From a source to a GGUF file on this machine."""
 
 import hashlib
 import logging
@@ -6,32 +6,29 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-import click
 import platformdirs
 from filelock import FileLock
 
-from cairn_cli import convert
-from cairn_cli.sources import Files, SourceError, folder_files, hub_files, model_ggufs
-from cairn_crds.model_deployment import Model
+from cairn_worker.weights import Weights, convert
+from cairn_worker.weights.sources import Files, SourceError, folder_files, hub_files, model_ggufs
 
 log = logging.getLogger(__name__)
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
 
-def find_weights(model: Model) -> Path:
+def find_gguf(weights: Weights) -> Path:
     try:
-        scheme, _, place = model.source.partition("://")
-        if scheme == "hf":
-            log.info("Fetching %s", model.source)
-            path = _choose(hub_files(place, model.revision), model)
+        if weights.source.startswith("hf://"):
+            log.info("Fetching %s", weights.source)
+            path = _choose(hub_files(weights.place, weights.revision), weights.file)
         else:
-            path = _from_disk(Path(place), model)
+            path = _from_disk(Path(weights.place), weights.file)
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise SourceError(f"{path.name} is not a GGUF file")
     except (SourceError, OSError) as error:
-        raise click.ClickException(f"Cannot load the model {model.source}: {error}") from error
+        raise SourceError(f"Cannot load the model {weights.source}: {error}") from error
     return path
 
 
@@ -52,23 +49,30 @@ def pick_gguf(files: Sequence[str], wanted: str | None) -> list[str]:
     return shards[matches[0]] if matches else []
 
 
-def _from_disk(path: Path, model: Model) -> Path:
+def needed_files(files: Files, wanted: str | None) -> Sequence[str]:
+    """The shards of a GGUF model, or else what one is written from."""
+    if shards := pick_gguf(files.names, wanted):
+        return shards
+    if not set(convert.INPUTS) <= set(files.names):
+        raise SourceError(f"it holds no GGUF file. {convert.ADVICE}")
+    convert.check_supported(files.fetch("config.json"), files.fetch("tokenizer.json"))
+    return convert.INPUTS
+
+
+def _from_disk(path: Path, wanted: str | None) -> Path:
     if not path.exists():
         raise SourceError(f"{path} does not exist")
     if path.is_dir():
-        return _choose(folder_files(path), model)
-    if model.file:
+        return _choose(folder_files(path), wanted)
+    if wanted:
         raise SourceError("spec.model.file picks a file in a folder, but the source is a file")
     return path
 
 
-def _choose(files: Files, model: Model) -> Path:
-    if shards := [files.fetch(name) for name in pick_gguf(files.names, model.file)]:
-        return shards[0]
-    if not set(convert.INPUTS) <= set(files.names):
-        raise SourceError(f"it holds no GGUF file. {convert.ADVICE}")
-    convert.check_supported(files.fetch("config.json"), files.fetch("tokenizer.json"))
-    return _converted([files.fetch(name) for name in convert.INPUTS])
+def _choose(files: Files, wanted: str | None) -> Path:
+    names = needed_files(files, wanted)
+    paths = [files.fetch(name) for name in names]
+    return _converted(paths) if names == convert.INPUTS else paths[0]
 
 
 def _converted(inputs: Sequence[Path]) -> Path:

@@ -22,6 +22,8 @@ class Files:
     fetch: Callable[[str], Path]
     gguf_template: str | None = None
     """The chat template that the hub has read from the repository's GGUF files."""
+    commit: str | None = None
+    """Of a repository that could be reached."""
 
 
 def model_ggufs(names: Sequence[str]) -> list[str]:
@@ -33,7 +35,8 @@ def folder_files(folder: Path) -> Files:
     return Files([str(file.relative_to(folder)) for file in folder.rglob("*")], folder.joinpath)
 
 
-def hub_files(repository: str, revision: str | None = None) -> Files:
+def hub_files(repository: str, revision: str | None = None, folder: Path | None = None) -> Files:
+    """Files are fetched to the folder, or else to Hugging Face's own cache."""
     # Our message names the cause; the library's retries and warnings would bury it.
     huggingface_hub.logging.set_verbosity_error()
     try:
@@ -50,12 +53,14 @@ def hub_files(repository: str, revision: str | None = None) -> Files:
     except (hub_errors.OfflineModeIsEnabled, httpx2.TransportError) as error:
         return _cached_files(repository, revision, error)
     names = [file.rfilename for file in info.siblings or ()]
-    return Files(names, partial(_download, repository, revision), (info.gguf or {}).get("chat_template"))
+    # A folder is pinned to one commit. The cache has to learn what the revision means, to serve with no network.
+    fetch = partial(_download, repository, info.sha if folder else revision, folder)
+    return Files(names, fetch, (info.gguf or {}).get("chat_template"), info.sha)
 
 
-def _download(repository: str, revision: str | None, name: str) -> Path:
+def _download(repository: str, revision: str | None, folder: Path | None, name: str) -> Path:
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision, local_dir=folder))
     except hub_errors.GatedRepoError as error:
         raise SourceError("it is gated: accept its terms on Hugging Face, and put a token in HF_TOKEN") from error
     except httpx2.HTTPError as error:

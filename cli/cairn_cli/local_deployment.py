@@ -1,0 +1,79 @@
+"""A ModelDeployment as `cairn up` runs it: the manifest's own Secrets stand in for the cluster's."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from cairn_crds.engine import EnvVar
+from cairn_crds.manifest import Manifest, ManifestError, load_manifest
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_crds.resource import SecretKeyRef
+from cairn_worker.weights import Weights
+from cairn_worker.weights.gguf_file import find_gguf
+from cairn_worker.weights.sources import SourceError
+
+
+@dataclass(frozen=True)
+class LocalDeployment:
+    resource: ModelDeployment
+    environment: dict[str, str]
+    hub_token: str | None
+    """None leaves it to HF_TOKEN, or to the token that `hf auth login` saved."""
+
+    def fetch_weights(self) -> Weights:
+        model = self.resource.spec.model
+        if self.hub_token:
+            os.environ["HF_TOKEN"] = self.hub_token
+        try:
+            return Weights(f"file://{find_gguf(Weights(model.source, model.revision, model.file))}")
+        except SourceError as error:
+            raise click.ClickException(str(error)) from error
+
+
+def read_deployments(file: Path) -> list[LocalDeployment]:
+    try:
+        manifest = load_manifest(file)
+        if not any(deployment.spec.decode.replicas for deployment in manifest.deployments):
+            raise ValueError("spec.decode.replicas is 0, so nothing would serve.")
+        return [_localise(deployment, manifest) for deployment in manifest.deployments]
+    except ManifestError as error:
+        raise click.ClickException(str(error)) from error
+    except ValueError as error:
+        raise click.ClickException(f"{file}: {error}") from error
+
+
+def _localise(deployment: ModelDeployment, manifest: Manifest) -> LocalDeployment:
+    spec = deployment.spec
+    if spec.engine.type != "llamacpp":
+        raise ValueError(
+            f"spec.engine.type is {spec.engine.type} (the default), which `cairn up` cannot start. "
+            "Set it to llamacpp, or start the servers yourself and use `cairn route`."
+        )
+    if spec.model.location.scheme == "pvc":
+        raise ValueError("spec.model.source is a claim, which only a cluster has. Write a file:// or hf:// source.")
+    values = {variable.name: _value(variable, manifest) for variable in spec.engine.env}
+    environment = {name: value for name, value in values.items() if value is not None}
+    reference = spec.model.token_secret_ref
+    return LocalDeployment(deployment, environment, _secret_text(reference, manifest) if reference else None)
+
+
+def _value(variable: EnvVar, manifest: Manifest) -> str | None:
+    if variable.value_from is None:
+        return variable.value or ""
+    reference = variable.value_from.secret_key_ref
+    if reference is None:
+        raise ValueError(f"spec.engine.env: {variable.name} needs a cluster. Give it a value or a secretKeyRef.")
+    text = _secret_text(reference, manifest)
+    if text is None and not reference.optional:
+        raise ValueError(
+            f"spec.engine.env: {variable.name} needs the key {reference.key} of the Secret {reference.name}. "
+            "Add the Secret to this file."
+        )
+    return text
+
+
+def _secret_text(reference: SecretKeyRef, manifest: Manifest) -> str | None:
+    secret = manifest.secrets.get(reference.name)
+    return secret.text(reference.key) if secret else None

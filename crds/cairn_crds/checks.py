@@ -1,0 +1,57 @@
+"""Checks that run twice: in Python, for a file, and as CEL rules, in the API server."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+
+CHECK_ERROR = "check"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """Put it in a value's `Annotated`, or in a section's `checks`. `cel` and `holds` must agree."""
+
+    field: str = ""
+    """In a section, the path of the field to blame."""
+    message: str
+    """It follows the field's name or the value, and says what to write instead."""
+    cel: str
+    holds: Callable[[Any], object]
+
+    def enforce(self, value: Any) -> Any:
+        if not self.holds(value):
+            problem = self.message if self.field else f"{value!r} {self.message}"
+            raise PydanticCustomError(CHECK_ERROR, "{problem}", {"field": self.field, "problem": problem})
+        return value
+
+    @property
+    def rule(self) -> dict[str, str]:
+        return {"rule": self.cel, "message": self.message} | ({"fieldPath": f".{self.field}"} if self.field else {})
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self.enforce, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        described = handler(schema)
+        described.setdefault("x-kubernetes-validations", []).append(self.rule)
+        return described
+
+
+def matches(pattern: str, message: str) -> Check:
+    return Check(message=message, cel=f"self.{cel_match(pattern)}", holds=lambda text: match(pattern, text))
+
+
+def refuses(pattern: str, message: str) -> Check:
+    return Check(message=message, cel=f"!self.{cel_match(pattern)}", holds=lambda text: not match(pattern, text))
+
+
+def match(pattern: str, text: str) -> bool:
+    return bool(re.fullmatch(pattern, text, re.ASCII | re.DOTALL))
+
+
+def cel_match(pattern: str) -> str:
+    return f"matches(r'(?s)^(?:{pattern})$')"

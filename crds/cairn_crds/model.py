@@ -1,0 +1,65 @@
+"""`spec.model`: the weights, and the names that they are served under."""
+
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from cairn_crds.checks import Check, matches, refuses
+from cairn_crds.resource import DNS_NAME, ObjectName, SecretKeyRef, Section
+
+SourceUrl = Annotated[
+    str,
+    Field(max_length=1024),
+    matches(
+        rf"hf://\w[\w.-]*/[\w.-]+|pvc://{DNS_NAME}(/[^\n]*)?|file:///[^\n]+",
+        "is not a source; write hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH "
+        "(a repository's file or quantisation goes in model.file)",
+    ),
+    refuses(r"pvc:.*/\.\.(/.*)?", "leaves its claim; write a path with no '..'"),
+]
+ServedName = Annotated[str, Field(min_length=1, max_length=253)]
+
+
+class Source(NamedTuple):
+    scheme: str
+    place: str
+    """What follows the scheme."""
+
+
+class Cache(Section):
+    claim_name: ObjectName = Field(description="A PersistentVolumeClaim that every worker's node can mount.")
+
+
+def _needs_hub(field: str) -> Check:
+    return Check(
+        field=field,
+        message="is only for an hf:// source; remove it",
+        cel=f"!has(self.{field}) || self.source.startsWith('hf://')",
+        holds=lambda model: getattr(model, field) is None or model.location.scheme == "hf",
+    )
+
+
+class Model(Section):
+    source: SourceUrl = Field(
+        description="Where the weights are: hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///PATH."
+    )
+    revision: str | None = Field(None, min_length=1, description="The branch, tag or commit of an hf:// source.")
+    file: str | None = Field(
+        None, min_length=1, description="For llamacpp, which GGUF: a file's name, or a quantisation like Q4_K_M."
+    )
+    served_name: ServedName | None = Field(
+        None, description="The name that clients ask for, unique in the cluster. Default: metadata.name."
+    )
+    aliases: list[ServedName] = Field(
+        default_factory=list, max_length=64, description="More names that clients may ask for, unique in the cluster."
+    )
+    context_length: int | None = Field(None, ge=256, le=10**9, description="The most tokens in one conversation.")
+    token_secret_ref: SecretKeyRef | None = Field(None, description="A Hugging Face token, for a gated model.")
+    cache: Cache | None = Field(None, description="Download the weights once, to a claim, before the workers start.")
+    trust_remote_code: bool = Field(False, description="For vllm, run the Python code that comes with the model.")
+
+    checks = (_needs_hub("revision"), _needs_hub("cache"))
+
+    @property
+    def location(self) -> Source:
+        return Source(*self.source.split("://", 1))

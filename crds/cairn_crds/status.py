@@ -1,0 +1,43 @@
+"""`status`: what the operator reports, and all that it remembers."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from cairn_crds.resource import Section
+
+
+class _Report(Section):
+    # An older operator still reads what a newer one wrote.
+    model_config = ConfigDict(extra="ignore")
+
+
+class Condition(_Report):
+    type: str = Field(description="Ready, ModelReady, Progressing or Degraded.")
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
+    reason: str = Field(description="The cause, in one word.")
+    message: str = Field(description="The cause, in plain words.")
+    last_transition_time: str = Field(description="When the status last changed.")
+    observed_generation: int = Field(0, description="The generation of the spec that this is about.")
+
+
+class PoolStatus(_Report):
+    replicas: int = Field(0, description="Workers of all revisions, but for draining ones.")
+    ready_replicas: int = Field(0, description="Those of them that are ready.")
+    updated_replicas: int = Field(0, description="Those of them that run the spec's revision.")
+    selector: str = Field("", description="The label selector of their pods.")
+
+
+class Status(_Report):
+    observed_generation: int = Field(0, description="The generation of the spec that this is about.")
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        description="Ready, ModelReady, Progressing and Degraded.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    revision: str = Field("", description="The spec's revision: a digest of everything that restarts a worker.")
+    serving_revisions: list[str] = Field(default_factory=list, description="The revisions that take traffic.")
+    served_names: list[str] = Field(default_factory=list, description="The names that this resource holds.")
+    model_commit: str = Field("", description="The commit that was downloaded to model.cache.")
+    prefill: PoolStatus | None = Field(None, description="The prefill pool.")
+    decode: PoolStatus | None = Field(None, description="The decode pool.")

@@ -1,0 +1,81 @@
+"""All ModelDeployments together: which holds each served name, and the catalog that they make."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cairn_store.catalog import Catalog, Deployment, publish_catalog, read_catalog
+from cairn_store.connection import Connection, StoreUnavailable
+
+_CHECK_S = 1
+# Routers read the catalog twice a second, and then probe its new workers.
+_UPTAKE_S = 1
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+    @classmethod
+    def of(cls, resource: Mapping[str, Any]) -> "Key":
+        return cls(resource["metadata"]["namespace"], resource["metadata"]["name"])
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Directory:
+    def __init__(self, connection: Connection, names: Mapping[Key, Sequence[str]]) -> None:
+        """`names` has every ModelDeployment, with the names that its status says it holds."""
+        self._connection = connection
+        self._names = dict(names)
+        self._entries: dict[Key, Deployment] = {}
+        # A catalog that lacked any of these would take a running model off the routers.
+        self._awaited = set(names)
+        self._complete = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self.stop_awaiting(None)
+
+    def taken(self, key: Key, wanted: Sequence[str]) -> dict[str, str]:
+        """A name stays with whoever has it."""
+        own = self._names.get(key, ())
+        holders = {name: str(other) for other, names in self._names.items() for name in names if name not in own}
+        return {name: holders[name] for name in wanted if name in holders}
+
+    def token(self, key: Key) -> str | None:
+        return self._entries[key].token if key in self._entries else None
+
+    def stop_awaiting(self, key: Key | None) -> None:
+        self._awaited -= {key}
+        if not self._awaited:
+            self._complete.set()
+
+    async def put(self, key: Key, entry: Deployment | None) -> bool:
+        """Takes the entry's names before it waits for anything. True once the routers have had time to see it."""
+        changed = entry != self._entries.get(key)
+        if entry:
+            self._entries[key], self._names[key] = entry, (entry.model, *entry.aliases)
+        else:
+            self._entries.pop(key, None)
+            self._names.pop(key, None)
+        self.stop_awaiting(key)
+        published = await self._publish()
+        await asyncio.sleep(_UPTAKE_S if published and changed else 0)
+        return published
+
+    async def keep_published(self) -> None:
+        """Redis keeps nothing across a restart."""
+        while True:
+            await self._publish()
+            await asyncio.sleep(_CHECK_S)
+
+    async def _publish(self) -> bool:
+        await self._complete.wait()
+        async with self._writing:
+            catalog = Catalog(tuple(entry for _, entry in sorted(self._entries.items())))
+            try:
+                if await read_catalog(self._connection) != catalog:
+                    await publish_catalog(self._connection, catalog)
+            except StoreUnavailable:
+                return False
+        return True

@@ -1,0 +1,110 @@
+"""The API server, as plain mappings and coroutines."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import kubernetes
+import urllib3
+from kubernetes.dynamic import DynamicClient
+from kubernetes.dynamic.exceptions import DynamicApiError, ResourceNotFoundError
+
+from cairn_crds.resource import GROUP, VERSION
+from cairn_operator.naming import Object
+
+OWNED_KINDS = {
+    "Deployment": "apps/v1",
+    "StatefulSet": "apps/v1",
+    "Job": "batch/v1",
+    "Service": "v1",
+    "PodDisruptionBudget": "policy/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
+}
+_API_VERSIONS = OWNED_KINDS | {"ModelDeployment": f"{GROUP}/{VERSION}"}
+_MANAGER = "cairn"
+_TIMEOUT_S = 30
+_CONNECTIONS = 4
+_MERGE = "application/merge-patch+json"
+
+
+class ApiError(Exception):
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        """None if there was no answer."""
+
+
+class Kube:
+    def __init__(self) -> None:
+        kubernetes.config.load_config()
+        self._client = DynamicClient(kubernetes.client.ApiClient())
+        self._resources: dict[str, Any] = {}
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
+
+    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        try:
+            return await self._call(self._client.get, kind, namespace=namespace, name=name)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def list(self, kind: str, namespace: str | None = None, selector: str | None = None) -> list[Object]:
+        listing = await self._call(self._client.get, kind, namespace=namespace, label_selector=selector)
+        return [item | {"kind": kind} for item in listing["items"]]
+
+    async def create(self, body: Object) -> None:
+        """An object that exists is left as it is."""
+        await self._unless(409, self._client.create, body["kind"], body=body, field_manager=_MANAGER)
+
+    async def apply(self, body: Object) -> None:
+        apply = self._client.server_side_apply
+        await self._call(apply, body["kind"], body=body, field_manager=_MANAGER, force_conflicts=True)
+
+    async def scale(self, workload: Object, replicas: int) -> None:
+        body = {"spec": {"replicas": replicas}}
+        await self._unless(404, self._client.patch, workload["kind"], body=body, content_type=_MERGE, **_at(workload))
+
+    async def delete(self, thing: Object) -> None:
+        await self._unless(404, self._client.delete, thing["kind"], propagation_policy="Background", **_at(thing))
+
+    async def write_status(self, resource: Object, status: Object) -> None:
+        def patch(kind: Any, **arguments: Any) -> Any:
+            return self._client.patch(kind.subresources["status"], **arguments)
+
+        # With the uid, it cannot land on another resource of the same name.
+        body = {"metadata": {"uid": resource["metadata"]["uid"]}, "status": status}
+        await self._unless(404, patch, resource["kind"], body=body, content_type=_MERGE, **_at(resource))
+
+    async def _unless(self, harmless: int, verb: Callable[..., Any], kind: str, **arguments: Any) -> None:
+        try:
+            await self._call(verb, kind, **arguments)
+        except ApiError as error:
+            if error.status != harmless:
+                raise
+
+    async def _call(self, verb: Callable[..., Any], kind: str, **arguments: Any) -> Object:
+        def call() -> Any:
+            return json.loads(
+                verb(self._resources[kind], serialize=False, _request_timeout=_TIMEOUT_S, **arguments).data
+            )
+
+        try:
+            if kind not in self._resources:
+                self._resources[kind] = self._client.resources.get(api_version=_API_VERSIONS.get(kind, "v1"), kind=kind)
+            async with self._connections:
+                answer: Object = await asyncio.to_thread(call)
+        except DynamicApiError as error:
+            message = str(error.reason)
+            with suppress(ValueError, KeyError, TypeError):
+                message = json.loads(error.body or "")["message"]
+            raise ApiError(error.status, message) from error
+        except (ResourceNotFoundError, urllib3.exceptions.HTTPError) as error:
+            raise ApiError(None, str(error)) from error
+        return answer
+
+
+def _at(thing: Object) -> dict[str, str]:
+    return {"namespace": thing["metadata"]["namespace"], "name": thing["metadata"]["name"]}

@@ -1,0 +1,44 @@
+"""Where a pod finds the weights."""
+
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_operator.naming import Object
+from cairn_worker.revision import digest
+from cairn_worker.weights import Weights
+
+_MOUNT = "/models"
+
+
+def claim_name(deployment: ModelDeployment) -> str | None:
+    model = deployment.spec.model
+    if model.location.scheme == "pvc":
+        return model.location.place.partition("/")[0]
+    return model.cache.claim_name if model.cache else None
+
+
+def cache_folder(deployment: ModelDeployment) -> str:
+    """One for each choice of files. What a folder holds never changes, so its workers all run the same weights."""
+    model = deployment.spec.model
+    choice = digest([model.source, model.revision, model.file, deployment.spec.engine.type])
+    return f"{_MOUNT}/cairn/{model.location.place.replace('/', '--')}-{choice}"
+
+
+def weights_in_pod(deployment: ModelDeployment) -> Weights:
+    model = deployment.spec.model
+    if model.cache:
+        return Weights(f"file://{cache_folder(deployment)}", file=model.file)
+    if model.location.scheme == "pvc":
+        return Weights(f"file://{_MOUNT}/{model.location.place.partition('/')[2]}", file=model.file)
+    return Weights(model.source, model.revision, model.file)
+
+
+def claim_mount(deployment: ModelDeployment, container: str, *, read_only: bool) -> Object:
+    """To merge into a pod's spec."""
+    claim = claim_name(deployment)
+    if claim is None:
+        return {}
+    return {
+        "containers": [
+            {"name": container, "volumeMounts": [{"name": "models", "mountPath": _MOUNT, "readOnly": read_only}]}
+        ],
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": claim}}],
+    }

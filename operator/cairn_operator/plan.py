@@ -1,0 +1,132 @@
+"""From a ModelDeployment and what is there, to what should change. Nothing here does I/O."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cairn_crds.model_deployment import ROLES, ModelDeployment
+from cairn_operator import objects
+from cairn_operator.download_job import download_job
+from cairn_operator.installation import Installation
+from cairn_operator.naming import Object
+from cairn_operator.observed import Observed, identity
+from cairn_operator.rollout import PoolId, Situation, Step, next_step
+from cairn_operator.situation import read_situation
+from cairn_operator.workers import holds, nodes_of, pool_of
+from cairn_store.catalog import Deployment
+from cairn_worker.revision import revision
+
+
+@dataclass(frozen=True)
+class Plan:
+    apply: Sequence[Object]
+    scale: Sequence[tuple[Object, int]]
+    """Workloads, and their new numbers of pods. Nothing else of a workload ever changes, so none restarts its pods."""
+    delete: Sequence[Object]
+    names: Sequence[str]
+    catalog_entry: Deployment | None
+    situation: Situation
+    step: Step
+    job: Object | None
+    """The download, as it is in the cluster or else as it will be."""
+    held: bool
+    """The spec's revision cannot start yet."""
+
+    @property
+    def sheds(self) -> bool:
+        return any(pods < workload["spec"]["replicas"] for workload, pods in self.scale)
+
+
+def make_plan(deployment: ModelDeployment, observed: Observed, installation: Installation, token: str) -> Plan:
+    target = revision(deployment)
+    wanted_job = download_job(deployment, installation)
+    job = wanted_job and (observed.find(wanted_job) or wanted_job)
+    lacks_input = bool(
+        observed.missing_keys or observed.missing_claim or deployment.served_name in observed.taken_names
+    )
+    situation = read_situation(deployment, observed)
+    started = any(revision == target for _, revision in situation.pools)
+    held = not started and (lacks_input or (job is not None and not holds(job, "Complete")))
+
+    if not held:
+        step = next_step(deployment.spec, target, situation)
+    elif situation.pools:
+        # What serves goes on serving, and scaling.
+        running = [revision for _, revision in situation.pools]
+        newest = next((revision for revision in reversed(situation.serving) if revision in running), running[0])
+        step = next_step(deployment.spec, newest, situation)
+    else:
+        step = Step({}, ())
+
+    created = [] if held else list(_new_workloads(deployment, observed, step.sizes, installation))
+    kept = [workload for workload in observed.workloads if _is_needed(workload, deployment, observed, step)]
+    around = surroundings(deployment, [*kept, *created], installation)
+    once = [objects.token_secret(deployment, token), *([job] if job and not lacks_input else [])]
+    wanted = {identity(one) for one in (*once, *around, *kept, *([job] if job else []))}
+    pods = [(workload, step.sizes[pool_of(workload)] * nodes_of(workload)) for workload in kept]
+
+    names = _names(deployment, observed)
+    entries = filter(None, (worker.entry(step.serving) for worker in observed.workers))
+    return Plan(
+        apply=[
+            *(one for one in once if observed.find(one) is None),
+            *(one for one in around if not _contains(observed.find(one), one)),
+            *created,
+        ],
+        scale=[(workload, count) for workload, count in pods if count != workload["spec"]["replicas"]],
+        delete=[one for one in observed.objects if identity(one) not in wanted],
+        names=names,
+        catalog_entry=Deployment.of(deployment, names, entries, token) if names else None,
+        situation=situation,
+        step=step,
+        job=job,
+        held=held,
+    )
+
+
+def surroundings(deployment: ModelDeployment, workloads: Sequence[Object], installation: Installation) -> list[Object]:
+    roles = {pool_of(workload)[0] for workload in workloads}
+    spans_nodes = any(workload["kind"] == "StatefulSet" for workload in workloads)
+    return [
+        objects.network_policy(deployment, installation),
+        *(objects.disruption_budget(deployment, role) for role in ROLES if role in roles),
+        *([objects.peer_service(deployment)] if spans_nodes else []),
+    ]
+
+
+def _new_workloads(
+    deployment: ModelDeployment, observed: Observed, sizes: Mapping[PoolId, int], installation: Installation
+) -> Iterator[Object]:
+    target = revision(deployment)
+    siblings = {role: one for one in observed.workloads for role in ROLES if pool_of(one) == (role, target)}
+    for sibling in siblings.values():
+        # The workers of a revision exchange state, so they run one image, whatever Cairn was upgraded to since.
+        image = sibling["spec"]["template"]["spec"]["containers"][0]["image"]
+        installation = replace(installation, llamacpp_image=image, vllm_image=image)
+    for role in deployment.spec.roles:
+        if role not in siblings:
+            yield objects.workload(deployment, role, sizes[role, target], installation)
+
+
+def _is_needed(workload: Object, deployment: ModelDeployment, observed: Observed, step: Step) -> bool:
+    """An emptied workload stays until its last pod has drained."""
+    role, its_revision = pool = pool_of(workload)
+    in_spec = its_revision == revision(deployment) and role in deployment.spec.roles
+    has_pods = any((worker.role, worker.revision) == pool for worker in observed.workers)
+    return in_spec or has_pods or bool(step.sizes[pool] or workload["spec"]["replicas"])
+
+
+def _names(deployment: ModelDeployment, observed: Observed) -> Sequence[str]:
+    """A change to a served name that is taken leaves the old names answering."""
+    if deployment.served_name in observed.taken_names:
+        return observed.status.served_names
+    return [name for name in deployment.served_names if name not in observed.taken_names]
+
+
+def _contains(live: Any, wanted: Any) -> bool:
+    """The API server adds defaults, and others may add labels."""
+    if isinstance(wanted, dict):
+        return isinstance(live, dict) and all(_contains(live.get(name), value) for name, value in wanted.items())
+    if isinstance(wanted, list):
+        return isinstance(live, list) and len(live) == len(wanted) and all(map(_contains, live, wanted))
+    return bool(live == wanted)

@@ -1,0 +1,140 @@
+"""Saying in plain words what is wrong with a ModelDeployment."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_operator.naming import Object, as_text
+from cairn_operator.observed import Observed
+from cairn_operator.plan import Plan
+from cairn_operator.situation import largest_node
+from cairn_operator.worker_pod import gpu_labels
+from cairn_operator.workers import condition, holds
+from cairn_worker.revision import revision
+
+_CRASHES = 2
+_MOST_QUOTED = 400
+_CANNOT_START = {
+    "ErrImagePull": "ImageUnavailable",
+    "ImagePullBackOff": "ImageUnavailable",
+    "ErrImageNeverPull": "ImageUnavailable",
+    "InvalidImageName": "ImageUnavailable",
+    "CreateContainerConfigError": "CannotStart",
+    "CreateContainerError": "CannotStart",
+}
+
+
+class Problem(NamedTuple):
+    reason: str
+    message: str
+
+
+def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -> list[Problem]:
+    """Causes come before their symptoms, and each reason comes once."""
+    job_pods = observed.pods_of(plan.job) if plan.job and observed.find(plan.job) else []
+    pods = [pod for worker in observed.workers if not worker.draining for pod in worker.pods] + job_pods[-1:]
+    found = [
+        *_of_inputs(observed),
+        *_of_download(plan.job, job_pods),
+        *_of_nodes(deployment, observed),
+        *_of_room(deployment, observed, plan, pods),
+        *_of_workloads(observed),
+        *(problem for pod in pods for problem in _of_containers(pod)),
+    ]
+    first: dict[str, Problem] = {}
+    for problem in found:
+        first.setdefault(problem.reason, problem)
+    return list(first.values())
+
+
+def last_words(container: Object) -> str:
+    """Of a container's status: the last line that it wrote before it ended."""
+    ending = _ending(container)
+    lines = ending.get("message", "").strip().splitlines()
+    return str(lines[-1][:_MOST_QUOTED] if lines else "")
+
+
+def _of_inputs(observed: Observed) -> Iterator[Problem]:
+    if observed.taken_names:
+        taken = (f"The name {name!r} is already served by {holder}." for name, holder in observed.taken_names.items())
+        yield Problem("NameTaken", f"{' '.join(taken)} Change model.servedName or model.aliases.")
+    for reference in observed.missing_keys:
+        yield Problem("SecretMissing", f"The Secret {reference.name}, with the key {reference.key}, is missing.")
+    if observed.missing_claim:
+        yield Problem("ClaimMissing", f"The PersistentVolumeClaim {observed.missing_claim} is missing.")
+
+
+def _of_download(job: Object | None, pods: list[Object]) -> Iterator[Problem]:
+    if job is None or holds(job, "Complete"):
+        return
+    failed = [pod["status"] for pod in pods if pod["status"].get("phase") == "Failed"]
+    if failed or holds(job, "Failed"):
+        said = [last_words(container) for status in failed for container in status.get("containerStatuses", ())]
+        cause = said[-1].rstrip(".") if said and said[-1] else "The download failed"
+        advice = "Delete the Job {} to try again." if holds(job, "Failed") else "The Job {} is trying again."
+        yield Problem("DownloadFailed", f"{cause}. {advice.format(job['metadata']['name'])}")
+
+
+def _of_nodes(deployment: ModelDeployment, observed: Observed) -> Iterator[Problem]:
+    if observed.gpu_nodes is None:
+        return
+    spec = deployment.spec
+    labels, gpus = gpu_labels(spec.accelerator), max(spec.gpus(role) for role in spec.roles)
+    if not observed.gpu_nodes:
+        what = "Blackwell node" if "blackwell" in labels.values() else "node with this accelerator"
+        reason = "NoBlackwellNode" if "blackwell" in labels.values() else "NoMatchingNode"
+        yield Problem(
+            reason, f"There is no {what}: none is labelled {as_text(labels)}. Add one, or set spec.accelerator."
+        )
+    elif gpus > largest_node(observed):
+        yield Problem(
+            "NodesTooSmall",
+            f"A pod needs {gpus} GPUs, and no node labelled {as_text(labels)} has more than {largest_node(observed)}. "
+            "Lower gpus, and raise nodes to span several.",
+        )
+
+
+def _of_room(deployment: ModelDeployment, observed: Observed, plan: Plan, pods: list[Object]) -> Iterator[Problem]:
+    pools, target = plan.situation.pools, revision(deployment)
+    rolling = any(revision != target for _, revision in pools)
+    if rolling and any(pool.crowded for (_, revision), pool in pools.items() if revision == target):
+        starting = any(w.placed and not w.ready and w.revision == target for w in observed.workers)
+        if plan.situation.quiet and not plan.sheds and not starting:
+            yield Problem(
+                "RolloutBlocked",
+                f"There is no room for a worker of revision {target}, and no other may stop. "
+                "Add GPUs, raise rollout.maxUnavailable, or revert the spec.",
+            )
+    elif not any(_of_nodes(deployment, observed)):
+        for pod in pods:
+            if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+                cause = scheduled.get("message", "").partition(". ")[0].rstrip(".")
+                yield Problem("Unschedulable", f"No node can take the pod {pod['metadata']['name']}: {cause}.")
+
+
+def _of_workloads(observed: Observed) -> Iterator[Problem]:
+    for workload in observed.workloads:
+        if holds(workload, "ReplicaFailure"):
+            # The message starts with a new pod's name at every attempt.
+            cause = condition(workload, "ReplicaFailure")["message"].split("forbidden: ")[-1]
+            yield Problem("PodsRefused", f"The pods of {workload['metadata']['name']} are refused: {cause}")
+
+
+def _of_containers(pod: Object) -> Iterator[Problem]:
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        if reason := _CANNOT_START.get(waiting.get("reason")):
+            cause = f"its image {container['image']} cannot be pulled" if reason == "ImageUnavailable" else None
+            yield Problem(reason, f"The pod {name} cannot start: {cause or waiting.get('message', reason)}.")
+        elif not container["ready"] and container["restartCount"] >= _CRASHES and (ending := _ending(container)):
+            how = (
+                "ran out of memory" if ending.get("reason") == "OOMKilled" else f"exited with code {ending['exitCode']}"
+            )
+            said = f", saying: {words}" if (words := last_words(container)) else "."
+            yield Problem("CrashLoop", f"The pod {name} keeps crashing. Its {container['name']} container {how}{said}")
+
+
+def _ending(container: Object) -> Object:
+    states = (container.get(when, {}).get("terminated") for when in ("state", "lastState"))
+    return next(filter(None, states), {})

@@ -1,0 +1,128 @@
+"""One pass over one ModelDeployment: observe, plan, publish, change, report."""
+
+import logging
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from pydantic import ValidationError
+
+from cairn_crds.manifest import describe
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_crds.status import Status
+from cairn_operator import naming
+from cairn_operator.directory import Directory, Key
+from cairn_operator.installation import Installation
+from cairn_operator.kube import ApiError, Kube
+from cairn_operator.naming import Object
+from cairn_operator.objects import token_secret
+from cairn_operator.observe import observe
+from cairn_operator.plan import Plan, make_plan
+from cairn_operator.problems import Problem, find_problems
+from cairn_operator.secret_values import new_secret_text, secret_text
+from cairn_operator.situation import is_shedding
+from cairn_operator.status import REDIS_UNAVAILABLE, derive_status, events, unreadable_status
+
+log = logging.getLogger(__name__)
+
+# The scheduler waits up to ten seconds before it tries a pod again.
+_QUIET_S = 12
+# Secrets, claims, nodes and Redis send no events, so a deployment that waits on one of them looks again.
+_SOON_S, _LATER_S = 5, 300
+_REFUSALS = (400, 403, 422, 500)
+
+
+class Reconciler:
+    def __init__(self, kube: Kube, directory: Directory, installation: Installation) -> None:
+        self._kube, self._directory, self._installation = kube, directory, installation
+        self._started_at = time.monotonic()
+        self._shed_at: dict[Key, float] = {}
+
+    async def reconcile(self, key: Key) -> float | None:
+        """Returns the seconds until the next pass, if nothing calls for one before. None for a deleted resource."""
+        resource = await self._kube.get("ModelDeployment", *key)
+        if resource is None or "deletionTimestamp" in resource["metadata"]:
+            self._shed_at.pop(key, None)
+            await self._directory.put(key, None)
+            return None
+        before, generation = Status.model_validate(resource.get("status", {})), resource["metadata"]["generation"]
+        try:
+            deployment = ModelDeployment.model_validate(resource | {"metadata": key._asdict()})
+        except ValidationError as error:
+            self._directory.stop_awaiting(key)
+            await self._report(resource, before, unreadable_status(before, describe(error), generation, _now()))
+            return _LATER_S
+
+        observed = await observe(self._kube, key.namespace, deployment, before)
+        quiet = time.monotonic() - self._shed_at.get(key, self._started_at) > _QUIET_S
+        observed = replace(observed, quiet=quiet, taken_names=self._directory.taken(key, deployment.served_names))
+        stored = secret_text(observed.find(token_secret(deployment, None)), naming.TOKEN_KEY)
+        token = stored or self._directory.token(key) or new_secret_text()
+        plan = make_plan(deployment, observed, self._installation, token)
+
+        # The routers must know of a worker before the one that it replaces stops.
+        published = await self._directory.put(key, plan.catalog_entry)
+        refusals = await self._change(resource, plan, may_shrink=published)
+        if plan.sheds or is_shedding(observed):
+            self._shed_at[key] = time.monotonic()
+
+        problems = [*find_problems(deployment, observed, plan), *refusals, *([] if published else [REDIS_UNAVAILABLE])]
+        await self._report(resource, before, derive_status(deployment, observed, plan, problems, generation, _now()))
+        crowded = any(pool.crowded for pool in plan.situation.pools.values())
+        return _SOON_S if problems or crowded else _LATER_S
+
+    async def _change(self, resource: Object, plan: Plan, *, may_shrink: bool) -> list[Problem]:
+        """An object that is refused holds up what follows it, which may depend on it."""
+        try:
+            for wanted in plan.apply:
+                log.info("%s: applying the %s %s", Key.of(resource), wanted["kind"], wanted["metadata"]["name"])
+                write = self._kube.create if wanted["kind"] == "Secret" else self._kube.apply
+                await write(_owned_by(resource, wanted))
+            for workload, pods in plan.scale:
+                if may_shrink or pods > workload["spec"]["replicas"]:
+                    log.info("%s: scaling %s to %d", Key.of(resource), workload["metadata"]["name"], pods)
+                    await self._kube.scale(workload, pods)
+            for unwanted in plan.delete:
+                log.info("%s: deleting the %s %s", Key.of(resource), unwanted["kind"], unwanted["metadata"]["name"])
+                await self._kube.delete(unwanted)
+        except ApiError as error:
+            if error.status not in _REFUSALS:
+                raise
+            return [Problem("ObjectRefused", f"The API server refuses an object; check podTemplate. {error}"[:2000])]
+        return []
+
+    async def _report(self, resource: Object, before: Status, status: Status) -> None:
+        """The one writer of status."""
+        if status == before:
+            return
+        await self._kube.write_status(resource, status.model_dump(by_alias=True))
+        namespace, name = Key.of(resource)
+        for event in events(before, status):
+            body = {
+                "apiVersion": "v1",
+                "kind": "Event",
+                "metadata": {"generateName": f"{name}-", "namespace": namespace},
+                "involvedObject": _reference(resource) | {"namespace": namespace},
+                "source": {"component": "cairn-operator"},
+                **dict.fromkeys(("firstTimestamp", "lastTimestamp"), _now()),
+                **event._asdict(),
+            }
+            await self._kube.create(body)
+
+
+def _owned_by(resource: Object, thing: Object) -> Object:
+    return thing | {"metadata": thing["metadata"] | {"ownerReferences": [_reference(resource) | {"controller": True}]}}
+
+
+def _reference(resource: Object) -> Object:
+    metadata = resource["metadata"]
+    return {
+        "apiVersion": resource["apiVersion"],
+        "kind": resource["kind"],
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+    }
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

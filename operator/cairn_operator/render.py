@@ -1,0 +1,24 @@
+"""`cairn render`: what the operator creates in an empty cluster, up to the workers."""
+
+from collections.abc import Iterable
+
+from cairn_crds.manifest import dump_yaml
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_operator import objects
+from cairn_operator.download_job import download_job
+from cairn_operator.installation import Installation
+from cairn_operator.naming import Object
+from cairn_operator.plan import surroundings
+
+
+def render(deployment: ModelDeployment, installation: Installation) -> list[Object]:
+    """The token's Secret is empty: the operator draws a token at random."""
+    spec = deployment.spec
+    workloads = [objects.workload(deployment, role, spec.replicas(role), installation) for role in spec.roles]
+    job = download_job(deployment, installation)
+    around = surroundings(deployment, workloads, installation)
+    return [objects.token_secret(deployment, None), *([job] if job else []), *around, *workloads]
+
+
+def render_yaml(deployments: Iterable[ModelDeployment]) -> str:
+    return dump_yaml(one for deployment in deployments for one in render(deployment, Installation()))

@@ -1,0 +1,136 @@
+"""The next step of a rollout: how many workers each revision's pools should have, and which revisions serve.
+
+A step reads only what the cluster shows, so a rollout goes on after a restart, and a revert is just a rollout.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from cairn_crds.model_deployment import ROLES, ModelDeploymentSpec, Role
+
+PoolId = tuple[Role, str]
+"""A role and a revision."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    ready: Sequence[bool] = ()
+    """For each worker that was asked for, whether it is ready. Scaling down takes them from the end."""
+    placed: int = 0
+    """Workers that have their nodes."""
+    crowded: bool = False
+    """One of them waits for GPUs, or other resources, that something else holds."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    pools: Mapping[PoolId, Pool] = field(default_factory=dict)
+    serving: Sequence[str] = ()
+    quiet: bool = True
+    """No worker has stopped lately, so a crowded pool is not about to get the room that one has left."""
+
+
+@dataclass(frozen=True)
+class Step:
+    sizes: Mapping[PoolId, int]
+    serving: Sequence[str]
+
+
+def next_step(spec: ModelDeploymentSpec, target: str, situation: Situation) -> Step:
+    return _Rollout(spec, target, situation).step()
+
+
+class _Rollout:
+    def __init__(self, spec: ModelDeploymentSpec, target: str, situation: Situation) -> None:
+        self._spec, self._target, self._quiet = spec, target, situation.quiet
+        self._new = {role: situation.pools.get((role, target), Pool()) for role in ROLES}
+        existing = list(dict.fromkeys(revision for _, revision in situation.pools))
+        # A status that was lost, as in a restore from a backup, must not stop what runs.
+        self._serving = [revision for revision in situation.serving if revision in existing] or existing
+        self._old: dict[Role, dict[str, list[bool]]] = {role: {} for role in ROLES}
+        for (role, revision), pool in situation.pools.items():
+            if revision != target:
+                # A candidate that was given up has no traffic to hand over.
+                self._old[role][revision] = list(pool.ready) if revision in self._serving else []
+        self._crowded = any(pool.crowded for pool in self._new.values())
+        self._surge = spec.rollout.max_surge
+
+    def step(self) -> Step:
+        if self._target not in self._serving and self._can_serve():
+            self._serving.append(self._target)
+        self._retire_decode()
+        unlent = self._unlent_prefill() if self._lending else None
+        self._retire_prefill()
+        sizes = {(role, revision): len(ready) for role in ROLES for revision, ready in self._old[role].items()}
+        sizes["prefill", self._target] = self._new_size("prefill") if unlent is None else unlent
+        sizes["decode", self._target] = self._new_size("decode")
+        return Step(sizes, self._serving)
+
+    def _can_serve(self) -> bool:
+        """A revision is a candidate until it has a worker of each role, or is the best that there is."""
+        has_prefill = any(self._new["prefill"].ready) or not self._spec.replicas("prefill") or self._crowded
+        return (any(self._new["decode"].ready) and has_prefill) or not self._old_ready("decode")
+
+    def _retire_decode(self) -> None:
+        stuck = self._new["decode"].crowded and self._quiet
+        if stuck or not self._surge:
+            for ready in self._old["decode"].values():
+                while ready and not ready[-1]:
+                    ready.pop()
+        # Decode workers can do without prefill, so that gives way before anything that a client would miss.
+        prefill_gave_way = not self._old_size("prefill") and not (self._lending and self._new["prefill"].placed)
+        dips = (stuck or not self._surge) and prefill_gave_way
+        self._shrink("decode", self._owed("decode") - (self._spec.rollout.max_unavailable if dips else 0))
+
+    def _retire_prefill(self) -> None:
+        for revision, ready in self._old["prefill"].items():
+            if not self._old["decode"].get(revision):
+                ready.clear()
+        # Old decode workers pair with no other revision, so one stays for as long as they do.
+        self._shrink("prefill", max(self._owed("prefill"), min(1, self._spec.replicas("prefill"))))
+        replacement_is_up = all(self._new["prefill"].ready) and self._room("prefill") <= len(self._new["prefill"].ready)
+        if (self._crowded and self._quiet) or (not self._surge and replacement_is_up):
+            next((ready for ready in self._old["prefill"].values() if ready), [False]).pop()
+
+    @property
+    def _lending(self) -> bool:
+        """With no spare GPUs, the prefill pool's let decode workers be replaced with none missing."""
+        spec = self._spec
+        gpus = {role: spec.gpus(role) * spec.pool(role).nodes for role in ROLES}
+        enough = spec.replicas("prefill") * gpus["prefill"] >= gpus["decode"]
+        return self._new["decode"].crowded and self._old_size("decode") > 0 and enough
+
+    def _unlent_prefill(self) -> int:
+        """New prefill workers stop competing for room, and give theirs up once no old one is left to."""
+        takes_one = self._quiet and not self._old_size("prefill")
+        return min(self._spec.replicas("prefill"), max(0, self._new["prefill"].placed - takes_one))
+
+    def _new_size(self, role: Role) -> int:
+        wanted = self._spec.replicas(role)
+        if not self._old_ready("decode"):
+            return wanted
+        return min(wanted, max(len(self._new[role].ready), self._room(role), self._taken_over(role) + self._surge))
+
+    def _shrink(self, role: Role, owed: int) -> None:
+        """Down to `owed` old workers, but never to fewer than `owed` ready ones."""
+        while self._old_size(role) > max(0, owed):
+            ready = min(filter(None, self._old[role].values()), key=lambda ready: ready[-1])
+            if ready[-1] and self._old_ready(role) <= owed:
+                return
+            ready.pop()
+
+    def _owed(self, role: Role) -> int:
+        """How many workers the old revisions still stand in for."""
+        return self._spec.replicas(role) - self._taken_over(role)
+
+    def _taken_over(self, role: Role) -> int:
+        return sum(self._new[role].ready) if self._target in self._serving else 0
+
+    def _room(self, role: Role) -> int:
+        return self._spec.replicas(role) + self._surge - self._old_size(role)
+
+    def _old_size(self, role: Role) -> int:
+        return sum(map(len, self._old[role].values()))
+
+    def _old_ready(self, role: Role) -> int:
+        return sum(map(sum, self._old[role].values()))

@@ -1,0 +1,179 @@
+"""A ModelDeployment's status, and the Events that mark its changes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cairn_crds.model_deployment import ModelDeployment, Role
+from cairn_crds.status import Condition, PoolStatus, Status
+from cairn_operator import naming
+from cairn_operator.observed import Observed
+from cairn_operator.plan import Plan
+from cairn_operator.problems import Problem, last_words
+from cairn_operator.workers import Worker, holds
+from cairn_worker.revision import revision
+
+_ABOUT_THE_MODEL = ("SecretMissing", "ClaimMissing", "DownloadFailed")
+REDIS_UNAVAILABLE = Problem(
+    "RedisUnavailable", "Redis does not answer, so routers keep the workers that they know, and no worker is replaced."
+)
+
+
+class Verdict(NamedTuple):
+    holds: bool
+    reason: str
+    message: str
+
+
+class Event(NamedTuple):
+    type: str
+    reason: str
+    message: str
+
+
+def derive_status(
+    deployment: ModelDeployment, observed: Observed, plan: Plan, problems: Sequence[Problem], generation: int, now: str
+) -> Status:
+    target = revision(deployment)
+    workers = [worker for worker in observed.workers if not worker.draining]
+    verdicts = {
+        "Ready": _ready(deployment, observed, plan, workers, problems),
+        "ModelReady": _model_ready(deployment, plan, workers, problems),
+        "Progressing": _progressing(deployment, observed, plan, workers),
+        "Degraded": _degraded(problems),
+    }
+    pools = {role: _pool(deployment, role, workers) for role in deployment.spec.roles}
+    return Status.model_validate(
+        {
+            "observedGeneration": generation,
+            "conditions": _conditions(verdicts, observed.status, generation, now),
+            "revision": target,
+            "servingRevisions": list(plan.step.serving),
+            "servedNames": list(plan.names),
+            "modelCommit": _commit(observed, plan),
+            **pools,
+        }
+    )
+
+
+def unreadable_status(before: Status, cause: str, generation: int, now: str) -> Status:
+    """For a spec that the API server took and this operator does not, as after a downgrade."""
+    verdicts = {"Ready": Verdict(False, "InvalidSpec", cause), "Degraded": Verdict(True, "InvalidSpec", cause)}
+    conditions = _conditions(verdicts, before, generation, now)
+    return before.model_copy(update={"observed_generation": generation, "conditions": conditions})
+
+
+def events(before: Status, after: Status) -> Iterator[Event]:
+    was = {condition.type: condition for condition in before.conditions}
+    for condition in after.conditions:
+        earlier = was.get(condition.type)
+        if condition.type == "Degraded":
+            if condition.status == "True" and (earlier is None or earlier.message != condition.message):
+                yield Event("Warning", condition.reason, condition.message)
+        elif earlier is None or (earlier.status, earlier.reason) != (condition.status, condition.reason):
+            if condition.status == "True" or (condition.type == "Progressing" and earlier):
+                yield Event("Normal", condition.reason, condition.message)
+            elif condition.type == "Ready" and earlier and earlier.status == "True":
+                yield Event("Warning", "NotReady", condition.message)
+
+
+def _ready(
+    deployment: ModelDeployment, observed: Observed, plan: Plan, workers: Sequence[Worker], problems: Sequence[Problem]
+) -> Verdict:
+    """It turns true when all the workers serve, and stays true while any decode worker does."""
+    spec = deployment.spec
+    if observed.taken_names:
+        return Verdict(False, *next(problem for problem in problems if problem.reason == "NameTaken"))
+    if not spec.decode.replicas:
+        return Verdict(False, "ScaledToZero", "spec.decode.replicas is 0.")
+    serving = [worker for worker in workers if worker.ready and worker.revision in plan.step.serving]
+    was_ready = any((one.type, one.status) == ("Ready", "True") for one in observed.status.conditions)
+    complete = all(_count(serving, role) >= spec.replicas(role) for role in spec.roles)
+    tally = f"Ready workers: {_tally(deployment, serving)}."
+    if (complete and REDIS_UNAVAILABLE not in problems) or (was_ready and _count(serving, "decode")):
+        return Verdict(True, "Serving", tally)
+    if problems:
+        return Verdict(False, *problems[0])
+    return Verdict(False, "Downloading" if plan.held else "Starting", tally)
+
+
+def _model_ready(
+    deployment: ModelDeployment, plan: Plan, workers: Sequence[Worker], problems: Sequence[Problem]
+) -> Verdict:
+    source = deployment.spec.model.source
+    if plan.job and holds(plan.job, "Complete"):
+        return Verdict(True, "Downloaded", f"The cache holds {source}.")
+    if any(worker.ready and worker.revision == revision(deployment) for worker in workers):
+        return Verdict(True, "Loaded", f"A worker has loaded {source}.")
+    for problem in problems:
+        if problem.reason in _ABOUT_THE_MODEL:
+            return Verdict(False, *problem)
+    if plan.job:
+        return Verdict(False, "Downloading", f"The Job {plan.job['metadata']['name']} is to download {source}.")
+    return Verdict(False, "NotLoaded", f"No worker has loaded {source} yet.")
+
+
+def _progressing(deployment: ModelDeployment, observed: Observed, plan: Plan, workers: Sequence[Worker]) -> Verdict:
+    spec, target = deployment.spec, revision(deployment)
+    updated = [worker for worker in workers if worker.ready and worker.revision == target]
+    tally = f"Ready workers of revision {target}: {_tally(deployment, updated)}."
+    if plan.held:
+        return Verdict(True, "Waiting", f"Revision {target} waits for its model, or for what Degraded names.")
+    if any(revision != target for _, revision in plan.situation.pools):
+        return Verdict(True, "RollingOut", tally)
+    wanted = sum(spec.replicas(role) for role in spec.roles)
+    if not len(observed.workers) == len(updated) == wanted or plan.scale:
+        return Verdict(True, "Scaling", tally)
+    return Verdict(False, "Complete", tally)
+
+
+def _degraded(problems: Sequence[Problem]) -> Verdict:
+    if not problems:
+        return Verdict(False, "Healthy", "Nothing is wrong.")
+    return Verdict(True, problems[0].reason, " ".join(problem.message for problem in problems))
+
+
+def _conditions(verdicts: dict[str, Verdict], before: Status, generation: int, now: str) -> list[Condition]:
+    since = {(one.type, str(one.status)): one.last_transition_time for one in before.conditions}
+    return [
+        Condition.model_validate(
+            {
+                "type": kind,
+                "status": str(verdict.holds),
+                "reason": verdict.reason,
+                "message": verdict.message,
+                "lastTransitionTime": since.get((kind, str(verdict.holds)), now),
+                "observedGeneration": generation,
+            }
+        )
+        for kind, verdict in verdicts.items()
+    ]
+
+
+def _pool(deployment: ModelDeployment, role: Role, workers: Sequence[Worker]) -> PoolStatus:
+    members = [worker for worker in workers if worker.role == role]
+    return PoolStatus.model_validate(
+        {
+            "replicas": len(members),
+            "readyReplicas": sum(worker.ready for worker in members),
+            "updatedReplicas": sum(worker.revision == revision(deployment) for worker in members),
+            "selector": naming.as_text(naming.selector(deployment, role)),
+        }
+    )
+
+
+def _commit(observed: Observed, plan: Plan) -> str:
+    if plan.job is None or not holds(plan.job, "Complete"):
+        return ""
+    done = [pod["status"] for pod in observed.pods_of(plan.job) if pod["status"].get("phase") == "Succeeded"]
+    reports = (last_words(container) for status in done for container in status.get("containerStatuses", ()))
+    # A finished pod goes with its node.
+    return next(filter(None, reports), observed.status.model_commit)
+
+
+def _count(workers: Sequence[Worker], role: Role) -> int:
+    return sum(worker.role == role for worker in workers)
+
+
+def _tally(deployment: ModelDeployment, workers: Sequence[Worker]) -> str:
+    spec = deployment.spec
+    return ", ".join(f"{_count(workers, role)} of {spec.replicas(role)} {role}" for role in spec.roles)

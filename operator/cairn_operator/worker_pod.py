@@ -1,0 +1,88 @@
+"""A worker's pod: the engine, its placement, and the user's templates over both."""
+
+from functools import reduce
+
+from cairn_crds.model_deployment import Accelerator, ModelDeployment, Role
+from cairn_crds.pod_template import WORKER_CONTAINER
+from cairn_operator import naming
+from cairn_operator.base_pod import base_pod
+from cairn_operator.engines import engine_pod
+from cairn_operator.installation import Installation
+from cairn_operator.merge import merge
+from cairn_operator.naming import GPU, Object
+from cairn_worker.revision import revision
+
+# A stopping worker goes on accepting requests for this long, in which the routers learn that it is draining.
+_NOTICE_S = 5
+_EXIT_S = 5
+_LEAST_CPU = "100m"
+
+
+def worker_pod(deployment: ModelDeployment, role: Role, installation: Installation) -> Object:
+    """The pod template of a pool."""
+    spec, pool = deployment.spec, deployment.spec.pool(role)
+    image = spec.engine.image or installation.image(spec.engine.type)
+    pull_policy = None if spec.engine.image else installation.image_pull_policy
+    ours = [
+        base_pod(deployment, WORKER_CONTAINER, image, pull_policy, writes=False),
+        engine_pod(deployment, role),
+        _lifecycle(deployment),
+        _placement(deployment, role),
+        _container({"env": [variable.as_written() for variable in spec.engine.env]}),
+    ]
+    users = [template.as_written() for template in (spec.pod_template, pool.pod_template) if template]
+    pod: Object = reduce(merge, [{"metadata": {}, "spec": reduce(merge, ours)}, *users, _identity(deployment, role)])
+    if not _asks_for_cpu(pod["spec"]["containers"][0]):
+        pod = merge(pod, {"spec": _container({"resources": {"requests": {"cpu": _LEAST_CPU}}})})
+    return pod
+
+
+def gpu_labels(accelerator: Accelerator) -> dict[str, str]:
+    """As NVIDIA's feature discovery sets them."""
+    capability = accelerator.compute_capability
+    family = accelerator.family or (None if capability else "blackwell")
+    major, minor = capability.split(".") if capability else (None, None)
+    given = {f"{GPU}.family": family, f"{GPU}.compute.major": major, f"{GPU}.compute.minor": minor}
+    return {label: value for label, value in given.items() if value}
+
+
+def _lifecycle(deployment: ModelDeployment) -> Object:
+    grace_s = _NOTICE_S + deployment.spec.rollout.drain_s + _EXIT_S
+    notice = _container({"lifecycle": {"preStop": {"sleep": {"seconds": _NOTICE_S}}}})
+    return notice | {"terminationGracePeriodSeconds": grace_s}
+
+
+def _placement(deployment: ModelDeployment, role: Role) -> Object:
+    spread = {
+        "topologyKey": "kubernetes.io/hostname",
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": naming.selector(deployment, role, revision(deployment))},
+    }
+    placement: Object = {"topologySpreadConstraints": [spread]}
+    if gpus := deployment.spec.gpus(role):
+        placement |= _container({"resources": {"limits": {GPU: gpus}}})
+        placement["nodeSelector"] = gpu_labels(deployment.spec.accelerator)
+        placement["tolerations"] = [{"key": GPU, "operator": "Exists"}]
+    return placement
+
+
+def _identity(deployment: ModelDeployment, role: Role) -> Object:
+    annotations = {
+        naming.ENGINE: deployment.spec.engine.type,
+        naming.NODES: str(deployment.spec.pool(role).nodes),
+        naming.SERVED_NAME: deployment.served_name,
+    }
+    return {"metadata": {"labels": naming.labels(deployment, role, revision(deployment)), "annotations": annotations}}
+
+
+def _container(fields: Object) -> Object:
+    return {"containers": [{"name": WORKER_CONTAINER, **fields}]}
+
+
+def _asks_for_cpu(container: Object) -> bool:
+    """A limit alone is a request too. Anything misshapen is left for the API server to name."""
+    resources = container.get("resources", {})
+    return not isinstance(resources, dict) or any(
+        "cpu" in part for part in resources.values() if isinstance(part, dict)
+    )

@@ -1,0 +1,139 @@
+"""Specs of ModelDeployments: good, bad, and on either side of each rule."""
+
+from hypothesis import strategies as st
+
+HUB = {"source": "hf://org/repo"}
+LLAMACPP = {"type": "llamacpp"}
+
+EVERY_FIELD = {
+    "model": {
+        "source": "hf://org/repo",
+        "revision": "v2",
+        "servedName": "Flash 2",
+        "aliases": ["default"],
+        "contextLength": 393216,
+        "tokenSecretRef": {"name": "hub", "key": "token"},
+        "cache": {"claimName": "weights"},
+        "trustRemoteCode": True,
+    },
+    "engine": {
+        "image": "example.com/vllm:1",
+        "args": ["--block-size", "256"],
+        "env": [
+            {"name": "VLLM_NO_USAGE_STATS", "value": "0"},
+            {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "other"}}},
+            {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        ],
+        "toolCallParser": "tools_v4",
+        "reasoningParser": "thoughts_v4",
+        "prefixMatchUnit": 32,
+    },
+    "accelerator": {"family": "blackwell", "computeCapability": "12.0"},
+    "prefill": {
+        "replicas": 2,
+        "gpus": 4,
+        "nodes": 2,
+        "minTokens": 512,
+        "parallelism": {"tensor": 2, "pipeline": 4},
+        "args": ["--max-num-seqs=8"],
+        "podTemplate": {"metadata": {"labels": {"pool": "prefill"}}},
+    },
+    "decode": {"replicas": 3, "gpus": 2, "parallelism": {"expert": True}},
+    "podTemplate": {
+        "metadata": {"labels": {"pool": "any"}, "annotations": {"note": "mine"}},
+        "spec": {
+            "imagePullSecrets": [{"name": "registry"}],
+            "tolerations": [{"key": "spot", "operator": "Exists"}],
+            "containers": [{"name": "worker", "resources": {"limits": {"cpu": 8, "memory": "200Gi"}}}],
+        },
+    },
+    "checkpoints": {"prefillAhead": False, "ttl": "30m"},
+    "rollout": {"maxSurge": 2, "maxUnavailable": 1, "drainTimeout": "2m"},
+}
+
+
+def _containers(**container):
+    return {"podTemplate": {"spec": {"containers": [container]}}}
+
+
+# A spec, the field to blame, and words that both messages have.
+BAD_SPECS = [
+    ({"model": {}}, "model.source", "equired"),
+    ({"model": {"source": "org/repo"}}, "model.source", "write hf://OWNER/REPOSITORY"),
+    ({"model": {"source": "hf://org/repo/m.gguf"}}, "model.source", "goes in model.file"),
+    ({"model": {"source": "pvc://Weights/m"}}, "model.source", "pvc://CLAIM/PATH"),
+    ({"model": {"source": "pvc://weights/../etc"}}, "model.source", "no '..'"),
+    ({"model": {"source": "file:///m", "revision": "v1"}}, "model.revision", "only for an hf:// source"),
+    ({"model": {"source": "pvc://w/m", "cache": {"claimName": "c"}}}, "model.cache", "only for an hf:// source"),
+    ({"model": HUB | {"cache": {"claimName": "My_Claim"}}}, "cache.claimName", "lower-case"),
+    ({"model": HUB | {"file": "Q4_0"}}, "model.file", "not for the vllm engine"),
+    ({"model": HUB | {"contextLength": "128k"}}, "model.contextLength", "integer"),
+    ({"model": HUB | {"servedName": ""}}, "model.servedName", "at least 1"),
+    ({"model": HUB | {"tokenSecretRef": {"name": "hub"}}}, "tokenSecretRef.key", "equired"),
+    ({"decode": {"replica": 2}}, "decode.replica", "unknown field"),
+    ({"decode": {"replicas": -1}}, "decode.replicas", "greater than or equal to 0"),
+    ({"decode": {"minTokens": 5}}, "decode.minTokens", "unknown field"),
+    ({"decode": {"gpus": 4, "parallelism": {"tensor": 3}}}, "decode.parallelism", "gpus times nodes"),
+    ({"prefill": {"gpus": 4, "parallelism": {"tensor": 2, "pipeline": 1}}}, "prefill.parallelism", "gpus times nodes"),
+    ({"engine": {"type": "sglang"}}, "engine.type", "llamacpp"),
+    ({"engine": {"args": ["--port", "1"]}}, "engine.args", "remove it"),
+    ({"engine": {"args": ["--max_model_len=9"]}}, "engine.args", "set model.contextLength"),
+    ({"engine": {"args": ["--kv-transfer-config.kv_role=kv_both"]}}, "engine.args", "add spec.prefill"),
+    ({"engine": {"args": ["--kv-offloading-size=8"]}}, "engine.args", "connector"),
+    ({"engine": {"args": ["--block-size 256"]}}, "engine.args", "--flag=value"),
+    ({"decode": {"args": ["-tp", "2"]}}, "decode.args", "parallelism"),
+    ({"prefill": {"args": ["--data-parallel-size=2"]}}, "prefill.args", "raise replicas"),
+    ({"engine": {"env": [{"name": "VLLM_API_KEY", "value": "x"}]}}, "engine.env.name", "set by Cairn"),
+    ({"engine": {"env": [{"name": "A", "value": "x", "valueFrom": {}}]}}, "engine.env.valueFrom", "keep one"),
+    ({"engine": {"env": {"A": "x"}}}, "engine.env", ""),
+    ({"engine": LLAMACPP | {"args": ["--mlock"]}}, "engine.args", "only --parallel"),
+    ({"engine": LLAMACPP, "decode": {"args": ["--parallel", "0"]}}, "decode.args", "1 or more"),
+    ({"engine": LLAMACPP, "decode": {"nodes": 2}}, "decode.nodes", "use vllm"),
+    ({"engine": LLAMACPP, "prefill": {"parallelism": {}}}, "prefill.parallelism", "not for the llamacpp engine"),
+    ({"accelerator": {"computeCapability": "sm_120"}}, "accelerator.computeCapability", 'like "12.0"'),
+    ({"accelerator": {"computeCapability": 10.3}}, "accelerator.computeCapability", ""),
+    ({"accelerator": {"family": "Blackwell"}}, "accelerator.family", "lower-case"),
+    ({"podTemplate": {"resources": {}}}, "podTemplate.resources", "unknown field"),
+    (_containers(name="vllm"), "podTemplate.containers.name", "must be worker"),
+    (_containers(name="worker", image="mine"), "podTemplate.containers.name", "set engine.image"),
+    ({"checkpoints": {"ttl": "1d"}}, "checkpoints.ttl", "like 90s"),
+    ({"checkpoints": {"capacityPerWorker": "4Gi"}}, "checkpoints.capacityPerWorker", "not for the vllm engine"),
+    ({"engine": LLAMACPP, "checkpoints": {"capacityPerWorker": "4GB"}}, "checkpoints.capacityPerWorker", "like 512Mi"),
+    ({"rollout": {"maxSurge": 0}}, "rollout.maxSurge", "set one of them"),
+    ({"rollout": {"drainTimeout": "0s"}}, "rollout.drainTimeout", "a second or more"),
+]
+
+
+def _some(**fields):
+    optional = {name: st.sampled_from(v) if isinstance(v, list) else v for name, v in fields.items()}
+    return st.fixed_dictionaries({}, optional=optional)
+
+
+_arguments = st.lists(
+    st.sampled_from(["--parallel", "2", "-t=1", "-ngl", "-1", "--seed=1", "--port-x", "--no-enable_scale_out", "é\n"]),
+    max_size=3,
+)
+_pool = _some(
+    gpus=[0, 1, 4, None],
+    nodes=[1, 2, 3],
+    parallelism=_some(tensor=[1, 2, 4, 8], pipeline=[1, 2, 3], expert=[True]),
+    args=_arguments,
+)
+_sources = ["hf://a/b", "hf://é/b", "hf://a/b\n", "pvc://a", "pvc://a.b/..c", "pvc://a/..", "file:///", "file:///a b"]
+_sections = {
+    "model": st.builds(
+        lambda source, rest: {"source": source} | rest, st.sampled_from(_sources), _some(revision=["v"], file=["f"])
+    ),
+    "prefill": _pool,
+    "decode": _pool,
+    "checkpoints": _some(
+        capacityPerWorker=[7, -1, "1.5Gi", "1.5", "٣"], ttl=["1.5h", "0.5s", "0.5s0.5s", "1s1h", "", 60]
+    ),
+    "rollout": _some(maxSurge=[0, 1, "25%"], maxUnavailable=[0, 1, None]),
+}
+# One section at a time, or nearly every spec would have something wrong with it.
+doubtful_specs = st.builds(
+    lambda engine, section: {"engine": {"type": engine}} | section,
+    st.sampled_from(["vllm", "llamacpp"]),
+    st.one_of(st.fixed_dictionaries({name: section}) for name, section in _sections.items()),
+)
