@@ -1,0 +1,227 @@
+"""The operator against a real API server and scheduler. The tests play the kubelet."""
+
+import json
+import re
+import time
+
+import pytest
+
+from cairn_cli.processes import free_ports
+from tests.rigs.kube import CHART, GPU, OWNED, model_deployment, names, resource, run, scratch_namespace, set_gpus, soon
+
+LLAMACPP = {"type": "llamacpp"}
+
+
+@pytest.fixture
+def add_node(team):
+    def add(name, gpus, **labels):
+        node = resource(
+            "Node", name, spec={"taints": [{"key": GPU, "value": "present", "effect": "NoSchedule"}] * bool(gpus)}
+        )
+        node["metadata"]["labels"] = {f"{GPU}.{label.replace('_', '.')}": value for label, value in labels.items()}
+        room = {"cpu": "64", "memory": "512Gi", "pods": "110"}
+        team.apply(node | {"status": {"capacity": room, "allocatable": room}})
+        set_gpus(name, gpus)
+        run("kubectl", "taint", "node", name, "node.kubernetes.io/not-ready-")
+
+    yield add
+    run("kubectl", "delete", "nodes", "--all")
+
+
+def report(team, pod, **status):
+    team.kubectl("patch", "pod", pod, "--subresource=status", "--type=merge", "--patch", json.dumps({"status": status}))
+
+
+def start(team, pod, address):
+    ready = [{"type": "Ready", "status": "True"}]
+    report(team, pod, phase="Running", podIP=address, podIPs=[{"ip": address}], conditions=ready)
+
+
+def placed(team, name, count):
+    def pods():
+        found = [pod for pod in team.pods(name) if "nodeName" in pod["spec"]]
+        return len(found) == count and found
+
+    return soon(pods)
+
+
+def writes():
+    """The API server's own count of writes to the kinds that the operator may write, failed ones too."""
+    kinds = "modeldeployments|deployments|statefulsets|jobs|services|secrets|poddisruptionbudgets|networkpolicies"
+    line = rf'apiserver_request_total{{.*resource="({kinds})".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*}} (\d+)'
+    return sum(int(count) for _, count in re.findall(line, run("kubectl", "get", "--raw", "/metrics")))
+
+
+@pytest.mark.smoke
+def test_gpu_pods_go_to_a_blackwell_node_and_to_no_other(team, operator, add_node):
+    add_node("plain", 0)
+    add_node("hopper", 8, family="hopper", compute_major="9", compute_minor="0")
+    team.apply(model_deployment("m", decode={"replicas": 2, "gpus": 2}))
+    message = team.condition("m", "Ready", status="False", reason="NoBlackwellNode")["message"]
+    assert "no Blackwell node" in message
+    soon(lambda: ("Warning", "NoBlackwellNode", message) in team.events("m"))
+    assert [pod["spec"].get("nodeName") for pod in team.pods("m")] == [None, None]
+
+    add_node("b200", 1, family="blackwell", compute_major="10", compute_minor="0")
+    assert "needs 2 GPUs" in team.condition("m", "Degraded", reason="NodesTooSmall")["message"]
+    set_gpus("b200", 2)
+    assert "Insufficient nvidia.com/gpu" in team.condition("m", "Degraded", reason="Unschedulable")["message"]
+    add_node("rtx", 4, family="blackwell", compute_major="12", compute_minor="0")
+    assert {pod["spec"]["nodeName"] for pod in placed(team, "m", 2)} == {"b200", "rtx"}
+    team.condition("m", "Degraded", status="False")
+
+    set_gpus("b200", 8)
+    team.apply(model_deployment("sm120", accelerator={"computeCapability": "12.0"}))
+    assert placed(team, "sm120", 1)[0]["spec"]["nodeName"] == "rtx"
+
+
+def test_the_catalog_follows_the_pods(team, operator, installation, add_node):
+    add_node("plain", 0)
+    team.apply(model_deployment("m", engine=LLAMACPP, decode={"replicas": 3}))
+    pods = names(placed(team, "m", 3))
+    for number, pod in enumerate(pods):
+        start(team, pod, f"10.0.0.{number + 1}")
+    team.kubectl("wait", "--for=condition=Ready", "mdep/m")
+
+    def states():
+        return {worker["name"]: worker["state"] for worker in installation.catalog()["m"]["workers"]}
+
+    assert states() == dict.fromkeys(pods, "serving")
+    assert installation.catalog()["m"]["token"] == team.secret("m-cairn-token", "token")
+    team.kubectl("delete", "pod", pods[0], "--wait=false")
+    report(team, pods[1], phase="Failed")
+    soon(lambda: states() == {pods[0]: "draining", pods[2]: "serving"})
+    team.condition("m", "Ready", status="True")
+    report(team, pods[2], podIP=None, podIPs=None, conditions=[{"type": "Ready", "status": "False"}])
+    soon(lambda: states() == {pods[0]: "draining"})
+    team.condition("m", "Ready", status="False")
+
+
+def test_a_missing_secret_or_claim_is_named_and_holds_the_workers_back(team, operator):
+    model = {"source": "pvc://weights/m", "tokenSecretRef": {"name": "hub", "key": "token"}}
+    team.apply(model_deployment("m", model=model), resource("Secret", "hub", stringData={"other": "x"}))
+    message = team.condition("m", "Degraded", reason="SecretMissing")["message"]
+    assert "The Secret hub, with the key token" in message
+    assert "PersistentVolumeClaim weights" in message
+    team.apply(resource("Secret", "hub", stringData={"token": "x"}))
+    team.condition("m", "ModelReady", status="False", reason="ClaimMissing")
+    assert not team.list("deployments")
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    team.apply(resource("PersistentVolumeClaim", "weights", spec=claim))
+    soon(lambda: team.list("deployments"))
+
+
+def test_a_name_stays_with_whoever_has_it(team, installation):
+    def named(name, served, *aliases):
+        return model_deployment(
+            name, model={"source": "hf://a/b", "servedName": served, "aliases": aliases}, engine=LLAMACPP
+        )
+
+    with scratch_namespace() as other:
+        with installation.operator():
+            team.apply(named("older", "old"))
+            other.apply(named("holder", "flash", "default"))
+            other.condition("holder", "Ready")
+            team.apply(named("older", "old", "default", "free"), named("late", "flash"))
+            for name in ("older", "late"):
+                assert (
+                    f"already served by {other.name}/holder"
+                    in team.condition(name, "Ready", reason="NameTaken")["message"]
+                )
+            assert not team.pods("late")
+        with installation.operator():
+            team.patch("older", checkpoints={"prefillAhead": False})
+            team.condition("older", "Ready", reason="NameTaken")
+            assert {name: one["aliases"] for name, one in installation.catalog().items()} == {
+                "flash": ["default"],
+                "old": ["free"],
+            }
+            other.kubectl("delete", "mdep", "holder")
+            soon(lambda: team.pods("late") and installation.catalog()["old"]["aliases"] == ["default", "free"])
+
+
+@pytest.mark.parametrize(
+    ("pod", "reason", "cause"),
+    [
+        ({"volums": []}, "ObjectRefused", "volums"),
+        ({"containers": [{"name": "worker", "resources": "lots"}]}, "ObjectRefused", "resources"),
+        ({"hostNetwork": True}, "PodsRefused", "violates PodSecurity"),
+    ],
+)
+def test_a_pod_template_that_the_cluster_refuses(team, operator, pod, reason, cause):
+    team.apply(model_deployment("m", engine=LLAMACPP, podTemplate={"spec": pod}))
+    assert cause in team.condition("m", "Degraded", reason=reason)["message"]
+
+
+def test_what_is_changed_or_deleted_by_hand_comes_back(team, operator):
+    team.apply(model_deployment("m", engine=LLAMACPP))
+    [workload] = names(soon(lambda: team.list("deployments")))
+    token = team.secret("m-cairn-token", "token")
+    team.kubectl("delete", "secret/m-cairn-token", "networkpolicy/m-cairn")
+    team.kubectl("patch", "pdb", "m-cairn-decode", "--patch", '{"spec": {"maxUnavailable": 5}}')
+    team.kubectl("scale", "deployment", workload, "--replicas=4")
+    soon(lambda: team.get("deployment", workload)["spec"]["replicas"] == 1)
+    soon(lambda: team.list("networkpolicies") and team.get("pdb", "m-cairn-decode")["spec"]["maxUnavailable"] == 1)
+    assert team.secret("m-cairn-token", "token") == token
+
+
+def test_a_new_default_image_waits_for_the_next_revision(team, installation):
+    def images():
+        return [one["spec"]["template"]["spec"]["containers"][0]["image"] for one in team.list("deployments")]
+
+    with installation.operator("--llamacpp-image=worker:1"):
+        team.apply(model_deployment("m", engine=LLAMACPP))
+        soon(images)
+    with installation.operator("--llamacpp-image=worker:2"):
+        team.patch("m", prefill={})
+        soon(lambda: images() == ["worker:1"] * 2)
+        team.patch("m", podTemplate={"metadata": {"annotations": {"restarted": "today"}}})
+        soon(lambda: images().count("worker:2") == 2)
+
+
+def test_no_worker_is_stopped_while_routers_cannot_be_told(team, installation):
+    with installation.operator(redis_url=f"redis://127.0.0.1:{free_ports(1)[0]}"):
+        team.apply(model_deployment("m", engine=LLAMACPP, decode={"replicas": 2}))
+        team.condition("m", "Degraded", status="True")
+        team.kubectl("scale", "mdep/m", "--replicas=1")
+        assert "Redis does not answer" in team.condition("m", "Degraded")["message"]
+        assert team.list("deployments")[0]["spec"]["replicas"] == 2
+    with installation.operator():
+        soon(lambda: team.list("deployments")[0]["spec"]["replicas"] == 1)
+
+
+def test_a_hundred_get_their_objects_and_then_nothing_is_written(team, installation):
+    def stays_quiet():
+        before = writes()
+        time.sleep(12)
+        return writes() == before
+
+    started_at = time.monotonic()
+    with installation.operator():
+        team.apply(*(model_deployment(f"m{number}", prefill={}) for number in range(100)))
+
+        def reported():
+            return [one.get("status", {}).get("conditions", [{}])[0].get("reason") for one in team.list("mdep")]
+
+        soon(lambda: reported() == ["NoBlackwellNode"] * 100, timeout_s=300)
+        print(f"all have their status after {time.monotonic() - started_at:.0f} s")
+        kinds = ("deployments", "poddisruptionbudgets", "networkpolicies", "secrets")
+        assert [len(team.list(kind)) for kind in kinds] == [200, 200, 100, 100]
+        soon(stays_quiet)
+    quiet, catalog = writes(), installation.catalog()
+    with installation.operator() as restarted:
+        assert stays_quiet()
+        assert (writes(), restarted.output) == (quiet, "")
+        assert installation.catalog() == catalog
+    assert not any("finalizers" in one["metadata"] for one in team.list(f"mdep,{OWNED}"))
+    team.kubectl("delete", "mdep", "--all", "--wait=false")
+    soon(lambda: not team.list(OWNED), timeout_s=300)
+
+
+def test_an_uninstall_keeps_the_resources_and_the_admin_key(api_server, team, operator):
+    key = api_server.secret("cairn-admin-key", "key")
+    team.apply(model_deployment("m"))
+    run("helm", "uninstall", "cairn", "--namespace=cairn")
+    assert names(team.list("mdep")) == ["m"]
+    run("helm", "install", "cairn", CHART, "--namespace=cairn")
+    assert api_server.secret("cairn-admin-key", "key") == key

@@ -1,0 +1,106 @@
+"""What a cluster goes through, with no request failing."""
+
+import json
+import time
+
+import requests
+
+from tests.rigs.agent import sdk, steering
+from tests.rigs.kube import names, soon
+from tests.rigs.traffic import steady_traffic
+
+
+def evict(team, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{team.name}/pods/{pod}/eviction"
+    team.kubectl("create", "--raw", path, "--filename=-", given=json.dumps(eviction))
+
+
+def endless_stream(cairn):
+    """The scripted model, kept from ending, writes until its context is full."""
+    messages = [{"role": "user", "content": "Hello"}]
+    completions = sdk(cairn.url, cairn.key).chat.completions
+    return completions.create(
+        model="scripted", messages=messages, stream=True, extra_body={"ignore_eos": True}, **steering(call=False)
+    )
+
+
+def lives(pods):
+    return {(pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["restartCount"]) for pod in pods}
+
+
+def test_scale_down_eviction_router_restart_and_upgrade(cairn, team):
+    team.deploy(prefill={"minTokens": 100}, decode={"replicas": 3})
+    team.ready()
+    with steady_traffic(cairn.url, cairn.key) as traffic:
+        team.kubectl("scale", "mdep/scripted", "--replicas=2")
+        team.settled("scripted")
+
+        for role in ("decode", "prefill"):
+            evicted = names(team.pods("scripted", role=role))[0]
+            evict(team, evicted)
+            soon(lambda evicted=evicted: cairn.workers(name=evicted, state="draining"))
+            soon(lambda evicted=evicted: not cairn.workers(name=evicted))
+            team.settled("scripted")
+
+        cairn.system.kubectl("rollout", "restart", "deployment/cairn-router")
+        cairn.rolled_out("router")
+
+        before = lives(team.pods("scripted")), cairn.system.secret("cairn-redis", "password")
+        # Both the routers and the operator restart.
+        cairn.upgrade("--set=image.pullPolicy=Never")
+        for component in ("operator", "router"):
+            cairn.rolled_out(component)
+        team.patch("scripted", model={"aliases": ["upgraded"]})
+        team.settled("scripted")
+        assert (lives(team.pods("scripted")), cairn.system.secret("cairn-redis", "password")) == before
+    print(f"{len(traffic.served)} requests")
+
+
+def test_a_stream_outlasts_its_worker_s_and_its_router_s_termination(cairn, team):
+    team.deploy(model={"contextLength": 131072}, decode={"replicas": 2})
+    team.ready()
+    with endless_stream(cairn) as stream:
+        worker = stream.response.headers["x-cairn-worker"]
+        routers = names(cairn.system.list("pods", "app.kubernetes.io/component=router"))
+        evict(team, worker)
+        cairn.system.kubectl("delete", "pods", *routers, "--wait=false")
+        # Well past the few seconds for which both go on accepting.
+        until = time.monotonic() + 20
+        assert any(time.monotonic() > until for _ in stream)
+        assert worker in names(team.pods("scripted"))
+    soon(lambda: worker not in names(team.pods("scripted")))
+    cairn.rolled_out("router")
+
+
+def test_a_stream_past_the_drain_timeout_ends_with_an_error(cairn, team):
+    team.deploy(model={"contextLength": 131072}, rollout={"drainTimeout": "2s"})
+    team.ready()
+    with endless_stream(cairn) as stream:
+        evict(team, stream.response.headers["x-cairn-worker"])
+        last = [line for line in stream.response.iter_lines() if line][-1]
+    assert json.loads(last.removeprefix("data: "))["error"]["code"] == 503
+
+
+def test_redis_is_emptied_and_then_lost(cairn, team):
+    team.deploy()
+    team.ready()
+    password = cairn.system.secret("cairn-redis", "password")
+
+    def redis(*command):
+        client = ["env", f"REDISCLI_AUTH={password}", "redis-cli"]
+        return cairn.system.kubectl("exec", "deployment/cairn-redis", "--", *client, *command).strip()
+
+    def refuses_until_the_catalog_is_back():
+        assert requests.post(f"{cairn.url}/v1/chat/completions", json={"model": "scripted"}).status_code == 401
+        return redis("exists", "cairn:v1:catalog") == "1"
+
+    with steady_traffic(cairn.url, cairn.key):
+        for _ in range(3):
+            assert redis("flushall") == "OK"
+            emptied_at = time.monotonic()
+            soon(refuses_until_the_catalog_is_back, timeout_s=30)
+            print(f"back within {time.monotonic() - emptied_at:.1f} s")
+        cairn.system.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=redis")
+        cairn.rolled_out("redis")
+        soon(refuses_until_the_catalog_is_back, timeout_s=30)

@@ -1,0 +1,103 @@
+"""Replacing workers, on real pods and under traffic."""
+
+import openai
+import pytest
+
+from tests.rigs.kube import names, soon
+from tests.rigs.traffic import steady_traffic
+
+NEVER_READY = {"spec": {"readinessGates": [{"conditionType": "example.com/never"}]}}
+
+
+def revision_of(pod_name):
+    return pod_name.split("-")[2]
+
+
+def assert_paired_within_revisions(traffic):
+    pairs = [(revision_of(decode), revision_of(prefill)) for decode, prefill in traffic.served if prefill]
+    assert pairs
+    assert all(decode == prefill for decode, prefill in pairs)
+
+
+def test_a_rollout_and_its_revert(cairn, team):
+    team.deploy(prefill={"minTokens": 100}, decode={"replicas": 2})
+    team.ready()
+    first = team.settled("scripted")
+    with steady_traffic(cairn.url, cairn.key) as traffic:
+        team.patch("scripted", engine={"args": ["--parallel", "3"]})
+        second = team.settled("scripted")
+        assert names(team.list("deployments")) == [f"scripted-{role}-{second}" for role in ("decode", "prefill")]
+
+        team.patch("scripted", engine={"args": None})
+        soon(lambda: cairn.workers(revision=second, role="decode", state="draining"))
+        team.patch("scripted", engine={"args": ["--parallel", "3"]})
+        assert team.settled("scripted") == second
+    assert {revision_of(decode) for decode, _ in traffic.served} == {first, second}
+    assert_paired_within_revisions(traffic)
+    print(f"{len(traffic.served)} requests")
+
+
+def test_a_candidate_gets_only_the_requests_that_name_it_and_a_revert_ends_it(cairn, team):
+    team.deploy(prefill={})
+    team.ready()
+    first, pods = team.settled("scripted"), names(team.pods("scripted"))
+    with steady_traffic(cairn.url, cairn.key) as traffic:
+        team.patch("scripted", prefill={"podTemplate": NEVER_READY})
+        [candidate] = soon(lambda: cairn.workers(state="candidate", role="decode", ready=True))
+
+        def worker_for(revision):
+            return cairn.ask(extra_headers={"x-cairn-revision": revision}).headers["x-cairn-worker"]
+
+        team.condition("scripted", "ModelReady", status="True")
+        assert worker_for(candidate["revision"]) == candidate["name"]
+        assert revision_of(worker_for(first)) == first
+        with pytest.raises(openai.NotFoundError, match=first):
+            worker_for("nothing")
+
+        team.patch("scripted", prefill={"podTemplate": None})
+        assert team.settled("scripted") == first
+    assert names(team.pods("scripted")) == pods
+    assert {decode for decode, _ in traffic.served} <= set(pods)
+
+
+def test_an_operator_that_is_killed_in_the_middle_finishes_the_rollout(cairn, team):
+    team.deploy(decode={"replicas": 3})
+    team.ready()
+    first = team.settled("scripted")
+    with steady_traffic(cairn.url, cairn.key):
+        team.patch("scripted", engine={"args": ["--parallel", "3"]})
+        soon(lambda: cairn.workers(revision=first, state="draining"))
+        cairn.system.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=operator", "--force")
+        assert team.get("deployment", f"scripted-decode-{first}")["spec"]["replicas"] > 0
+        second = team.settled("scripted")
+    assert [revision_of(name) for name in names(team.pods("scripted"))] == [second] * 3
+
+
+def test_with_no_spare_gpus_prefill_gives_way_and_no_request_fails(cairn, team, gpus):
+    gpus(2)
+    team.deploy(prefill={"gpus": 1, "minTokens": 100}, decode={"gpus": 1})
+    team.ready()
+    first = team.settled("scripted")
+    with steady_traffic(cairn.url, cairn.key) as traffic:
+        team.patch("scripted", engine={"args": ["--parallel", "3"]})
+        stopping = soon(lambda: cairn.workers(revision=first, state="draining"))
+        assert [worker["role"] for worker in stopping] == ["prefill"]
+        second = team.settled("scripted", timeout_s=300)
+    assert {(worker["role"], worker["revision"]) for worker in cairn.workers()} == {
+        ("prefill", second),
+        ("decode", second),
+    }
+    assert_paired_within_revisions(traffic)
+
+
+def test_with_no_room_at_all_a_rollout_waits_for_max_unavailable(cairn, team, gpus):
+    gpus(2)
+    team.deploy(decode={"gpus": 1, "replicas": 2})
+    team.ready()
+    with steady_traffic(cairn.url, cairn.key):
+        team.patch("scripted", engine={"args": ["--parallel", "3"]})
+        assert "maxUnavailable" in team.condition("scripted", "Degraded", reason="RolloutBlocked")["message"]
+        assert len(cairn.workers(state="serving", ready=True)) == 2
+        team.patch("scripted", rollout={"maxUnavailable": 1})
+        second = team.settled("scripted", timeout_s=300)
+    assert [worker["revision"] for worker in cairn.workers()] == [second] * 2

@@ -1,0 +1,156 @@
+"""From `helm install` to an answer, and back to nothing."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+import requests
+
+from tests.rigs import hub
+from tests.rigs.kube import OWNED, names, resource, soon
+from tests.rigs.scripted_model import scripted_model
+from tests.rigs.services import CAIRN
+
+
+@pytest.mark.smoke
+def test_the_standard_workload_runs_through_the_service_and_deleting_leaves_nothing(cairn, team):
+    team.deploy(prefill={"replicas": 1}, decode={"replicas": 2})
+    team.ready()
+
+    script = json.dumps(scripted_model().script)
+    command = [*CAIRN, "bench", "agent", "--url", cairn.url, "--script", script, "--json"]
+    summary = json.loads(subprocess.check_output(command, env=os.environ | {"CAIRN_API_KEY": cairn.key}))
+    print(summary)
+    assert 0.8 <= summary["user_turns"]["waited_over_floor"] <= 1.15
+    assert 0.9 <= summary["tool_steps"]["waited_over_floor"] <= 1.15
+    assert summary["first_turns"]["handed_over"] >= 1
+    assert team.kubectl("get", "mdep", "--no-headers").split()[:5] == ["scripted", "True", "Serving", "1", "2"]
+    assert requests.get(f"{cairn.url}/v1/models").status_code == 401
+    assert [cairn.get(path).status_code for path in ("/healthz", "/readyz", "/metrics")] == [404] * 3
+
+    team.kubectl("delete", "mdep", "scripted")
+    soon(lambda: not team.list(OWNED))
+    assert cairn.workers() == []
+
+
+def test_health_and_metrics_are_on_a_port_of_their_own(cairn):
+    proxy = "/api/v1/namespaces/cairn/services/cairn-metrics:health/proxy"
+    assert "ready" in cairn.system.kubectl("get", "--raw", f"{proxy}/readyz")
+    assert "process_cpu_seconds_total" in cairn.system.kubectl("get", "--raw", f"{proxy}/metrics")
+
+
+def test_replicas_aliases_and_policy_restart_no_worker_and_zero_is_allowed(cairn, team):
+    team.deploy(model={"servedName": "org/Model $(HOME)"})
+    team.ready()
+    [first] = team.pods("scripted")
+
+    team.patch(
+        "scripted", model={"aliases": ["default"]}, checkpoints={"prefillAhead": False}, prefill={"minTokens": 9}
+    )
+    team.kubectl("scale", "mdep/scripted", "--replicas=2")
+    team.settled("scripted")
+    pods = {pod["metadata"]["uid"]: pod for pod in team.pods("scripted")}
+    assert len(pods) == 3
+    assert pods[first["metadata"]["uid"]]["status"]["containerStatuses"][0]["restartCount"] == 0
+    reply = cairn.ask("default")
+    assert reply.parse().model == "org/Model $(HOME)"
+    assert reply.headers["x-cairn-prefill-worker"] in names(pods.values())
+
+    team.kubectl("scale", "mdep/scripted", "--replicas=0")
+    team.condition("scripted", "Ready", status="False", reason="ScaledToZero")
+    soon(lambda: not cairn.workers(role="decode"))
+    with pytest.raises(openai.InternalServerError, match="No decode worker"):
+        cairn.ask("default")
+
+
+def test_the_cache_is_filled_once_at_one_commit_before_any_worker_starts(cairn, team):
+    repository, cache = team.claim("hub"), team.claim("cache")
+    first, second = "a" * 40, "b" * 40
+    for commit in (first, second):
+        (repository / commit).mkdir()
+        (repository / commit / "m-Q4_0.gguf").write_text("not wanted")
+    shutil.copyfile(scripted_model().path, repository / first / "m-Q8_0.gguf")
+    (repository / "main").write_text(first)
+    address = start_hub(team, repository, token="hf_secret")
+
+    model = {"source": "hf://org/repo", "file": "Q8_0", "cache": {"claimName": "cache"}}
+    engine = {"env": [{"name": "HF_ENDPOINT", "value": address}]}
+    team.deploy(model=model, engine=engine)
+    assert "needs a token" in team.condition("scripted", "ModelReady", reason="DownloadFailed")["message"]
+    assert not team.list("deployments")
+
+    team.apply(resource("Secret", "hub", stringData={"token": "hf_secret"}))
+    team.patch("scripted", model={"tokenSecretRef": {"name": "hub", "key": "token"}})
+    team.ready()
+    [job] = team.list("jobs")
+    assert job["status"]["completionTime"] <= team.list("deployments")[0]["metadata"]["creationTimestamp"]
+    assert team.status("scripted")["modelCommit"] == first
+    assert [file.name for file in cache.rglob("*.gguf")] == ["m-Q8_0.gguf"]
+
+    (repository / "main").write_text(second)
+    team.patch("scripted", engine={"args": ["--parallel", "2"]})
+    team.settled("scripted")
+    assert names(team.list("jobs")) == names([job])
+    assert team.status("scripted")["modelCommit"] == first
+    assert cairn.ask().parse().choices[0].message.content
+
+    team.patch("scripted", model={"cache": None, "revision": first})
+    team.settled("scripted")
+    assert not team.list("jobs")
+    assert cairn.ask().parse().choices[0].message.content
+
+
+def start_hub(team, folder, token):
+    shutil.copyfile(hub.__file__, folder / Path(hub.__file__).name)
+    container = {
+        "name": "hub",
+        "image": "localhost/cairn-control-plane:0.1.0",
+        "command": ["python3", "/hub/hub.py", "/hub", "8080", token],
+        "volumeMounts": [{"name": "hub", "mountPath": "/hub"}],
+        "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},
+        "securityContext": {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    volume = {"name": "hub", "persistentVolumeClaim": {"claimName": "hub"}}
+    team.apply(resource("Pod", "hub", spec={"containers": [container], "volumes": [volume]}))
+    team.kubectl("wait", "--for=condition=Ready", "pod/hub", "--timeout=120s")
+    return f"http://{team.get('pod', 'hub')['status']['podIP']}:8080"
+
+
+def test_a_file_from_the_pod_template_s_volume_with_its_resources(cairn, team):
+    worker = {
+        "name": "worker",
+        "volumeMounts": [{"name": "mine", "mountPath": "/mine"}],
+        "resources": {"requests": {"cpu": "200m"}, "limits": {"memory": "1Gi"}},
+    }
+    volume = {"name": "mine", "persistentVolumeClaim": {"claimName": "models"}}
+    team.deploy(
+        model={"source": "file:///mine/scripted.gguf", "contextLength": 1024},
+        podTemplate={"metadata": {"labels": {"team": "search"}}, "spec": {"containers": [worker], "volumes": [volume]}},
+    )
+    team.ready()
+    [pod] = team.list("pods", "team=search")
+    assert pod["spec"]["containers"][0]["resources"]["requests"] == {"cpu": "200m", "memory": "1Gi"}
+    assert cairn.ask().headers["x-cairn-worker"] == pod["metadata"]["name"]
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        cairn.ask(extra_body={"messages": [{"role": "user", "content": "the " * 2000}]})
+
+
+def test_a_crash_loop_is_named_with_its_pod_and_its_cause(team):
+    team.deploy(model={"source": "pvc://models/missing.gguf"})
+    message = team.condition("scripted", "Degraded", reason="CrashLoop")["message"]
+    assert names(team.pods("scripted"))[0] in message
+    assert "/models/missing.gguf does not exist" in message
+    assert ("Warning", "CrashLoop", message) in team.events("scripted")
+
+    team.patch("scripted", model={"source": "pvc://models", "file": "scripted.gguf"})
+    team.ready()
+    team.condition("scripted", "Degraded", status="False")
