@@ -19,6 +19,7 @@ test-cluster: export CAIRN_TEST_RIG := $(RIG)
 test-cluster: .venv/dev
 	tests/rigs/cluster/install.sh "$(RIG)" programs
 	PATH="$(RIG)/env/bin:$$PATH" $(BIN)/pytest tests/chart tests/api_server $(ARGS)
+	$(BIN)/python -m tests.rigs.scripted_model >/dev/null
 	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
 
 # IMAGES="control-plane llamacpp" picks some. Without Docker, the rig's builder needs .venv to install itself.

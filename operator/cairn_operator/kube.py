@@ -38,7 +38,10 @@ class ApiError(Exception):
 
 class Kube:
     def __init__(self) -> None:
-        kubernetes.config.load_config()
+        try:
+            kubernetes.config.load_incluster_config()
+        except kubernetes.config.ConfigException:
+            kubernetes.config.load_kube_config()
         self._client = DynamicClient(kubernetes.client.ApiClient())
         self._resources: dict[str, Any] = {}
         self._connections = asyncio.Semaphore(_CONNECTIONS)
