@@ -183,9 +183,9 @@ spec:
                       - message: 'is refused: set model.source, model.revision or model.tokenSecretRef instead'
                         rule: '!self.matches(r''(?s)^(?:--?(model|revision|hf[-_]token)([=.].*)?)$'')'
                       - message: 'is refused: set model.servedName instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(served[-_]model[-_]name)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(served[-_]model([-_]name)?)([=.].*)?)$'')'
                       - message: 'is refused: set model.contextLength instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model[-_]len|ctx[-_]size)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
                       - message: 'is refused: set engine.toolCallParser instead'
@@ -195,7 +195,7 @@ spec:
                       - message: 'is refused: set engine.prefixMatchUnit instead'
                         rule: '!self.matches(r''(?s)^(?:--?(prefix[-_]match[-_]unit)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s parallelism instead'
-                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)[-_]parallel[-_]size|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s nodes instead'
                         rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank)([=.].*)?)$'')'
                       - message: 'is refused: it hides several caches behind one address; raise replicas instead'
@@ -355,9 +355,9 @@ spec:
                       - message: 'is refused: set model.source, model.revision or model.tokenSecretRef instead'
                         rule: '!self.matches(r''(?s)^(?:--?(model|revision|hf[-_]token)([=.].*)?)$'')'
                       - message: 'is refused: set model.servedName instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(served[-_]model[-_]name)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(served[-_]model([-_]name)?)([=.].*)?)$'')'
                       - message: 'is refused: set model.contextLength instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model[-_]len|ctx[-_]size)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
                       - message: 'is refused: set engine.toolCallParser instead'
@@ -367,7 +367,7 @@ spec:
                       - message: 'is refused: set engine.prefixMatchUnit instead'
                         rule: '!self.matches(r''(?s)^(?:--?(prefix[-_]match[-_]unit)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s parallelism instead'
-                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)[-_]parallel[-_]size|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s nodes instead'
                         rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank)([=.].*)?)$'')'
                       - message: 'is refused: it hides several caches behind one address; raise replicas instead'
@@ -422,6 +422,64 @@ spec:
                                     type: string
                                   type: array
                                   description: The arguments of an added container.
+                                resources:
+                                  properties:
+                                    requests:
+                                      properties:
+                                        nvidia.com/gpu:
+                                          type: integer
+                                          x-kubernetes-validations:
+                                          - message: is set by Cairn; set the pool's gpus instead
+                                            rule: 'false'
+                                          description: 'Refused: set gpus.'
+                                      type: object
+                                      description: What the container is sure of.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    limits:
+                                      properties:
+                                        nvidia.com/gpu:
+                                          type: integer
+                                          x-kubernetes-validations:
+                                          - message: is set by Cairn; set the pool's gpus instead
+                                            rule: 'false'
+                                          description: 'Refused: set gpus.'
+                                      type: object
+                                      description: The most that it may use.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    claims:
+                                      items:
+                                        description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                        properties: {}
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                      description: The pod's resource claims that it uses.
+                                  type: object
+                                  description: Its CPU, memory and other devices.
+                                env:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: Merged by name.
+                                volumeMounts:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: Merged by mountPath.
+                                ports:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: Merged by containerPort.
                               required:
                               - name
                               type: object
@@ -435,6 +493,22 @@ spec:
                               x-kubernetes-preserve-unknown-fields: true
                             maxItems: 16
                             type: array
+                          volumes:
+                            items:
+                              description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                              properties: {}
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            description: Merged by name.
+                          tolerations:
+                            items:
+                              description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                              properties: {}
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            description: Merged by key.
                         type: object
                         description: Any part of a pod's spec.
                         x-kubernetes-preserve-unknown-fields: true
@@ -503,9 +577,9 @@ spec:
                       - message: 'is refused: set model.source, model.revision or model.tokenSecretRef instead'
                         rule: '!self.matches(r''(?s)^(?:--?(model|revision|hf[-_]token)([=.].*)?)$'')'
                       - message: 'is refused: set model.servedName instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(served[-_]model[-_]name)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(served[-_]model([-_]name)?)([=.].*)?)$'')'
                       - message: 'is refused: set model.contextLength instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model[-_]len|ctx[-_]size)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
                       - message: 'is refused: set engine.toolCallParser instead'
@@ -515,7 +589,7 @@ spec:
                       - message: 'is refused: set engine.prefixMatchUnit instead'
                         rule: '!self.matches(r''(?s)^(?:--?(prefix[-_]match[-_]unit)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s parallelism instead'
-                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)[-_]parallel[-_]size|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s nodes instead'
                         rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank)([=.].*)?)$'')'
                       - message: 'is refused: it hides several caches behind one address; raise replicas instead'
@@ -570,6 +644,64 @@ spec:
                                     type: string
                                   type: array
                                   description: The arguments of an added container.
+                                resources:
+                                  properties:
+                                    requests:
+                                      properties:
+                                        nvidia.com/gpu:
+                                          type: integer
+                                          x-kubernetes-validations:
+                                          - message: is set by Cairn; set the pool's gpus instead
+                                            rule: 'false'
+                                          description: 'Refused: set gpus.'
+                                      type: object
+                                      description: What the container is sure of.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    limits:
+                                      properties:
+                                        nvidia.com/gpu:
+                                          type: integer
+                                          x-kubernetes-validations:
+                                          - message: is set by Cairn; set the pool's gpus instead
+                                            rule: 'false'
+                                          description: 'Refused: set gpus.'
+                                      type: object
+                                      description: The most that it may use.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    claims:
+                                      items:
+                                        description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                        properties: {}
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                      description: The pod's resource claims that it uses.
+                                  type: object
+                                  description: Its CPU, memory and other devices.
+                                env:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: Merged by name.
+                                volumeMounts:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: Merged by mountPath.
+                                ports:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: Merged by containerPort.
                               required:
                               - name
                               type: object
@@ -583,6 +715,22 @@ spec:
                               x-kubernetes-preserve-unknown-fields: true
                             maxItems: 16
                             type: array
+                          volumes:
+                            items:
+                              description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                              properties: {}
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            description: Merged by name.
+                          tolerations:
+                            items:
+                              description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                              properties: {}
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            description: Merged by key.
                         type: object
                         description: Any part of a pod's spec.
                         x-kubernetes-preserve-unknown-fields: true
@@ -640,6 +788,64 @@ spec:
                                 type: string
                               type: array
                               description: The arguments of an added container.
+                            resources:
+                              properties:
+                                requests:
+                                  properties:
+                                    nvidia.com/gpu:
+                                      type: integer
+                                      x-kubernetes-validations:
+                                      - message: is set by Cairn; set the pool's gpus instead
+                                        rule: 'false'
+                                      description: 'Refused: set gpus.'
+                                  type: object
+                                  description: What the container is sure of.
+                                  x-kubernetes-preserve-unknown-fields: true
+                                limits:
+                                  properties:
+                                    nvidia.com/gpu:
+                                      type: integer
+                                      x-kubernetes-validations:
+                                      - message: is set by Cairn; set the pool's gpus instead
+                                        rule: 'false'
+                                      description: 'Refused: set gpus.'
+                                  type: object
+                                  description: The most that it may use.
+                                  x-kubernetes-preserve-unknown-fields: true
+                                claims:
+                                  items:
+                                    description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                    properties: {}
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                  description: The pod's resource claims that it uses.
+                              type: object
+                              description: Its CPU, memory and other devices.
+                            env:
+                              items:
+                                description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                properties: {}
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              type: array
+                              description: Merged by name.
+                            volumeMounts:
+                              items:
+                                description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                properties: {}
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              type: array
+                              description: Merged by mountPath.
+                            ports:
+                              items:
+                                description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                                properties: {}
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              type: array
+                              description: Merged by containerPort.
                           required:
                           - name
                           type: object
@@ -653,6 +859,22 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 16
                         type: array
+                      volumes:
+                        items:
+                          description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                          properties: {}
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        description: Merged by name.
+                      tolerations:
+                        items:
+                          description: A mapping of Kubernetes' own. Cairn checks the fields that it reads, and passes on the rest.
+                          properties: {}
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        description: Merged by key.
                     type: object
                     description: Any part of a pod's spec.
                     x-kubernetes-preserve-unknown-fields: true

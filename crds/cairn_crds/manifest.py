@@ -29,15 +29,24 @@ class ManifestError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML would silently keep the last of two equal keys."""
+    """Reads what JSON can hold, as kubectl does. PyYAML would also silently keep the last of two equal keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            if not key.tag.endswith((":str", ":merge")):
+                problem = f"the key {key.value} is not text; put it in quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+# Built in one step, a collection that holds itself is an error.
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_mapping)
+_Loader.add_constructor("tag:yaml.org,2002:seq", lambda loader, node: loader.construct_sequence(node))
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,5 +1,7 @@
 """`podTemplate`: what the user adds to a worker's pod."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from cairn_crds.checks import Check
@@ -7,12 +9,29 @@ from cairn_crds.resource import Label, OpenSection, Section
 
 WORKER_CONTAINER = "worker"
 
+_BY_POOL = Check(message="is set by Cairn; set the pool's gpus instead", cel="false", holds=lambda _: False)
+_Items = list[OpenSection]
+
+
+class Amounts(OpenSection):
+    gpus: Annotated[int, _BY_POOL] | None = Field(None, alias="nvidia.com/gpu", description="Refused: set gpus.")
+
+
+class Resources(Section):
+    requests: Amounts | None = Field(None, description="What the container is sure of.")
+    limits: Amounts | None = Field(None, description="The most that it may use.")
+    claims: _Items | None = Field(None, description="The pod's resource claims that it uses.")
+
 
 class Container(OpenSection):
     name: Label = Field(description=f"`{WORKER_CONTAINER}` for the engine's container. Any other adds a container.")
     image: str | None = Field(None, description="The image of an added container.")
     command: list[str] | None = Field(None, description="The command of an added container.")
     args: list[str] | None = Field(None, description="The arguments of an added container.")
+    resources: Resources | None = Field(None, description="Its CPU, memory and other devices.")
+    env: _Items | None = Field(None, description="Merged by name.")
+    volume_mounts: _Items | None = Field(None, description="Merged by mountPath.")
+    ports: _Items | None = Field(None, description="Merged by containerPort.")
 
     checks = (
         Check(
@@ -32,6 +51,8 @@ class Container(OpenSection):
 
 class PodSpec(OpenSection):
     containers: list[Container] = Field(default_factory=list, max_length=16, description="Merged by name.")
+    volumes: _Items | None = Field(None, description="Merged by name.")
+    tolerations: _Items | None = Field(None, description="Merged by key.")
 
 
 class PodMetadata(Section):

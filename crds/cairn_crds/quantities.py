@@ -8,15 +8,20 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from cairn_crds.checks import Check, cel_match, match
 
-_BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_UNITS = {unit.strip(): Decimal(1000) ** power for power, unit in enumerate("num kMGTPE", -3)}
+_UNITS |= {f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _SIZE = r"\d{1,18}|\d{1,6}(\.\d{1,6})?([KMGT]i|[kMGT])"
 _DURATION = r"(\d{1,5}(\.\d{1,3})?[hms]){1,3}"
 
 
+def to_number(quantity: str) -> float:
+    number = quantity.rstrip("".join(_UNITS))
+    return float(Decimal(number) * _UNITS[quantity.removeprefix(number)])
+
+
 def to_bytes(size: str | int) -> int:
-    number = str(size).rstrip("kKMGTi")
-    return int(Decimal(number) * _BYTES[str(size).removeprefix(number)])
+    return int(to_number(str(size)))
 
 
 def to_seconds(duration: str) -> float:

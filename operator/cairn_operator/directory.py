@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cairn_store.catalog import Catalog, Deployment, publish_catalog, read_catalog
@@ -34,7 +35,7 @@ class Directory:
         self._awaited = set(names)
         self._complete = asyncio.Event()
         self._writing = asyncio.Lock()
-        self.stop_awaiting(None)
+        self._stop_awaiting(None)
 
     def taken(self, key: Key, wanted: Sequence[str]) -> dict[str, str]:
         """A name stays with whoever has it."""
@@ -45,10 +46,13 @@ class Directory:
     def token(self, key: Key) -> str | None:
         return self._entries[key].token if key in self._entries else None
 
-    def stop_awaiting(self, key: Key | None) -> None:
-        self._awaited -= {key}
-        if not self._awaited:
-            self._complete.set()
+    async def carry_over(self, key: Key) -> None:
+        """For a resource that cannot be planned: what an earlier run published of it stands."""
+        if key in self._awaited:
+            with suppress(StoreUnavailable):
+                catalog = await read_catalog(self._connection) or Catalog(())
+                self._entries.update((key, entry) for entry in catalog.deployments if entry.model in self._names[key])
+            self._stop_awaiting(key)
 
     async def put(self, key: Key, entry: Deployment | None) -> bool:
         """Takes the entry's names before it waits for anything. True once the routers have had time to see it."""
@@ -58,7 +62,7 @@ class Directory:
         else:
             self._entries.pop(key, None)
             self._names.pop(key, None)
-        self.stop_awaiting(key)
+        self._stop_awaiting(key)
         published = await self._publish()
         await asyncio.sleep(_UPTAKE_S if published and changed else 0)
         return published
@@ -68,6 +72,11 @@ class Directory:
         while True:
             await self._publish()
             await asyncio.sleep(_CHECK_S)
+
+    def _stop_awaiting(self, key: Key | None) -> None:
+        self._awaited -= {key}
+        if not self._awaited:
+            self._complete.set()
 
     async def _publish(self) -> bool:
         await self._complete.wait()

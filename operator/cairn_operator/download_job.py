@@ -14,6 +14,8 @@ from cairn_worker.revision import digest
 from cairn_worker.weights import Weights
 
 _CONTAINER = "download"
+# A quota on requests refuses a pod that has none.
+_REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 # The first pod to use a claim may decide which node it is on, so the Job goes where the workers go.
 _AS_FOR_WORKERS = (
     "nodeSelector",
@@ -39,10 +41,11 @@ def download_job(deployment: ModelDeployment, installation: Installation) -> Obj
     env = [variable.as_written() for variable in spec.engine.env]
     workers = worker_pod(deployment, "decode", installation)["spec"]
     inherited = {field: workers[field] for field in _AS_FOR_WORKERS if field in workers}
+    container = {"name": _CONTAINER, "command": literal(command), "env": env, "resources": {"requests": _REQUESTS}}
     # The llama.cpp worker's image, whatever the engine: it is small, and it has the downloader.
     layers = [
         base_pod(deployment, _CONTAINER, installation.llamacpp_image, installation.image_pull_policy, writes=True),
-        {"containers": [{"name": _CONTAINER, "command": literal(command), "env": env}], "restartPolicy": "Never"},
+        {"containers": [container], "restartPolicy": "Never"},
         {"securityContext": {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}},
         inherited,
     ]

@@ -54,9 +54,9 @@ class Kube:
                 return None
             raise
 
-    async def list(self, kind: str, namespace: str | None = None, selector: str | None = None) -> list[Object]:
-        listing = await self._call(self._client.get, kind, namespace=namespace, label_selector=selector)
-        return [item | {"kind": kind} for item in listing["items"]]
+    async def list(self, kind: str, namespace: str | None = None, **selectors: str) -> list[Object]:
+        listing = await self._call(self._client.get, kind, namespace=namespace, **selectors)
+        return [item | {"apiVersion": listing["apiVersion"], "kind": kind} for item in listing["items"]]
 
     async def create(self, body: Object) -> None:
         """An object that exists is left as it is."""

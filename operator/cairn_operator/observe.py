@@ -1,6 +1,7 @@
 """Reading what a plan needs. It comes from the API server itself: a rollout must not act on a stale cache."""
 
 import asyncio
+from dataclasses import replace
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.status import Status
@@ -8,12 +9,12 @@ from cairn_operator import naming
 from cairn_operator.kube import OWNED_KINDS, Kube
 from cairn_operator.model_volume import claim_name
 from cairn_operator.observed import Observed, needed_keys
-from cairn_operator.worker_pod import gpu_labels
 
 
 async def observe(kube: Kube, namespace: str, deployment: ModelDeployment, status: Status) -> Observed:
-    spec, ours = deployment.spec, naming.as_text(naming.labels(deployment))
-    pods, *owned = await asyncio.gather(*(kube.list(kind, namespace, ours) for kind in ("Pod", *OWNED_KINDS)))
+    ours = naming.as_text(naming.labels(deployment))
+    lists = (kube.list(kind, namespace, label_selector=ours) for kind in ("Pod", *OWNED_KINDS))
+    pods, *owned = await asyncio.gather(*lists)
     token = await kube.get("Secret", namespace, naming.token_secret_name(deployment))
 
     missing_keys = []
@@ -25,9 +26,10 @@ async def observe(kube: Kube, namespace: str, deployment: ModelDeployment, statu
     claim = claim_name(deployment)
     lacks_claim = claim and await kube.get("PersistentVolumeClaim", namespace, claim) is None
 
-    gpu_nodes = None
-    if any(spec.gpus(role) for role in spec.roles) and any("nodeName" not in pod["spec"] for pod in pods):
-        gpu_nodes = await kube.list("Node", selector=naming.as_text(gpu_labels(spec.accelerator)))
+    nodes = await kube.list("Node") if any("nodeName" not in pod["spec"] for pod in pods) else None
 
     objects = [*(one for listed in owned for one in listed), *([token] if token else [])]
-    return Observed(objects, pods, status, gpu_nodes, missing_keys, claim if lacks_claim else None)
+    observed = Observed(objects, pods, status, nodes, missing_keys, claim if lacks_claim else None)
+    if not observed.stalled:
+        return observed
+    return replace(observed, warnings=await kube.list("Event", namespace, field_selector="type=Warning"))

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import SecretKeyRef
 from cairn_crds.status import Status
 from cairn_operator.naming import Object
-from cairn_operator.workers import Worker, read_workers
+from cairn_operator.workers import Worker, condition, holds, is_pooled, read_workers
+
+_MOST_LATE = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -17,21 +20,47 @@ class Observed:
     """The operator's own, but for pods."""
     pods: Sequence[Object] = ()
     status: Status = field(default_factory=Status.default)
-    gpu_nodes: Sequence[Object] | None = None
-    """Those that the accelerator selects. They are read only while a pod has no node."""
+    nodes: Sequence[Object] | None = None
+    """They are read only while a pod has no node."""
     missing_keys: Sequence[SecretKeyRef] = ()
     missing_claim: str | None = None
     taken_names: Mapping[str, str] = field(default_factory=dict)
     """The names in the spec that another ModelDeployment holds, and its NAMESPACE/NAME."""
     quiet: bool = True
+    warnings: Sequence[Object] = ()
+    """The namespace's Events. They are read only while something is stalled."""
+    now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @cached_property
     def workers(self) -> list[Worker]:
-        return read_workers(self.pods)
+        return read_workers(pod for pod in self.pods if pod not in self.stuck_pods)
+
+    @cached_property
+    def stuck_pods(self) -> list[Object]:
+        """Long past the end of their grace period, as on a node that is gone."""
+        deadlines = ((pod, pod["metadata"].get("deletionTimestamp")) for pod in self.pods)
+        return [pod for pod, due in deadlines if due and datetime.fromisoformat(due) + _MOST_LATE < self.now]
+
+    @cached_property
+    def stalled(self) -> list[Object]:
+        """Objects that wait for something, and whose status would not say so if it failed."""
+        return [one for one in (*self.objects, *self.pods) if _is_stalled(one)]
+
+    def warning(self, thing: Object, *reasons: str) -> str:
+        """The message of the newest such Event, while the object is stalled."""
+        uid = thing["metadata"]["uid"] if thing in self.stalled else ...
+        about = [one for one in self.warnings if one["involvedObject"].get("uid") == uid and one["reason"] in reasons]
+        return str(max(about, key=lambda event: event.get("lastTimestamp") or "")["message"]) if about else ""
+
+    def refusal(self, owner: Object) -> str:
+        """Why the API server refuses the pods of a workload or a Job, if it does."""
+        message = condition(owner, "ReplicaFailure").get("message") or self.warning(owner, "FailedCreate")
+        # The message starts with a new pod's name at every attempt.
+        return str(message.split("forbidden: ")[-1])
 
     @cached_property
     def workloads(self) -> list[Object]:
-        return [one for one in self.objects if one["kind"] in ("Deployment", "StatefulSet")]
+        return [one for one in self.objects if one["kind"] in ("Deployment", "StatefulSet") and is_pooled(one)]
 
     def find(self, wanted: Object) -> Object | None:
         return next((one for one in self.objects if identity(one) == identity(wanted)), None)
@@ -41,6 +70,20 @@ class Observed:
         uid = job["metadata"]["uid"]
         pods = [pod for pod in self.pods if pod["metadata"]["labels"].get("batch.kubernetes.io/controller-uid") == uid]
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+
+def _is_stalled(thing: Object) -> bool:
+    status = thing.get("status", {})
+    match thing["kind"]:
+        case "StatefulSet":
+            return bool(status.get("replicas", 0) < thing["spec"]["replicas"])
+        case "Job":
+            return not (status.get("active") or holds(thing, "Complete") or holds(thing, "Failed"))
+        case "Pod":
+            return (
+                "nodeName" in thing["spec"] and condition(thing, "PodReadyToStartContainers").get("status") == "False"
+            )
+    return False
 
 
 def identity(thing: Object) -> tuple[str, str]:

@@ -44,17 +44,14 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
     lacks_input = bool(
         observed.missing_keys or observed.missing_claim or deployment.served_name in observed.taken_names
     )
-    situation = read_situation(deployment, observed)
+    situation = read_situation(observed)
     started = any(revision == target for _, revision in situation.pools)
     held = not started and (lacks_input or (job is not None and not holds(job, "Complete")))
 
     if not held:
         step = next_step(deployment.spec, target, situation)
     elif situation.pools:
-        # What serves goes on serving, and scaling.
-        running = [revision for _, revision in situation.pools]
-        newest = next((revision for revision in reversed(situation.serving) if revision in running), running[0])
-        step = next_step(deployment.spec, newest, situation)
+        step = _while_held(deployment, situation)
     else:
         step = Step({}, ())
 
@@ -92,6 +89,16 @@ def surroundings(deployment: ModelDeployment, workloads: Sequence[Object], insta
         *(objects.disruption_budget(deployment, role) for role in ROLES if role in roles),
         *([objects.peer_service(deployment)] if spans_nodes else []),
     ]
+
+
+def _while_held(deployment: ModelDeployment, situation: Situation) -> Step:
+    """What serves goes on serving. It shrinks only to zero: fewer replicas may be meant for the revision that waits."""
+    running = [revision for _, revision in situation.pools]
+    newest = next((revision for revision in reversed(situation.serving) if revision in running), running[0])
+    step = next_step(deployment.spec, newest, situation)
+    least = {key: len(pool.ready) for key, pool in situation.pools.items() if key[1] == newest}
+    kept = {key: max(size, step.sizes[key]) for key, size in least.items() if deployment.spec.decode.replicas}
+    return Step({**step.sizes, **kept}, step.serving)
 
 
 def _new_workloads(

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cairn_crds.model_deployment import ModelDeployment
-from cairn_operator.naming import Object, as_text
+from cairn_operator.capacity import labelled, room
+from cairn_operator.naming import GPU, Object, as_text
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
-from cairn_operator.situation import largest_node
 from cairn_operator.worker_pod import gpu_labels
 from cairn_operator.workers import condition, holds
 from cairn_worker.revision import revision
@@ -38,7 +38,7 @@ def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -
         *_of_download(plan.job, job_pods),
         *_of_nodes(deployment, observed),
         *_of_room(deployment, observed, plan, pods),
-        *_of_workloads(observed),
+        *_of_stalls(observed),
         *(problem for pod in pods for problem in _of_containers(pod)),
     ]
     first: dict[str, Problem] = {}
@@ -76,26 +76,28 @@ def _of_download(job: Object | None, pods: list[Object]) -> Iterator[Problem]:
 
 
 def _of_nodes(deployment: ModelDeployment, observed: Observed) -> Iterator[Problem]:
-    if observed.gpu_nodes is None:
-        return
     spec = deployment.spec
     labels, gpus = gpu_labels(spec.accelerator), max(spec.gpus(role) for role in spec.roles)
-    if not observed.gpu_nodes:
+    if observed.nodes is None or not gpus:
+        return
+    sizes = [int(room(node, GPU)) for node in labelled(observed.nodes, labels)]
+    if not sizes:
         what = "Blackwell node" if "blackwell" in labels.values() else "node with this accelerator"
         reason = "NoBlackwellNode" if "blackwell" in labels.values() else "NoMatchingNode"
         yield Problem(
             reason, f"There is no {what}: none is labelled {as_text(labels)}. Add one, or set spec.accelerator."
         )
-    elif gpus > largest_node(observed):
+    elif gpus > max(sizes):
         yield Problem(
             "NodesTooSmall",
-            f"A pod needs {gpus} GPUs, and no node labelled {as_text(labels)} has more than {largest_node(observed)}. "
+            f"A pod needs {gpus} GPUs, and no node labelled {as_text(labels)} has more than {max(sizes)}. "
             "Lower gpus, and raise nodes to span several.",
         )
 
 
 def _of_room(deployment: ModelDeployment, observed: Observed, plan: Plan, pods: list[Object]) -> Iterator[Problem]:
     pools, target = plan.situation.pools, revision(deployment)
+    unplaced = [pod for pod in pods if condition(pod, "PodScheduled").get("reason") == "Unschedulable"]
     rolling = any(revision != target for _, revision in pools)
     if rolling and any(pool.crowded for (_, revision), pool in pools.items() if revision == target):
         starting = any(w.placed and not w.ready and w.revision == target for w in observed.workers)
@@ -103,31 +105,38 @@ def _of_room(deployment: ModelDeployment, observed: Observed, plan: Plan, pods: 
             yield Problem(
                 "RolloutBlocked",
                 f"There is no room for a worker of revision {target}, and no other may stop. "
+                f"{_unschedulable(unplaced[0]) + ' ' if unplaced else ''}"
                 "Add GPUs, raise rollout.maxUnavailable, or revert the spec.",
             )
-    elif not any(_of_nodes(deployment, observed)):
-        for pod in pods:
-            if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
-                cause = scheduled.get("message", "").partition(". ")[0].rstrip(".")
-                yield Problem("Unschedulable", f"No node can take the pod {pod['metadata']['name']}: {cause}.")
+    elif unplaced and not any(_of_nodes(deployment, observed)):
+        yield Problem("Unschedulable", _unschedulable(unplaced[0]))
 
 
-def _of_workloads(observed: Observed) -> Iterator[Problem]:
-    for workload in observed.workloads:
-        if holds(workload, "ReplicaFailure"):
-            # The message starts with a new pod's name at every attempt.
-            cause = condition(workload, "ReplicaFailure")["message"].split("forbidden: ")[-1]
-            yield Problem("PodsRefused", f"The pods of {workload['metadata']['name']} are refused: {cause}")
+def _unschedulable(pod: Object) -> str:
+    cause = condition(pod, "PodScheduled").get("message", "").partition(". ")[0].rstrip(".")
+    return f"No node can take the pod {pod['metadata']['name']}: {cause}."
+
+
+def _of_stalls(observed: Observed) -> Iterator[Problem]:
+    for owner in observed.objects:
+        if cause := observed.refusal(owner):
+            yield Problem("PodsRefused", f"The pods of {owner['metadata']['name']} are refused: {cause}")
+    for pod in observed.pods:
+        if cause := observed.warning(pod, "FailedMount", "FailedAttachVolume"):
+            yield Problem("CannotStart", f"The pod {pod['metadata']['name']} cannot start: {cause}")
+    for pod in observed.stuck_pods:
+        name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
+        yield Problem("PodStuck", f"The pod {name} does not stop. If its node, {node}, is gone, delete that Node.")
 
 
 def _of_containers(pod: Object) -> Iterator[Problem]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting = container.get("state", {}).get("waiting", {})
+        waiting, ending = container.get("state", {}).get("waiting", {}), _ending(container)
         if reason := _CANNOT_START.get(waiting.get("reason")):
             cause = f"its image {container['image']} cannot be pulled" if reason == "ImageUnavailable" else None
             yield Problem(reason, f"The pod {name} cannot start: {cause or waiting.get('message', reason)}.")
-        elif not container["ready"] and container["restartCount"] >= _CRASHES and (ending := _ending(container)):
+        elif not container["ready"] and container["restartCount"] >= _CRASHES and ending.get("exitCode"):
             how = (
                 "ran out of memory" if ending.get("reason") == "OOMKilled" else f"exited with code {ending['exitCode']}"
             )

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # The scheduler waits up to ten seconds before it tries a pod again.
 _QUIET_S = 12
-# Secrets, claims, nodes and Redis send no events, so a deployment that waits on one of them looks again.
+# Secrets, claims, nodes, Events and Redis are not watched, so a deployment that waits on one of them looks again.
 _SOON_S, _LATER_S = 5, 300
 _REFUSALS = (400, 403, 422, 500)
 
@@ -40,6 +40,16 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, if nothing calls for one before. None for a deleted resource."""
+        try:
+            return await self._reconcile(key)
+        except ApiError:
+            raise
+        except Exception:
+            # It may fail for good, and all the others wait for it after a start.
+            await self._directory.carry_over(key)
+            raise
+
+    async def _reconcile(self, key: Key) -> float | None:
         resource = await self._kube.get("ModelDeployment", *key)
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self._shed_at.pop(key, None)
@@ -49,7 +59,7 @@ class Reconciler:
         try:
             deployment = ModelDeployment.model_validate(resource | {"metadata": key._asdict()})
         except ValidationError as error:
-            self._directory.stop_awaiting(key)
+            await self._directory.carry_over(key)
             await self._report(resource, before, unreadable_status(before, describe(error), generation, _now()))
             return _LATER_S
 
@@ -69,7 +79,8 @@ class Reconciler:
         problems = [*find_problems(deployment, observed, plan), *refusals, *([] if published else [REDIS_UNAVAILABLE])]
         await self._report(resource, before, derive_status(deployment, observed, plan, problems, generation, _now()))
         crowded = any(pool.crowded for pool in plan.situation.pools.values())
-        return _SOON_S if problems or crowded else _LATER_S
+        waits = crowded or observed.stalled or any(worker.draining for worker in observed.workers)
+        return _SOON_S if problems or waits else _LATER_S
 
     async def _change(self, resource: Object, plan: Plan, *, may_shrink: bool) -> list[Problem]:
         """An object that is refused holds up what follows it, which may depend on it."""

@@ -1,14 +1,14 @@
 """From the cluster's objects to the numbers that a rollout reads."""
 
-from cairn_crds.model_deployment import ModelDeployment
-from cairn_operator.naming import GPU, Object
+from cairn_operator.capacity import could_fit
+from cairn_operator.naming import Object
 from cairn_operator.observed import Observed
 from cairn_operator.rollout import Pool, Situation
 from cairn_operator.workers import Worker, condition, nodes_of, pool_of
 
 
-def read_situation(deployment: ModelDeployment, observed: Observed) -> Situation:
-    pools = {pool_of(workload): _pool(deployment, workload, observed) for workload in observed.workloads}
+def read_situation(observed: Observed) -> Situation:
+    pools = {pool_of(workload): _pool(workload, observed) for workload in observed.workloads}
     return Situation(pools, observed.status.serving_revisions, observed.quiet and not is_shedding(observed))
 
 
@@ -24,24 +24,18 @@ def size_of(workload: Object) -> int:
     return int(workload["spec"]["replicas"]) // nodes_of(workload)
 
 
-def largest_node(observed: Observed) -> int:
-    """In GPUs."""
-    nodes = observed.gpu_nodes or ()
-    return max((int(node.get("status", {}).get("allocatable", {}).get(GPU, 0)) for node in nodes), default=0)
-
-
-def _pool(deployment: ModelDeployment, workload: Object, observed: Observed) -> Pool:
+def _pool(workload: Object, observed: Observed) -> Pool:
     members = [worker for worker in _members(workload, observed) if not worker.draining]
     ready = [worker for worker in members if worker.ready]
     # A StatefulSet sheds its last pods, and a Deployment those that are not ready.
     places = {worker.index for worker in ready} if workload["kind"] == "StatefulSet" else range(len(ready))
-    refusals = [condition(pod, "PodScheduled").get("message", "") for worker in members for pod in worker.pods]
-    could_fit = deployment.spec.gpus(pool_of(workload)[0]) <= largest_node(observed)
-    over_quota = "exceeded quota" in condition(workload, "ReplicaFailure").get("message", "")
+    pods = [pod for worker in members for pod in worker.pods]
+    waiting = [pod for pod in pods if "Insufficient " in condition(pod, "PodScheduled").get("message", "")]
+    over_quota = "exceeded quota" in observed.refusal(workload)
     return Pool(
         ready=[place in places for place in range(size_of(workload))],
         placed=sum(worker.placed for worker in members),
-        crowded=over_quota or (could_fit and any("Insufficient " in refusal for refusal in refusals)),
+        crowded=over_quota or any(could_fit(pod, observed.nodes or ()) for pod in waiting),
     )
 
 

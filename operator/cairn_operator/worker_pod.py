@@ -81,8 +81,5 @@ def _container(fields: Object) -> Object:
 
 
 def _asks_for_cpu(container: Object) -> bool:
-    """A limit alone is a request too. Anything misshapen is left for the API server to name."""
-    resources = container.get("resources", {})
-    return not isinstance(resources, dict) or any(
-        "cpu" in part for part in resources.values() if isinstance(part, dict)
-    )
+    """A limit alone is a request too."""
+    return any("cpu" in amounts for amounts in container.get("resources", {}).values())

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from cairn_crds.model_deployment import Role
+from cairn_crds.model_deployment import ROLES, Role
 from cairn_operator import naming
 from cairn_operator.naming import WORKER_PORT, Object
 from cairn_store.catalog import WorkerEntry
@@ -57,11 +57,17 @@ def read_workers(pods: Iterable[Object]) -> list[Worker]:
     for pod in pods:
         metadata = pod["metadata"]
         ended = pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
-        if naming.NODES in metadata.get("annotations", {}) and not ended:
+        if is_pooled(pod) and naming.NODES in metadata.get("annotations", {}) and not ended:
             nodes = int(metadata["annotations"][naming.NODES])
             alone = metadata["name"] if nodes == 1 else ""
             members[*pool_of(pod), nodes, _ordinal(pod) // nodes, alone].append(pod)
     return [Worker(*key[:4], pods) for key, pods in sorted(members.items())]
+
+
+def is_pooled(thing: Object) -> bool:
+    """People take a label off a pod to debug it outside its pool."""
+    labels = thing["metadata"]["labels"]
+    return labels.get(naming.ROLE) in ROLES and naming.REVISION in labels
 
 
 def pool_of(thing: Object) -> tuple[Role, str]:

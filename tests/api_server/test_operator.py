@@ -10,6 +10,7 @@ from cairn_cli.processes import free_ports
 from tests.rigs.kube import CHART, GPU, OWNED, model_deployment, names, resource, run, scratch_namespace, set_gpus, soon
 
 LLAMACPP = {"type": "llamacpp"}
+CLAIM = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
 
 
 @pytest.fixture
@@ -106,8 +107,7 @@ def test_a_missing_secret_or_claim_is_named_and_holds_the_workers_back(team, ope
     team.apply(resource("Secret", "hub", stringData={"token": "x"}))
     team.condition("m", "ModelReady", status="False", reason="ClaimMissing")
     assert not team.list("deployments")
-    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
-    team.apply(resource("PersistentVolumeClaim", "weights", spec=claim))
+    team.apply(resource("PersistentVolumeClaim", "weights", spec=CLAIM))
     soon(lambda: team.list("deployments"))
 
 
@@ -144,13 +144,79 @@ def test_a_name_stays_with_whoever_has_it(team, installation):
     ("pod", "reason", "cause"),
     [
         ({"volums": []}, "ObjectRefused", "volums"),
-        ({"containers": [{"name": "worker", "resources": "lots"}]}, "ObjectRefused", "resources"),
+        ({"containers": [{"name": "worker", "lifecycle": "long"}]}, "ObjectRefused", "lifecycle"),
         ({"hostNetwork": True}, "PodsRefused", "violates PodSecurity"),
     ],
 )
 def test_a_pod_template_that_the_cluster_refuses(team, operator, pod, reason, cause):
     team.apply(model_deployment("m", engine=LLAMACPP, podTemplate={"spec": pod}))
     assert cause in team.condition("m", "Degraded", reason=reason)["message"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{"decode": {"nodes": 2}}, {"model": {"source": "hf://a/b", "cache": {"claimName": "weights"}}}],
+    ids=["stateful set", "job"],
+)
+def test_other_pods_that_the_cluster_refuses(team, operator, spec):
+    team.apply(resource("PersistentVolumeClaim", "weights", spec=CLAIM))
+    team.apply(model_deployment("m", podTemplate={"spec": {"securityContext": {"runAsNonRoot": False}}}, **spec))
+    assert "violates PodSecurity" in team.condition("m", "Degraded", reason="PodsRefused")["message"]
+
+
+def serve(team, count):
+    pods = names(placed(team, "m", count))
+    for number, pod in enumerate(pods):
+        start(team, pod, f"10.0.0.{number + 1}")
+    team.condition("m", "Ready", status="True")
+    return pods
+
+
+def sizes(team, kind="deployments"):
+    return sorted(one["spec"]["replicas"] for one in team.list(kind))
+
+
+def test_no_worker_stops_for_a_pod_that_no_node_could_hold(team, operator, add_node):
+    add_node("b200", 8, family="blackwell")
+    team.apply(model_deployment("m", prefill={}, rollout={"maxUnavailable": 1}))
+    serve(team, 2)
+    team.patch("m", podTemplate={"spec": {"containers": [{"name": "worker", "resources": {"limits": {"a.io/ib": 1}}}]}})
+    assert "Insufficient a.io/ib" in team.condition("m", "Degraded", reason="Unschedulable")["message"]
+    time.sleep(20)
+    assert sizes(team) == [1, 1, 1, 1]
+
+
+def test_a_revision_that_waits_does_not_shrink_the_one_that_serves(team, operator, add_node):
+    add_node("plain", 0)
+    team.apply(model_deployment("m", engine=LLAMACPP, prefill={}, decode={"replicas": 3}))
+    serve(team, 4)
+    team.patch("m", model={"source": "pvc://typo/m"}, prefill=None, decode={"replicas": 1})
+    team.condition("m", "Degraded", reason="ClaimMissing")
+    assert sizes(team) == [1, 3]
+    team.kubectl("scale", "mdep/m", "--replicas=0")
+    soon(lambda: not any(sizes(team)))
+
+
+def test_workers_of_several_pods_are_scaled_and_replaced_whole(team, operator, installation, add_node):
+    add_node("b200", 8, family="blackwell")
+    team.apply(model_deployment("m", decode={"nodes": 2, "replicas": 2}))
+    old = serve(team, 4)
+    assert [worker["name"] for worker in installation.catalog()["m"]["workers"]] == old[::2]
+    team.patch("m", engine={"args": ["--seed=1"]})
+    new = sorted(set(names(placed(team, "m", 6))) - set(old))
+    start(team, new[0], "10.0.1.1")
+    team.condition("m", "Progressing", reason="RollingOut")
+    assert sizes(team, "statefulsets") == [2, 4]
+    start(team, new[1], "10.0.1.2")
+    soon(lambda: team.get("statefulset", old[0].rpartition("-")[0])["spec"]["replicas"] == 2)
+
+
+def test_a_pod_that_is_taken_out_of_its_pool_is_withdrawn(team, operator, installation, add_node):
+    add_node("plain", 0)
+    team.apply(model_deployment("m", engine=LLAMACPP, decode={"replicas": 2}))
+    taken, left = serve(team, 2)
+    team.kubectl("label", "pod", taken, "serving.cairn.dev/revision-")
+    soon(lambda: [worker["name"] for worker in installation.catalog()["m"]["workers"]] == [left])
 
 
 def test_what_is_changed_or_deleted_by_hand_comes_back(team, operator):

@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cairn_crds.manifest import load_manifest
+from cairn_operator.installation import Installation
+from cairn_operator.objects import network_policy
+
 pytestmark = pytest.mark.smoke
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +59,15 @@ def default():
 
 def test_the_output_is_the_same_every_time():
     assert render(EXPOSED) == render(EXPOSED)
+
+
+def test_the_workers_network_policy_admits_the_routers_and_the_workers_alone(default):
+    [deployment] = load_manifest(ROOT / "examples/local.yaml").deployments
+    policy = network_policy(deployment, Installation("serving"))["spec"]
+    [routers], [peers] = (rule["from"] for rule in policy["ingress"])
+    assert selected(default, routers["podSelector"]["matchLabels"]) == ["router"]
+    assert routers["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "serving"}
+    assert peers == {"podSelector": policy["podSelector"]}
 
 
 def test_there_are_no_hooks_lookups_or_secrets(default):

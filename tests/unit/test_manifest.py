@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from cairn_crds.manifest import ManifestError, load_manifest
-from cairn_crds.quantities import to_bytes, to_seconds
+from cairn_crds.quantities import to_bytes, to_number, to_seconds
 
 HEAD = "apiVersion: serving.cairn.dev/v1alpha1\nkind: ModelDeployment\nmetadata: {name: flash}\n"
 LEAST = HEAD + "spec:\n  model: {source: 'hf://org/repo'}\n"
@@ -66,6 +66,8 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, text, encoding):
         (LEAST + "  checkpoints: {capacityPerWorker: 4GB}", "'4GB' is not a size"),
         (LEAST + "  checkpoints: {ttl: 60}", "'60' is not a duration"),
         (LEAST + "  decode: {}\n  decode: {}", "line 7: not valid YAML: decode is given twice"),
+        (LEAST + "  podTemplate: {spec: {nodeSelector: {on: a}}}", "line 6: not valid YAML: the key on is not text"),
+        (LEAST + "  podTemplate: {spec: &a {affinity: *a}}", "recursive"),
         (LEAST + "\tdecode: {}", "line 6: not valid YAML"),
         (LEAST.replace("hf://", "s3://"), "write hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH"),
         (
@@ -84,6 +86,11 @@ def test_a_bad_manifest_is_refused_with_its_cause(load, text, cause):
     assert cause in str(refusal.value)
 
 
+def test_a_date_is_text_and_anchors_merge(load):
+    [deployment] = load(LEAST + "  podTemplate: {metadata: {labels: &a {at: 2026-12-25}, annotations: {<<: *a}}}")
+    assert deployment.spec.pod_template.metadata.annotations == {"at": "2026-12-25"}
+
+
 def test_a_bad_secret_is_not_quoted(load):
     with pytest.raises(ManifestError, match=r"stringData\.token") as refusal:
         load(LEAST + "---\n{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {token: 987654}}")
@@ -97,4 +104,5 @@ def test_another_encoding_is_named_as_the_cause(load):
 
 def test_quantities():
     assert [to_bytes(size) for size in ("256Gi", "1.5Ki", "2G", "7", 7)] == [2**38, 1536, 2 * 10**9, 7, 7]
+    assert [to_number(amount) for amount in ("1500m", "1e3", "1Pi")] == [1.5, 1000, 2**50]
     assert [to_seconds(duration) for duration in ("90s", "10m", "1h30m")] == [90, 600, 5400]

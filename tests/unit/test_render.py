@@ -107,6 +107,21 @@ def test_the_least_spec_is_one_vllm_worker_on_one_blackwell_card():
     assert "nodeSelector" not in Pool("decode", engine=LLAMACPP).pod
 
 
+def test_workers_are_spread_probed_and_evicted_one_at_a_time():
+    objects, decode = render(parsed(prefill={}), Installation()), Pool("decode", prefill={})
+
+    def selects(selector):
+        return selector["matchLabels"].items() <= decode.metadata["labels"].items()
+
+    [spread] = decode.pod["topologySpreadConstraints"]
+    assert (spread["topologyKey"], selects(spread["labelSelector"])) == ("kubernetes.io/hostname", True)
+    budgets = [one["spec"] for one in objects if one["kind"] == "PodDisruptionBudget"]
+    assert [(budget["maxUnavailable"], selects(budget["selector"])) for budget in budgets] == [(1, False), (1, True)]
+    probes = [decode.container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    assert [probe["httpGet"] for probe in probes] == [{"path": "/health", "port": int(decode.flags["--port"])}] * 3
+    assert probes[0]["failureThreshold"] * probes[0]["periodSeconds"] == 3600
+
+
 @pytest.mark.parametrize(
     ("model", "place", "commit"),
     [

@@ -1,0 +1,52 @@
+"""Troubles that a test cluster cannot be made to show."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_operator.installation import Installation
+from cairn_operator.observed import Observed
+from cairn_operator.plan import make_plan
+from cairn_operator.problems import find_problems
+from cairn_operator.render import render
+from tests.rigs.kube import model_deployment
+
+DEPLOYMENT = ModelDeployment.model_validate(model_deployment("m"))
+WORKLOAD = render(DEPLOYMENT, Installation())[-1]
+
+
+def pod(status=None, **metadata):
+    template = WORKLOAD["spec"]["template"]
+    return {
+        "kind": "Pod",
+        "metadata": template["metadata"] | {"name": "p", "uid": "1"} | metadata,
+        "spec": template["spec"] | {"nodeName": "n1"},
+        "status": {"podIP": "10.0.0.1"} | (status or {}),
+    }
+
+
+def look_at(pod, **more):
+    observed = Observed([WORKLOAD], [pod], **more)
+    plan = make_plan(DEPLOYMENT, observed, Installation(), "token")
+    return plan, dict(find_problems(DEPLOYMENT, observed, plan))
+
+
+@pytest.mark.parametrize(("minutes_late", "stuck"), [(-5, False), (0, False), (2, True)])
+def test_a_pod_that_never_stops_is_named_and_holds_nothing_up(minutes_late, stuck):
+    due = datetime.now(UTC) - timedelta(minutes=minutes_late)
+    plan, problems = look_at(pod(deletionTimestamp=f"{due:%Y-%m-%dT%H:%M:%SZ}"))
+    assert (plan.situation.quiet, not plan.catalog_entry.workers, "n1" in problems.get("PodStuck", "")) == (stuck,) * 3
+
+
+@pytest.mark.parametrize(("code", "reasons"), [(0, []), (1, ["CrashLoop"])])
+def test_a_clean_restart_is_no_crash(code, reasons):
+    container = {"name": "worker", "ready": False, "restartCount": 3, "lastState": {"terminated": {"exitCode": code}}}
+    assert list(look_at(pod({"containerStatuses": [container]}))[1]) == reasons
+
+
+@pytest.mark.parametrize(("mounted", "reasons"), [("False", ["CannotStart"]), ("True", [])])
+def test_a_mount_is_reported_while_it_fails(mounted, reasons):
+    warning = {"involvedObject": {"uid": "1"}, "reason": "FailedMount", "message": 'secret "s" not found'}
+    starting = pod({"conditions": [{"type": "PodReadyToStartContainers", "status": mounted}]})
+    assert list(look_at(starting, warnings=[warning])[1]) == reasons
