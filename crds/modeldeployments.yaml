@@ -87,6 +87,10 @@ spec:
                     minLength: 1
                     type: string
                     description: 'For llamacpp, which GGUF: a file''s name, or a quantisation like Q4_K_M.'
+                  projector:
+                    minLength: 1
+                    type: string
+                    description: For llamacpp, the mmproj file beside the model, with which it takes images.
                   servedName:
                     maxLength: 253
                     minLength: 1
@@ -143,6 +147,18 @@ spec:
                     description: For vllm, run the Python code that comes with the model.
                     type: boolean
                     default: false
+                  chatTemplate:
+                    maxLength: 100000
+                    type: string
+                    x-kubernetes-validations:
+                    - message: is not a Jinja template; write the template's text, not its path or name
+                      rule: self.contains('{{') || self.contains('{%')
+                    description: A Jinja chat template, in place of the model's own.
+                  chatTemplateKwargs:
+                    description: Variables for the chat template. A request's own chat_template_kwargs override them.
+                    properties: {}
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - source
                 type: object
@@ -188,6 +204,10 @@ spec:
                         rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
+                      - message: 'is refused: set model.chatTemplate instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(chat[-_]template)([=.].*)?)$'')'
+                      - message: 'is refused: set model.chatTemplateKwargs instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(default[-_]chat[-_]template[-_]kwargs)([=.].*)?)$'')'
                       - message: 'is refused: set engine.toolCallParser instead'
                         rule: '!self.matches(r''(?s)^(?:--?(tool[-_]call[-_]parser|enable[-_]auto[-_]tool[-_]choice)([=.].*)?)$'')'
                       - message: 'is refused: set engine.reasoningParser instead'
@@ -360,6 +380,10 @@ spec:
                         rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
+                      - message: 'is refused: set model.chatTemplate instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(chat[-_]template)([=.].*)?)$'')'
+                      - message: 'is refused: set model.chatTemplateKwargs instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(default[-_]chat[-_]template[-_]kwargs)([=.].*)?)$'')'
                       - message: 'is refused: set engine.toolCallParser instead'
                         rule: '!self.matches(r''(?s)^(?:--?(tool[-_]call[-_]parser|enable[-_]auto[-_]tool[-_]choice)([=.].*)?)$'')'
                       - message: 'is refused: set engine.reasoningParser instead'
@@ -582,6 +606,10 @@ spec:
                         rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
+                      - message: 'is refused: set model.chatTemplate instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(chat[-_]template)([=.].*)?)$'')'
+                      - message: 'is refused: set model.chatTemplateKwargs instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(default[-_]chat[-_]template[-_]kwargs)([=.].*)?)$'')'
                       - message: 'is refused: set engine.toolCallParser instead'
                         rule: '!self.matches(r''(?s)^(?:--?(tool[-_]call[-_]parser|enable[-_]auto[-_]tool[-_]choice)([=.].*)?)$'')'
                       - message: 'is refused: set engine.reasoningParser instead'
@@ -880,6 +908,30 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: Merged into every worker's pod.
+              reasoning:
+                properties:
+                  history:
+                    description: 'What becomes of the reasoning before the newest user message: auto (as the chat template has it), strip or preserve. The current tool loop''s is always kept.'
+                    enum:
+                    - auto
+                    - strip
+                    - preserve
+                    type: string
+                    default: auto
+                  restore:
+                    description: Put back the reasoning and argument text that a client dropped. Redis then holds replies.
+                    type: boolean
+                    default: true
+                  maxHistoryTokens:
+                    maximum: 1000000000
+                    minimum: 0
+                    type: integer
+                    description: The most tokens of earlier reasoning. The oldest goes, in large steps.
+                type: object
+                description: Which earlier reasoning the model sees.
+                default:
+                  history: auto
+                  restore: true
               checkpoints:
                 properties:
                   prefillAhead:
@@ -944,6 +996,9 @@ spec:
             - fieldPath: .model.file
               message: is not for the vllm engine; remove it
               rule: self.engine.type != 'vllm' || !has(self.model) || !has(self.model.file) || false
+            - fieldPath: .model.projector
+              message: is not for the vllm engine; remove it
+              rule: self.engine.type != 'vllm' || !has(self.model) || !has(self.model.projector) || false
             - fieldPath: .checkpoints.capacityPerWorker
               message: is not for the vllm engine; remove it
               rule: self.engine.type != 'vllm' || !has(self.checkpoints) || !has(self.checkpoints.capacityPerWorker) || false
@@ -1029,6 +1084,29 @@ spec:
               modelCommit:
                 description: The commit that was downloaded to model.cache.
                 type: string
+              reasoning:
+                properties:
+                  message:
+                    description: Which reasoning the model sees, in plain words.
+                    type: string
+                  earlierCalls:
+                    type: boolean
+                    description: With tools declared, it sees that of earlier tool calls.
+                  earlierAnswers:
+                    type: boolean
+                    description: With tools declared, it sees that of earlier answers.
+                  currentLoop:
+                    type: boolean
+                    description: With tools declared, it sees that of the current tool loop.
+                  switches:
+                    description: What the router sets, like preserve_thinking=false.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - message
+                type: object
+                description: What a router's probe of the spec's revision found.
               prefill:
                 properties:
                   replicas:

@@ -18,7 +18,8 @@ import click
 import platformdirs
 from filelock import FileLock
 
-from cairn_worker.client import FAILURES, Client, new_session
+from cairn_router.health import POLICY_REFUSED
+from cairn_worker.client import FAILURES, Client, ServerError, new_session
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,8 @@ class Endpoint:
                     models = [model["id"] for model in (await router.call("/v1/models"))["data"]]
                     break
                 except FAILURES as error:
+                    if isinstance(error, ServerError) and error.code == POLICY_REFUSED:
+                        raise click.ClickException(error.message) from error
                     if attempt % _POLLS_BETWEEN_NEWS == 0:
                         log.info("Still starting. %s", error)
                     await asyncio.sleep(_POLL_S)

@@ -11,7 +11,7 @@ from cairn_crds.manifest import Manifest, ManifestError, load_manifest
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import SecretKeyRef
 from cairn_worker.weights import Weights
-from cairn_worker.weights.gguf_file import find_gguf
+from cairn_worker.weights.gguf_file import find_gguf, find_projector
 from cairn_worker.weights.sources import SourceError
 
 
@@ -23,11 +23,12 @@ class LocalDeployment:
     """None leaves it to HF_TOKEN, or to the token that `hf auth login` saved."""
 
     def fetch_weights(self) -> Weights:
-        model = self.resource.spec.model
+        weights = Weights.of(self.resource.spec.model)
         if self.hub_token:
             os.environ["HF_TOKEN"] = self.hub_token
         try:
-            return Weights(f"file://{find_gguf(Weights(model.source, model.revision, model.file))}")
+            gguf, projector = find_gguf(weights), find_projector(weights)
+            return Weights(f"file://{gguf}", projector=str(projector) if projector else None)
         except SourceError as error:
             raise click.ClickException(str(error)) from error
 

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import click
 
@@ -57,11 +57,21 @@ def up(file: Path, host: str, port: int, no_auth: bool, state_dir: Path | None) 
 @click.option("--worker", "workers", multiple=True, required=True, type=ServerUrl(), help="A server. Repeat it.")
 @click.option("--prefill", "prefills", multiple=True, type=ServerUrl(), help="A server that only prefills. Repeat it.")
 @click.option("--redis", "redis_url", metavar="URL", help="A Redis to share with other routers.  [default: its own]")
+@click.option(
+    "--history",
+    type=click.Choice(["auto", "strip", "preserve"]),
+    default="auto",
+    show_default=True,
+    help="What becomes of the reasoning before the newest user message.",
+)
+@click.option("--no-restore", is_flag=True, help="Keep no replies in Redis, and so put back nothing that clients drop.")
 @_endpoint_options
 def route(
     workers: tuple[str, ...],
     prefills: tuple[str, ...],
     redis_url: str | None,
+    history: Literal["auto", "strip", "preserve"],
+    no_restore: bool,
     host: str,
     port: int,
     no_auth: bool,
@@ -73,10 +83,13 @@ def route(
     """
     from cairn_cli.endpoint import Endpoint
     from cairn_cli.route import run_route
+    from cairn_prompt.policy import Rules
 
     if both := set(workers) & set(prefills):
         raise click.UsageError(f"{min(both)} is given as both --worker and --prefill.")
-    run_route(workers, prefills, redis_url, Endpoint.open(host, port, no_auth, state_dir))
+    run_route(
+        workers, prefills, Rules(history, not no_restore), redis_url, Endpoint.open(host, port, no_auth, state_dir)
+    )
 
 
 @cairn.command()
@@ -90,6 +103,19 @@ def render(file: Path) -> None:
         click.echo(render_yaml(load_manifest(file).deployments), nl=False)
     except ManifestError as error:
         raise click.ClickException(str(error)) from error
+
+
+@cairn.command()
+@click.argument("request_id")
+@click.option("--url", default="http://127.0.0.1:8000", show_default=True, type=ServerUrl(), help="The endpoint.")
+def explain(request_id: str, url: str) -> None:
+    """Say why a request waited, and what to change.
+
+    REQUEST_ID is the response's x-request-id. If the endpoint needs a key, put it in CAIRN_API_KEY.
+    """
+    from cairn_cli.explain import explain_request
+
+    click.echo(explain_request(url, request_id))
 
 
 @cairn.group()

@@ -11,6 +11,7 @@ from cairn_cli.endpoint import Endpoint
 from cairn_cli.processes import free_ports, run_until_signalled, started
 from cairn_cli.redis_server import local_redis
 from cairn_crds.model_deployment import Role
+from cairn_prompt.policy import Rules
 from cairn_router.auth import Gate
 from cairn_router.catalogs import Servers
 from cairn_router.server import serve
@@ -18,9 +19,11 @@ from cairn_store.connection import Connection
 from cairn_worker.wire import TOKEN_VARIABLE
 
 
-def run_route(workers: Sequence[str], prefills: Sequence[str], redis_url: str | None, endpoint: Endpoint) -> None:
+def run_route(
+    workers: Sequence[str], prefills: Sequence[str], rules: Rules, redis_url: str | None, endpoint: Endpoint
+) -> None:
     roles: dict[str, Role] = {**dict.fromkeys(workers, "decode"), **dict.fromkeys(prefills, "prefill")}
-    servers = Servers(roles, os.environ.get(TOKEN_VARIABLE, ""))
+    servers = Servers(roles, os.environ.get(TOKEN_VARIABLE, ""), rules)
     gate = Gate(endpoint.admin_key if endpoint.needs_key else None)
     if redis_url:
         asyncio.run(_check_redis(redis_url))

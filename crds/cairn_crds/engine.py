@@ -22,6 +22,8 @@ Argument = Annotated[
     _owned("served-model(-name)?", "set model.servedName instead"),
     _owned("max-model(-len)?|ctx-size", "set model.contextLength instead"),
     _owned("(no-)?trust-remote-code", "set model.trustRemoteCode instead"),
+    _owned("chat-template", "set model.chatTemplate instead"),
+    _owned("default-chat-template-kwargs", "set model.chatTemplateKwargs instead"),
     _owned("tool-call-parser|enable-auto-tool-choice", "set engine.toolCallParser instead"),
     _owned("reasoning-parser", "set engine.reasoningParser instead"),
     _owned("prefix-match-unit", "set engine.prefixMatchUnit instead"),

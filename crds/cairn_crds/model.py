@@ -1,11 +1,11 @@
 """`spec.model`: the weights, and the names that they are served under."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from cairn_crds.checks import Check, matches, refuses
-from cairn_crds.resource import DNS_NAME, ObjectName, SecretKeyRef, Section
+from cairn_crds.resource import DNS_NAME, ObjectName, OpenSection, SecretKeyRef, Section
 
 SourceUrl = Annotated[
     str,
@@ -16,6 +16,16 @@ SourceUrl = Annotated[
         "(a repository's file or quantisation goes in model.file)",
     ),
     refuses(r"pvc:.*/\.\.(/.*)?", "leaves its claim; write a path with no '..'"),
+]
+# It is one argument of a command line, and Linux takes 128 KiB in one.
+ChatTemplate = Annotated[
+    str,
+    Field(max_length=100_000),
+    Check(
+        message="is not a Jinja template; write the template's text, not its path or name",
+        cel="self.contains('{{') || self.contains('{%')",
+        holds=lambda text: "{{" in text or "{%" in text,
+    ),
 ]
 ServedName = Annotated[str, Field(min_length=1, max_length=253)]
 
@@ -47,6 +57,9 @@ class Model(Section):
     file: str | None = Field(
         None, min_length=1, description="For llamacpp, which GGUF: a file's name, or a quantisation like Q4_K_M."
     )
+    projector: str | None = Field(
+        None, min_length=1, description="For llamacpp, the mmproj file beside the model, with which it takes images."
+    )
     served_name: ServedName | None = Field(
         None, description="The name that clients ask for, unique in the cluster. Default: metadata.name."
     )
@@ -57,9 +70,17 @@ class Model(Section):
     token_secret_ref: SecretKeyRef | None = Field(None, description="A Hugging Face token, for a gated model.")
     cache: Cache | None = Field(None, description="Download the weights once, to a claim, before the workers start.")
     trust_remote_code: bool = Field(False, description="For vllm, run the Python code that comes with the model.")
+    chat_template: ChatTemplate | None = Field(None, description="A Jinja chat template, in place of the model's own.")
+    chat_template_kwargs: OpenSection | None = Field(
+        None, description="Variables for the chat template. A request's own chat_template_kwargs override them."
+    )
 
     checks = (_needs_hub("revision"), _needs_hub("cache"))
 
     @property
     def location(self) -> Source:
         return Source(*self.source.split("://", 1))
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        return self.chat_template_kwargs.as_written() if self.chat_template_kwargs else {}

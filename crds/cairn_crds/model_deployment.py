@@ -29,6 +29,20 @@ class Accelerator(Section):
     ) = Field(None, description='The nodes\' compute capability: "10.0" for B200, "12.0" for RTX PRO 6000.')
 
 
+class Reasoning(Section):
+    history: Literal["auto", "strip", "preserve"] = Field(
+        "auto",
+        description="What becomes of the reasoning before the newest user message: auto (as the chat template has it), "
+        "strip or preserve. The current tool loop's is always kept.",
+    )
+    restore: bool = Field(
+        True, description="Put back the reasoning and argument text that a client dropped. Redis then holds replies."
+    )
+    max_history_tokens: int | None = Field(
+        None, ge=0, le=10**9, description="The most tokens of earlier reasoning. The oldest goes, in large steps."
+    )
+
+
 class Checkpoints(Section):
     prefill_ahead: bool = Field(True, description="Compute the next turn's prefix while the person reads.")
     capacity_per_worker: Size | None = Field(None, description="For llamacpp, the most that a worker stores, like 4Gi.")
@@ -103,11 +117,13 @@ class ModelDeploymentSpec(Section):
     prefill: PrefillPool | None = Field(None, description="Omit it, and decode workers prefill for themselves.")
     decode: Pool = Field(Pool.default(), description="The workers that write replies. `kubectl scale` scales them.")
     pod_template: PodTemplate | None = Field(None, description="Merged into every worker's pod.")
+    reasoning: Reasoning = Field(Reasoning.default(), description="Which earlier reasoning the model sees.")
     checkpoints: Checkpoints = Field(Checkpoints.default(), description="The saved state of conversations.")
     rollout: Rollout = Field(Rollout.default(), description="How workers are replaced and stopped.")
 
     checks = (
         _not_for("vllm", "model.file"),
+        _not_for("vllm", "model.projector"),
         _not_for("vllm", "checkpoints.capacityPerWorker"),
         *(_llamacpp_flags(f"{section}.args") for section in ("engine", *ROLES)),
         *(_llamacpp_one_node(f"{role}.nodes") for role in ROLES),

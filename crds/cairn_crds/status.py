@@ -28,6 +28,14 @@ class PoolStatus(_Report):
     selector: str = Field("", description="The label selector of their pods.")
 
 
+class ReasoningStatus(_Report):
+    message: str = Field(description="Which reasoning the model sees, in plain words.")
+    earlier_calls: bool | None = Field(None, description="With tools declared, it sees that of earlier tool calls.")
+    earlier_answers: bool | None = Field(None, description="With tools declared, it sees that of earlier answers.")
+    current_loop: bool | None = Field(None, description="With tools declared, it sees that of the current tool loop.")
+    switches: list[str] = Field(default_factory=list, description="What the router sets, like preserve_thinking=false.")
+
+
 class Status(_Report):
     observed_generation: int = Field(0, description="The generation of the spec that this is about.")
     conditions: list[Condition] = Field(
@@ -39,5 +47,6 @@ class Status(_Report):
     serving_revisions: list[str] = Field(default_factory=list, description="The revisions that take traffic.")
     served_names: list[str] = Field(default_factory=list, description="The names that this resource holds.")
     model_commit: str = Field("", description="The commit that was downloaded to model.cache.")
+    reasoning: ReasoningStatus | None = Field(None, description="What a router's probe of the spec's revision found.")
     prefill: PoolStatus | None = Field(None, description="The prefill pool.")
     decode: PoolStatus | None = Field(None, description="The decode pool.")

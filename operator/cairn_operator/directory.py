@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from cairn_prompt.policy import Policy
 from cairn_store.catalog import Catalog, Deployment, publish_catalog, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable
+from cairn_store.templates import read_template, template_key
 
 _CHECK_S = 1
 # Routers read the catalog twice a second, and then probe its new workers.
@@ -66,6 +68,13 @@ class Directory:
         published = await self._publish()
         await asyncio.sleep(_UPTAKE_S if published and changed else 0)
         return published
+
+    async def policy(self, entry: Deployment | None, revision: str) -> Policy | None:
+        """None until a router has probed the revision."""
+        with suppress(StoreUnavailable):
+            if entry and (probed := await read_template(self._connection, template_key(entry, revision))):
+                return Policy(entry.rules, probed.template)
+        return None
 
     async def keep_published(self) -> None:
         """Redis keeps nothing across a restart."""

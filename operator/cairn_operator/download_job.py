@@ -33,7 +33,7 @@ def download_job(deployment: ModelDeployment, installation: Installation) -> Obj
         return None
     command = [
         *("python3", "-m", "cairn_worker.weights.download"),
-        *Weights(spec.model.source, spec.model.revision, spec.model.file).flags,
+        *Weights.of(spec.model).flags,
         *(["--gguf"] if spec.engine.type == "llamacpp" else []),
         f"--folder={cache_folder(deployment)}",
         "--report=/dev/termination-log",

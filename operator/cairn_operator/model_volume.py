@@ -1,5 +1,7 @@
 """Where a pod finds the weights."""
 
+from dataclasses import replace
+
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_operator.naming import Object
 from cairn_worker.revision import digest
@@ -18,17 +20,18 @@ def claim_name(deployment: ModelDeployment) -> str | None:
 def cache_folder(deployment: ModelDeployment) -> str:
     """One for each choice of files. What a folder holds never changes, so its workers all run the same weights."""
     model = deployment.spec.model
-    choice = digest([model.source, model.revision, model.file, deployment.spec.engine.type])
+    choice = digest([model.source, model.revision, model.file, model.projector, deployment.spec.engine.type])
     return f"{_MOUNT}/cairn/{model.location.place.replace('/', '--')}-{choice}"
 
 
 def weights_in_pod(deployment: ModelDeployment) -> Weights:
     model = deployment.spec.model
+    weights = Weights.of(model)
     if model.cache:
-        return Weights(f"file://{cache_folder(deployment)}", file=model.file)
+        return replace(weights, source=f"file://{cache_folder(deployment)}", revision=None)
     if model.location.scheme == "pvc":
-        return Weights(f"file://{_MOUNT}/{model.location.place.partition('/')[2]}", file=model.file)
-    return Weights(model.source, model.revision, model.file)
+        return replace(weights, source=f"file://{_MOUNT}/{model.location.place.partition('/')[2]}")
+    return weights
 
 
 def claim_mount(deployment: ModelDeployment, container: str, *, read_only: bool) -> Object:

@@ -10,6 +10,7 @@ from cairn_crds.resource import SecretKeyRef
 from cairn_crds.status import Status
 from cairn_operator.naming import Object
 from cairn_operator.workers import Worker, condition, holds, is_pooled, read_workers
+from cairn_prompt.policy import Policy
 
 _MOST_LATE = timedelta(minutes=1)
 
@@ -27,6 +28,8 @@ class Observed:
     taken_names: Mapping[str, str] = field(default_factory=dict)
     """The names in the spec that another ModelDeployment holds, and its NAMESPACE/NAME."""
     quiet: bool = True
+    policy: Policy | None = None
+    """Of the spec's revision, once a router has probed it."""
     warnings: Sequence[Object] = ()
     """The namespace's Events. They are read only while something is stalled."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))

@@ -35,6 +35,7 @@ def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -
     pods = [pod for worker in observed.workers if not worker.draining for pod in worker.pods] + job_pods[-1:]
     found = [
         *_of_inputs(observed),
+        *_of_policy(observed),
         *_of_download(plan.job, job_pods),
         *_of_nodes(deployment, observed),
         *_of_room(deployment, observed, plan, pods),
@@ -62,6 +63,11 @@ def _of_inputs(observed: Observed) -> Iterator[Problem]:
         yield Problem("SecretMissing", f"The Secret {reference.name}, with the key {reference.key}, is missing.")
     if observed.missing_claim:
         yield Problem("ClaimMissing", f"The PersistentVolumeClaim {observed.missing_claim} is missing.")
+
+
+def _of_policy(observed: Observed) -> Iterator[Problem]:
+    if observed.policy and (refusal := observed.policy.refusal):
+        yield Problem("PreserveImpossible", refusal)
 
 
 def _of_download(job: Object | None, pods: list[Object]) -> Iterator[Problem]:

@@ -22,6 +22,7 @@ from cairn_operator.problems import Problem, find_problems
 from cairn_operator.secret_values import new_secret_text, secret_text
 from cairn_operator.situation import is_shedding
 from cairn_operator.status import REDIS_UNAVAILABLE, derive_status, events, unreadable_status
+from cairn_worker.revision import revision
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +77,12 @@ class Reconciler:
         if plan.sheds or is_shedding(observed):
             self._shed_at[key] = time.monotonic()
 
+        observed = replace(observed, policy=await self._directory.policy(plan.catalog_entry, revision(deployment)))
         problems = [*find_problems(deployment, observed, plan), *refusals, *([] if published else [REDIS_UNAVAILABLE])]
         await self._report(resource, before, derive_status(deployment, observed, plan, problems, generation, _now()))
         crowded = any(pool.crowded for pool in plan.situation.pools.values())
-        waits = crowded or observed.stalled or any(worker.draining for worker in observed.workers)
+        unprobed = observed.policy is None and any(one.ready and one.role == "decode" for one in observed.workers)
+        waits = crowded or unprobed or observed.stalled or any(worker.draining for worker in observed.workers)
         return _SOON_S if problems or waits else _LATER_S
 
     async def _change(self, resource: Object, plan: Plan, *, may_shrink: bool) -> list[Problem]:

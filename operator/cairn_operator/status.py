@@ -1,10 +1,14 @@
 """A ModelDeployment's status, and the Events that mark its changes."""
 
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import NamedTuple
 
+from pydantic.alias_generators import to_camel
+
 from cairn_crds.model_deployment import ModelDeployment, Role
-from cairn_crds.status import Condition, PoolStatus, Status
+from cairn_crds.status import Condition, PoolStatus, ReasoningStatus, Status
 from cairn_operator import naming
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
@@ -13,6 +17,7 @@ from cairn_operator.workers import Worker, holds
 from cairn_worker.revision import revision
 
 _ABOUT_THE_MODEL = ("SecretMissing", "ClaimMissing", "DownloadFailed")
+_NEVER_READY = ("NameTaken", "PreserveImpossible")
 REDIS_UNAVAILABLE = Problem(
     "RedisUnavailable", "Redis does not answer, so routers keep the workers that they know, and no worker is replaced."
 )
@@ -50,6 +55,7 @@ def derive_status(
             "servingRevisions": list(plan.step.serving),
             "servedNames": list(plan.names),
             "modelCommit": _commit(observed, plan),
+            "reasoning": _reasoning(observed, generation),
             **pools,
         }
     )
@@ -81,14 +87,17 @@ def _ready(
 ) -> Verdict:
     """It turns true when all the workers serve, and stays true while any decode worker does."""
     spec = deployment.spec
-    if observed.taken_names:
-        return Verdict(False, *next(problem for problem in problems if problem.reason == "NameTaken"))
+    for problem in problems:
+        if problem.reason in _NEVER_READY:
+            return Verdict(False, *problem)
     if not spec.decode.replicas:
         return Verdict(False, "ScaledToZero", "spec.decode.replicas is 0.")
     serving = [worker for worker in workers if worker.ready and worker.revision in plan.step.serving]
     was_ready = any((one.type, one.status) == ("Ready", "True") for one in observed.status.conditions)
     complete = all(_count(serving, role) >= spec.replicas(role) for role in spec.roles)
     tally = f"Ready workers: {_tally(deployment, serving)}."
+    if complete and not (was_ready or problems or observed.policy) and spec.reasoning.history == "preserve":
+        return Verdict(False, "Probing", "No router has found out yet whether the template can preserve reasoning.")
     if (complete and REDIS_UNAVAILABLE not in problems) or (was_ready and _count(serving, "decode")):
         return Verdict(True, "Serving", tally)
     if problems:
@@ -159,6 +168,19 @@ def _pool(deployment: ModelDeployment, role: Role, workers: Sequence[Worker]) ->
             "selector": naming.as_text(naming.selector(deployment, role)),
         }
     )
+
+
+def _reasoning(observed: Observed, generation: int) -> ReasoningStatus | None:
+    policy = observed.policy
+    if policy is None:
+        # Redis may have lost it for a moment.
+        return observed.status.reasoning if observed.status.observed_generation == generation else None
+    report: dict[str, object] = {"message": policy.summary}
+    if behaviour := policy.behaviour(tools=True):
+        settings = policy.settings({}, tools=True)
+        report |= {to_camel(name): kept for name, kept in asdict(policy.keeps({}, tools=True)).items()}
+        report["switches"] = [f"{switch.name}={json.dumps(settings[switch.name])}" for switch in behaviour.switches]
+    return ReasoningStatus.model_validate(report)
 
 
 def _commit(observed: Observed, plan: Plan) -> str:

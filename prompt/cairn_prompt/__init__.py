@@ -1,4 +1,4 @@
-"""Pure logic on prompts: canonical messages, the digest chain and the stable prefix."""
+"""Pure logic on prompts: canonical messages, the digest chain, the template probe and the reasoning policy."""
 
 from typing import Any
 

@@ -3,12 +3,13 @@
 It is for recognising a conversation, and is never sent to a model.
 """
 
-import re
+import hashlib
 from typing import Any
 
 import msgspec
 
 from cairn_prompt import Json
+from cairn_prompt.reasoning import split_reasoning
 
 
 def _number(text: str) -> float:
@@ -18,8 +19,11 @@ def _number(text: str) -> float:
 
 
 _parse_arguments = msgspec.json.Decoder(float_hook=_number).decode
-_INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def is_system(message: Json) -> bool:
@@ -33,9 +37,8 @@ def content_parts(message: Json) -> list[Json]:
 
 def canonical_message(message: Json) -> bytes:
     role = "system" if is_system(message) else message["role"]
-    parts = [part["text"] if part.get("type") == "text" else part for part in content_parts(message)]
-    if role == "assistant" and parts and isinstance(parts[0], str):
-        parts[0] = _INLINE_REASONING.sub("", parts[0])
+    visible = split_reasoning(message)[1] if role == "assistant" else message
+    parts = [part["text"] if part.get("type") == "text" else part for part in content_parts(visible)]
     trimmed = (part.strip() if isinstance(part, str) else part for part in parts)
     calls = [_canonical_call(call) for call in message.get("tool_calls") or []]
     return _sorted_json([role, [part for part in trimmed if part], calls, message.get("tool_call_id") or None])

@@ -1,26 +1,40 @@
 """The digest chain: one link for each message, which names the whole history up to it."""
 
-import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, replace
+from itertools import accumulate, takewhile
+from typing import Literal, Self
 
 import msgspec
 
 from cairn_prompt import Json
-from cairn_prompt.canonical import canonical_head, canonical_message, is_system
+from cairn_prompt.canonical import canonical_head, canonical_message, digest, is_system
 
 TEXT_BLOCK_BYTES = 512
+
+ReplyKind = Literal["call", "answer"]
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
     digest: str
-    size: int
+    size: int = 0
     """Canonical bytes up to here, which stand in for tokens where no engine has counted them."""
+    own: str = ""
+    """The digest of its message alone."""
+    reply: ReplyKind | None = None
 
-    def then(self, data: bytes) -> "Link":
-        return Link(hashlib.sha256(self.digest.encode() + data).hexdigest()[:32], self.size + len(data))
+    def then(self, data: bytes, reply: ReplyKind | None = None) -> "Link":
+        own = digest(data)
+        return Link(digest((self.digest + own).encode()), self.size + len(data), own, reply)
+
+    def then_message(self, message: Json) -> "Link":
+        reply: ReplyKind = "call" if message.get("tool_calls") else "answer"
+        return self.then(canonical_message(message), reply if message["role"] == "assistant" else None)
+
+    def name(self, *words: str) -> str:
+        """A digest that no link has, and that nothing with another history up to here can make."""
+        return digest(" ".join((self.digest, *words)).encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,26 +44,44 @@ class Chain:
     system: Link
     """The settings, tools and system prompt: what conversations share without being the same one."""
     links: tuple[Link, ...]
-    """One for each message after the system prompt."""
+    """One for each message after the system prompt. A message's *position* is its index here."""
+    start: int = 0
+    """The messages that make up the system prompt."""
 
     @property
     def tip(self) -> Link:
         return self.links[-1] if self.links else self.system
 
-    def after(self, reply: Json) -> Link:
-        return self.tip.then(canonical_message(reply))
+    @property
+    def replies(self) -> list[int]:
+        return [position for position, link in enumerate(self.links) if link.reply]
+
+    def after(self, reply: Json) -> Self:
+        return replace(self, links=(*self.links, self.tip.then_message(reply)))
 
     def session(self, session_id: str) -> str:
-        return self.root.then(b"session " + session_id.encode()).digest
+        return self.root.name("session", session_id)
+
+    def exchange(self, position: int) -> str:
+        """Names a reply by itself and the message before it, so an edit further back does not change it."""
+        return self.root.name("exchange", self.links[position - 1].own if position else "", self.links[position].own)
+
+    def reply_name(self, position: int) -> str:
+        """The ids of tool calls tell replies apart. An answer could have been given in any conversation."""
+        link = self.links[position]
+        return self.root.name("call", link.own) if link.reply == "call" else self.exchange(position)
+
+    def opening_names(self) -> list[str]:
+        """Of the first reply, for when the message before it has been edited, and there is no other to go by."""
+        return [self.system.name("opening", self.links[position].own) for position in self.replies[:1]]
 
 
 def chat_chain(team: str, model: str, body: Json) -> Chain:
     root = _root(team, model)
-    system = root.then(canonical_head(body))
     leading = list(takewhile(is_system, body["messages"]))
-    for message in leading:
-        system = system.then(canonical_message(message))
-    return Chain(root, system, _follow(system, map(canonical_message, body["messages"][len(leading) :])))
+    system = root.then(canonical_head(body)).then(b"".join(map(canonical_message, leading)))
+    links = accumulate(body["messages"][len(leading) :], Link.then_message, initial=system)
+    return Chain(root, system, _without_first(links), len(leading))
 
 
 def text_chain(team: str, model: str, prompt: object) -> Chain:
@@ -58,16 +90,12 @@ def text_chain(team: str, model: str, prompt: object) -> Chain:
     text = msgspec.json.encode(prompt)[:-1]
     ends = range(TEXT_BLOCK_BYTES, len(text) + 1, TEXT_BLOCK_BYTES)
     blocks = [text[end - TEXT_BLOCK_BYTES : end] for end in ends] or [text]
-    return Chain(root, root, _follow(root, blocks))
+    return Chain(root, root, _without_first(accumulate(blocks, Link.then, initial=root)))
 
 
 def _root(team: str, model: str) -> Link:
-    return Link(Link("", 0).then(msgspec.json.encode([team, model])).digest, 0)
+    return Link(digest(msgspec.json.encode([team, model])))
 
 
-def _follow(link: Link, items: Iterable[bytes]) -> tuple[Link, ...]:
-    links = []
-    for item in items:
-        link = link.then(item)
-        links.append(link)
-    return tuple(links)
+def _without_first(links: Iterable[Link]) -> tuple[Link, ...]:
+    return tuple(links)[1:]

@@ -11,9 +11,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cairn_prompt import Json
-from cairn_prompt.probe import Behaviour, Refused, probe
+from cairn_prompt.probe import Refused, Template, probe_template
+from cairn_prompt.reasoning import FIELDS
 
-_USUAL_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LIKE_A_FIELD = re.compile(r"[a-z_]*(reason|think|thought)[a-z_]*")
 _GIVEN = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}
 
@@ -47,13 +47,16 @@ class JinjaTemplate:
         except Exception as error:  # A template can raise whatever Python can.
             raise Refused(str(error)) from error
 
-    async def behaviour(self, *, tools: bool) -> Behaviour:
-        """New releases bring new names, so the candidates come from the template itself."""
+    @property
+    def variables(self) -> set[str]:
+        """New releases bring new switches, so the candidates come from the template itself."""
+        return meta.find_undeclared_variables(self._tree) - {*_GIVEN, "messages", "tools"}
+
+    async def probe(self, settings: Json | None = None) -> Template:
         words = [node.attr for node in self._tree.find_all(nodes.Getattr)]
         words += [node.value for node in self._tree.find_all(nodes.Const) if isinstance(node.value, str)]
-        fields = dict.fromkeys([*_USUAL_FIELDS, *sorted(filter(_LIKE_A_FIELD.fullmatch, words))])
-        variables = meta.find_undeclared_variables(self._tree) - {*_GIVEN, "messages", "tools"}
-        return await probe(self.render, fields, variables, tools=tools)
+        fields = dict.fromkeys([*FIELDS, *sorted(filter(_LIKE_A_FIELD.fullmatch, words))])
+        return await probe_template(self.render, fields, self.variables, settings or {})
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

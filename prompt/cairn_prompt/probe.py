@@ -4,7 +4,7 @@ Each reply's reasoning is a word that occurs nowhere else, so the rendered promp
 """
 
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import chain, product
 
@@ -62,6 +62,16 @@ class Behaviour:
 
 
 @dataclass(frozen=True)
+class Template:
+    """All that the router needs to know of one."""
+
+    with_tools: Behaviour
+    without_tools: Behaviour
+    takes_later_system: bool
+    """It renders a system message in the middle of a conversation, and in its place."""
+
+
+@dataclass(frozen=True)
 class _Dialect:
     """One of the ways to spell a conversation. Templates differ in which they take."""
 
@@ -99,8 +109,19 @@ class _Dialect:
         )
 
 
-async def probe(render: RenderText, fields: Iterable[str], variables: Iterable[str], *, tools: bool) -> Behaviour:
+async def probe_template(
+    render: RenderText, fields: Collection[str], variables: Collection[str], settings: Json
+) -> Template:
     """`fields` and `variables` are only candidates for reasoning fields and switches: each is proved by rendering."""
+
+    async def as_set(chat: Json) -> str:
+        return await render(chat | {"chat_template_kwargs": settings | chat.get("chat_template_kwargs", {})})
+
+    with_tools, without = [await _behaviour(as_set, fields, variables, tools=tools) for tools in (True, False)]
+    return Template(with_tools, without, await _takes_later_system(as_set))
+
+
+async def _behaviour(render: RenderText, fields: Iterable[str], variables: Iterable[str], *, tools: bool) -> Behaviour:
     dialect = await _dialect(render, tools)
 
     async def keeps(field: str, settings: Json) -> Keeps | None:
@@ -135,6 +156,16 @@ async def _only_about_history(render: RenderText, dialect: _Dialect, name: str) 
     on, off = (dialect.request(None, {name: value}) for value in (True, False))
     first_turn = {"messages": on["messages"][:1]}
     return await render(on | first_turn) == await render(off | first_turn)
+
+
+async def _takes_later_system(render: RenderText) -> bool:
+    roles = ("system", "user", "assistant", "system", "user")
+    messages = [{"role": role, "content": f"probe-message-{index}"} for index, role in enumerate(roles)]
+    try:
+        prompt = await render({"messages": messages})
+    except Refused:
+        return False
+    return 0 <= prompt.find(messages[2]["content"]) < prompt.find(messages[3]["content"])
 
 
 async def _dialect(render: RenderText, tools: bool) -> _Dialect:

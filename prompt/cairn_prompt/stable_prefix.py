@@ -11,7 +11,7 @@ Render = Callable[[Json], Awaitable[list[int]]]
 _PROBES = ("a", "\n0")
 
 
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
@@ -19,12 +19,12 @@ def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
 async def stable_prefix(history: Json, render: Render) -> list[int]:
     """Render a chat request twice, with different next messages, and keep what the two share."""
     messages = history["messages"]
-    first, second = [await render(history | {"messages": messages + _next(messages, text)}) for text in _PROBES]
+    first, second = [await render(history | {"messages": followed(messages, text)}) for text in _PROBES]
     return first[: common_prefix_length(first, second)]
 
 
-def _next(messages: list[Json], text: str) -> list[Json]:
+def followed(messages: list[Json], text: str) -> list[Json]:
+    """With what would come next: the results of the last message's tool calls, or else a user's message."""
     calls = messages[-1].get("tool_calls") if messages else None
-    if calls:
-        return [{"role": "tool", "tool_call_id": call.get("id"), "content": text} for call in calls]
-    return [{"role": "user", "content": text}]
+    results = [{"role": "tool", "tool_call_id": call.get("id"), "content": text} for call in calls or ()]
+    return messages + (results or [{"role": "user", "content": text}])

@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from cairn_prompt import Json
+from cairn_router.editor import Draft, Editor
 from cairn_router.engines.engine import Order
 from cairn_router.fleet import Worker
 from cairn_router.planner import Planner
@@ -22,23 +24,35 @@ log = logging.getLogger(__name__)
 # result of a quick tool, and could not finish before it.
 _TOOL_GRACE_S = 0.5
 _POLL_S = 0.02
-_REASONING_FIELDS = ("reasoning_content", "reasoning")
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A turn, and how it ended."""
+
+    turn: Turn
+    draft: Draft
+    reply: Json
+    conversation: Conversation
+    worker: Worker
+    one_off: bool
 
 
 class PrefillAhead:
-    def __init__(self, planner: Planner, conversations: Conversations) -> None:
-        self._planner, self._conversations = planner, conversations
+    def __init__(self, planner: Planner, editor: Editor, conversations: Conversations) -> None:
+        self._planner, self._editor, self._conversations = planner, editor, conversations
         self._jobs: set[asyncio.Task[None]] = set()
         self._put_off: dict[str, asyncio.Task[None]] = {}
         # One job at a time on a worker, so that jobs never take all of its slots.
         self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def schedule(self, turn: Turn, reply: Json, conversation: Conversation, worker: Worker) -> None:
-        if not turn.deployment.prefill_ahead or turn.one_off or turn.body["messages"][-1]["role"] == "assistant":
+    def schedule(self, done: Finished) -> None:
+        turn = done.turn
+        if not turn.deployment.prefill_ahead or turn.one_off or turn.last_role == "assistant":
             return
-        self.withdraw(conversation.id)
-        job = asyncio.create_task(self._run(turn, reply, conversation, worker))
-        self._put_off[conversation.id] = job
+        self.withdraw(done.conversation.id)
+        job = asyncio.create_task(self._run(done))
+        self._put_off[done.conversation.id] = job
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
 
@@ -51,34 +65,30 @@ class PrefillAhead:
         for job in self._jobs:
             job.cancel()
 
-    async def _run(self, turn: Turn, reply: Json, conversation: Conversation, worker: Worker) -> None:
-        await asyncio.sleep(_TOOL_GRACE_S if reply.get("tool_calls") else 0)
-        async with self._queues[worker.name]:
-            while worker.busy:
+    async def _run(self, done: Finished) -> None:
+        await asyncio.sleep(_TOOL_GRACE_S if done.reply.get("tool_calls") else 0)
+        async with self._queues[done.worker.name]:
+            while done.worker.busy:
                 await asyncio.sleep(_POLL_S)
-            del self._put_off[conversation.id]
+            del self._put_off[done.conversation.id]
             with suppress(StoreUnavailable):
-                await self._prefill(turn, reply, conversation, worker)
+                await self._prefill(done)
 
-    async def _prefill(self, turn: Turn, reply: Json, conversation: Conversation, worker: Worker) -> None:
+    async def _prefill(self, done: Finished) -> None:
+        turn, conversation, worker = done.turn, done.conversation, done.worker
         # The next turn may have gone through another router.
-        if not worker.ready or not await self._conversations.awaits_next_turn(conversation):
+        if not (worker.ready and worker.engine.renderer and await self._conversations.awaits_next_turn(conversation)):
             return
         _, handover = self._planner.offer_prefill(turn.deployment, worker)
-        plan = Plan(turn.team, conversation.id, self._planner.peer_urls(conversation, worker), handover)
-        history = turn.body | {"messages": [*turn.body["messages"], _as_echoed(turn, reply)]}
+        peers = self._planner.peer_urls(conversation, worker)
+        plan = Plan(turn.team, conversation.id, peers, handover, one_off=done.one_off)
         reached = partial(self._conversations.note_ahead, conversation)
+        seen, tokens = None, 0
         try:
-            await worker.engine.prefill_ahead(Order(turn.path, history, plan, resumes=True), reached)
+            following = await self._editor.following(turn, done.draft, done.reply, worker)
+            order = Order(turn.path, following.request, plan, resumes=True)
+            seen, tokens = following.seen, await worker.engine.prefill_ahead(order, reached)
         except FAILURES as error:
             log.warning("prefill ahead on %s failed: %r", worker.name, error)
         finally:
-            await self._conversations.note_ahead(conversation, None)
-
-
-def _as_echoed(turn: Turn, reply: Json) -> Json:
-    """A client that sent no reasoning back so far will not send this reply's."""
-    earlier = turn.earlier_replies
-    if earlier and not any(message.get(name) for message in earlier for name in _REASONING_FIELDS):
-        return {name: value for name, value in reply.items() if name not in _REASONING_FIELDS}
-    return reply
+            await self._conversations.end_ahead(conversation, seen, tokens)

@@ -1,4 +1,4 @@
-"""The router's routes."""
+"""The router's OpenAI routes."""
 
 import time
 from http import HTTPStatus
@@ -9,9 +9,10 @@ from starlette.exceptions import HTTPException
 
 from cairn_prompt import Json
 from cairn_router.auth import Gate
+from cairn_router.downstream import new_request_id
 from cairn_router.errors import ApiError
 from cairn_router.fleet import Fleet
-from cairn_router.inference import Inference, new_request_id
+from cairn_router.inference import Inference
 from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
 
@@ -41,22 +42,6 @@ def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
     async def model(name: str) -> Json:
         fleet.deployment(name)
         return described(name)
-
-    @app.get("/admin/workers", dependencies=[Depends(admit)])
-    async def workers() -> list[Json]:
-        return [
-            {
-                "name": entry.name,
-                "model": deployment.model,
-                "role": entry.role,
-                "revision": entry.revision,
-                "state": entry.state,
-                "url": entry.url,
-                "ready": (worker := fleet.worker(entry.name)) is not None and worker.ready,
-            }
-            for deployment in fleet.deployments
-            for entry in deployment.workers
-        ]
 
     return app
 

@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import aiohttp
 import msgspec
 
 from cairn_crds.model_deployment import Role
-from cairn_router.engines.cairn import CairnEngine
+from cairn_prompt.policy import Rules
+from cairn_router.engines.cairn import worker_status
 from cairn_router.engines.openai import listed_models
 from cairn_router.fleet import PROBE_TIMEOUT_S, Fleet
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry, read_catalog
@@ -31,6 +32,7 @@ class Servers:
     roles: Mapping[str, Role]
     """By base URL."""
     token: str = ""
+    rules: Rules = field(default_factory=Rules)
 
 
 async def follow_redis(fleet: Fleet, connection: Connection) -> None:
@@ -57,7 +59,8 @@ async def discover(fleet: Fleet, session: aiohttp.ClientSession, servers: Server
         found.sort(key=lambda pair: (pair[0], pair[1].name))
         by_model = groupby(found, key=lambda pair: pair[0])
         deployments = (
-            Deployment(model, tuple(entry for _, entry in pairs), servers.token) for model, pairs in by_model
+            Deployment(model, tuple(entry for _, entry in pairs), servers.token, rules=servers.rules)
+            for model, pairs in by_model
         )
         fleet.adopt(Catalog(tuple(deployments)))
         fleet.awaited.remove(url)
@@ -83,7 +86,7 @@ async def _identify_patiently(client: Client, role: Role) -> tuple[str, WorkerEn
 async def _identify(client: Client, role: Role) -> tuple[str, WorkerEntry]:
     name = client.url.partition("://")[2]
     with suppress(ServerError, msgspec.DecodeError):
-        status = await CairnEngine(client).status()
+        status = await worker_status(client)
         return status.model, WorkerEntry(name, client.url, role, status.revision, "cairn")
     model = (await listed_models(client))[0]
     with suppress(ServerError, msgspec.DecodeError, TypeError):

@@ -1,81 +1,119 @@
 """Serving one turn: try a worker, and another if it fails before the first byte."""
 
+import asyncio
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 import aiohttp
 
-from cairn_router.ahead import PrefillAhead
+from cairn_router.account import CLIENT_LEFT, Account
+from cairn_router.ahead import Finished, PrefillAhead
+from cairn_router.causes import diagnose
 from cairn_router.downstream import Downstream
-from cairn_router.errors import ApiError, unavailable
+from cairn_router.editor import Editor
+from cairn_router.engines.engine import Order
+from cairn_router.errors import ApiError, blame_client, unavailable
 from cairn_router.fleet import Worker
 from cairn_router.lineage import Lineage
 from cairn_router.planner import Planner, Route
 from cairn_router.relay import Relay
 from cairn_router.turn import Turn
+from cairn_store.connection import Connection, StoreUnavailable
+from cairn_store.requests import save_request
 from cairn_worker.client import FAILURES, ServerError
 
 log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 3
-_CLIENT_FAULTS = (400, 413, 422)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What all the attempts at one turn share."""
+
+    turn: Turn
+    lineage: Lineage
+    client: Downstream
+    account: Account
+    cached_limits: list[int] = field(default_factory=list)
 
 
 class Dispatcher:
-    def __init__(self, planner: Planner, ahead: PrefillAhead) -> None:
-        self._planner, self._ahead = planner, ahead
+    def __init__(self, planner: Planner, editor: Editor, ahead: PrefillAhead, connection: Connection) -> None:
+        self._planner, self._editor, self._ahead, self._connection = planner, editor, ahead, connection
 
     async def serve(self, turn: Turn, client: Downstream) -> None:
-        lineage = await self._planner.recognise(turn)
+        account, status = Account(turn), CLIENT_LEFT
+        try:
+            relay = await self._attempts(_Call(turn, await self._planner.recognise(turn), client, account))
+            status = 200
+        except Exception as error:
+            status = error.status if isinstance(error, ApiError) else 500
+            raise
+        finally:
+            with suppress(StoreUnavailable):
+                await save_request(self._connection, account.closed(status), turn.deployment.ttl_s)
+        await relay.finish()
+
+    async def _attempts(self, call: _Call) -> Relay:
+        turn, lineage = call.turn, call.lineage
         if lineage.succeeds:
             self._ahead.withdraw(lineage.succeeds.id)
         failed: list[Worker] = []
-        cached_limits: list[int] = []
         cause = f"No decode worker of {turn.deployment.model} is ready."
-        while not client.started and len(failed) < _MOST_ATTEMPTS:
+        while not call.client.started and len(failed) < _MOST_ATTEMPTS:
             route = await self._planner.route(turn, lineage, failed)
             if route is None:
                 break
             if route.ahead_tokens is not None:
-                cached_limits.append(route.ahead_tokens)
+                call.cached_limits.append(route.ahead_tokens)
             try:
-                return await self._attempt(turn, lineage, route, client, cached_limits)
+                return await self._attempt(call, route)
             except FAILURES as error:
-                if isinstance(error, ServerError) and error.status in _CLIENT_FAULTS:
-                    raise ApiError(error.status, error.message, error.code) from error
+                blame_client(error)
                 if isinstance(error, aiohttp.ClientConnectorError):
                     route.worker.mark_down(error)
                 elif route.prefill:
                     # The prefill worker may hold the new tokens now, but the client has waited for them.
-                    cached_limits.append(lineage.shared_tokens)
+                    call.cached_limits.append(lineage.shared_tokens)
                 log.warning("request %s failed on %s: %r", turn.id, route.worker.name, error)
                 detail = error.message if isinstance(error, ServerError) else "Its connection was lost."
                 cause = f"The worker {route.worker.name} failed. {detail}"
                 failed.append(route.worker)
         raise unavailable(cause)
 
-    async def _attempt(
-        self, turn: Turn, lineage: Lineage, route: Route, client: Downstream, cached_limits: list[int]
-    ) -> None:
-        worker, load = route.worker, route.worker.load
-        client.headers["x-cairn-worker"] = worker.name
-        client.headers.pop("x-cairn-prefill-worker", None)
+    async def _attempt(self, call: _Call, route: Route) -> Relay:
+        turn, lineage, account, worker, load = call.turn, call.lineage, call.account, route.worker, route.worker.load
+
+        def on_output() -> None:
+            load.first_token(ticket)
+            account.first_token()
+
         with load.carrying(route.expected_tokens, watched=turn.stream) as ticket, ExitStack() as prefilling:
             if route.prefill and route.expected_tokens >= turn.deployment.min_tokens:
                 prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
-            async with worker.engine.decode(route.order) as answer:
+            draft = await self._editor.draft(turn, lineage, worker)
+            diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
+            account.sent(worker.name, lineage, draft, diagnosis)
+            call.client.headers = account.headers
+            order = Order(turn.path, draft.request, route.plan, bool(lineage.succeeds) and route.whereabouts == "home")
+            async with worker.engine.decode(order) as answer:
                 prefilling.close()
                 prefill = route.prefill if answer.report and answer.report.handed_over else None
-                if prefill:
-                    client.headers["x-cairn-prefill-worker"] = prefill.name
                 if answer.report:
                     load.observe_transfers(answer.report)
-                    cached_limits.append(answer.report.cached_tokens)
-                relay = Relay(turn, client, min(cached_limits, default=None))
-                await relay.receive(answer.response, lambda: load.first_token(ticket))
+                    call.cached_limits.append(answer.report.cached_tokens)
+                    account.prefilled(answer.report, prefill.name if prefill else None)
+                    call.client.headers = account.headers
+                relay = Relay(turn, call.client, min(call.cached_limits, default=None))
+                await relay.receive(answer.response, on_output)
             load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
 
-        conversation = await self._planner.record(turn, lineage, worker, prefill, relay.reply)
+        account.replied(relay.reply)
+        call.client.headers = account.headers
+        recording = self._planner.record(turn, lineage, draft, worker, prefill, relay.reply)
+        conversation, _ = await asyncio.gather(recording, self._editor.remember(turn, relay.reply.messages))
         if conversation and (message := relay.reply.message):
-            self._ahead.schedule(turn, message, conversation, worker)
-        await relay.finish()
+            self._ahead.schedule(Finished(turn, draft, message, conversation, worker, lineage.one_off))
+        return relay

@@ -1,5 +1,6 @@
 """The client's side of a request, on raw ASGI."""
 
+import uuid
 from collections.abc import Mapping
 
 import msgspec
@@ -12,6 +13,10 @@ from cairn_worker import sse
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
+def new_request_id() -> str:
+    return "req_" + uuid.uuid4().hex[:20]
+
+
 class ClientLeft(Exception):
     pass
 
@@ -19,7 +24,8 @@ class ClientLeft(Exception):
 class Downstream:
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
-        self.headers: dict[str, str] = {}
+        self.request_id = new_request_id()
+        self.headers: Mapping[str, str] = {}
         """More headers for the response. They can change until it has started."""
         self.started = False
         self.finished = False
@@ -57,12 +63,13 @@ class Downstream:
             # No [DONE] follows: a stream that was cut must not look like a finished one.
             await self.send_events([msgspec.json.encode(error.body)], last=True)
         else:
-            self.headers |= error.headers
+            self.headers = {**self.headers, **error.headers}
             await self.send_json(error.status, error.body)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.started = True
-        encoded = [(name.encode(), value.encode()) for name, value in {**headers, **self.headers}.items()]
+        named = {**headers, "x-request-id": self.request_id, **self.headers}
+        encoded = [(name.encode(), value.encode()) for name, value in named.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _write(self, body: bytes, *, last: bool) -> None:

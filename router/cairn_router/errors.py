@@ -1,8 +1,10 @@
 """Errors as clients see them."""
 
 from cairn_prompt import Json
+from cairn_worker.client import ServerError
 
 _RETRY_AFTER_S = 1
+_CLIENT_FAULTS = (400, 413, 422)
 
 
 class ApiError(Exception):
@@ -18,6 +20,12 @@ class ApiError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return {"retry-after": str(_RETRY_AFTER_S)} if self.status == 503 else {}
+
+
+def blame_client(error: Exception) -> None:
+    """Raises an engine's refusal as the client's error, if another worker would refuse it too."""
+    if isinstance(error, ServerError) and error.status in _CLIENT_FAULTS:
+        raise ApiError(error.status, error.message, error.code) from error
 
 
 def unavailable(message: str) -> ApiError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from cairn_crds.model_deployment import Role
+from cairn_prompt.policy import Policy
 from cairn_router.engines.cairn import CairnEngine
 from cairn_router.engines.engine import Engine
 from cairn_router.engines.llamacpp import LlamaCppEngine
@@ -14,6 +15,7 @@ from cairn_router.engines.openai import OpenAiEngine
 from cairn_router.errors import ApiError, unavailable
 from cairn_router.load import Load
 from cairn_router.placement import Candidate
+from cairn_router.templates import Finding, Templates
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry
 from cairn_store.connection import Connection
 from cairn_store.seats import Seats
@@ -30,10 +32,13 @@ _PROBE_S = {True: 1.0, False: 0.2}
 @dataclass(eq=False)
 class Worker:
     entry: WorkerEntry
+    deployment: Deployment
     engine: Engine
     load: Load = field(default_factory=Load)
     status: Status | None = None
     """The last that it gave."""
+    finding: Finding | None = None
+    """About its chat template."""
     ready: bool = False
     probed: bool = False
 
@@ -49,6 +54,10 @@ class Worker:
     def busy(self) -> bool:
         return bool(self.load.queued_tokens or self._slot_wait_s)
 
+    def policy(self, deployment: Deployment) -> Policy:
+        probed = self.finding.probed if self.finding else None
+        return Policy(deployment.rules, probed.template if probed else None)
+
     def candidate(self) -> Candidate:
         load = self.load
         fetch = load.fetch_tokens_per_s.value if self.engine.shares_state else None
@@ -60,12 +69,16 @@ class Worker:
             log.warning("%s is down: %s", self.name, str(cause) or "it does not answer")
         self.ready = False
 
-    async def watch(self) -> None:
+    async def watch(self, templates: Templates) -> None:
         while True:
             try:
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
-                    self.status = await self.engine.status()
-                self.ready = True
+                    status = await self.engine.status()
+                if not self.ready and not self.entry.revision:
+                    self.finding = None
+                if self.entry.role == "decode":
+                    self.finding = await templates.learn(self.deployment, self.entry, self.engine.renderer)
+                self.status, self.ready = status, True
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
             self.probed = True
@@ -79,6 +92,7 @@ class Worker:
 class Fleet:
     def __init__(self, session: aiohttp.ClientSession, connection: Connection) -> None:
         self._session, self._connection = session, connection
+        self._templates = Templates(connection)
         self.catalog: Catalog | None = None
         self.awaited: list[str] = []
         """Servers that belong in the catalog, and have not yet said what they serve."""
@@ -93,10 +107,10 @@ class Fleet:
                 key = (entry.name, entry.url, deployment.token)
                 if key in self._watches:
                     worker, watches[key] = self._workers[entry.name], self._watches.pop(key)
-                    worker.entry = entry
+                    worker.entry, worker.deployment = entry, deployment
                 else:
-                    worker = Worker(entry, self._engine(entry, deployment.token))
-                    watches[key] = asyncio.create_task(worker.watch())
+                    worker = Worker(entry, deployment, self._engine(entry, deployment.token))
+                    watches[key] = asyncio.create_task(worker.watch(self._templates))
                 workers[entry.name] = worker
         self.close()
         self.catalog, self._workers, self._watches = catalog, workers, watches
@@ -137,6 +151,11 @@ class Fleet:
             return f"no answer yet from {', '.join(silent)}"
         return None if self.catalog else "it has no catalog yet"
 
+    def refusal(self) -> str | None:
+        """Why some model's reasoning policy cannot be met."""
+        refusals = ((one.deployment.model, one.policy(one.deployment).refusal) for one in self._workers.values())
+        return next((f"{model}: {refusal}" for model, refusal in refusals if refusal), None)
+
     def not_settled(self) -> str | None:
         """Why the router cannot yet tell which workers are up, or None once it has asked each."""
         if self.catalog is None:
@@ -146,7 +165,7 @@ class Fleet:
     def _engine(self, entry: WorkerEntry, token: str) -> Engine:
         match entry.kind:
             case "cairn":
-                return CairnEngine(Client(self._session, entry.url, token))
+                return CairnEngine(Client(self._session, entry.url, token), LlamaCpp(self._session, entry.url, token))
             case "llamacpp":
                 return LlamaCppEngine(LlamaCpp(self._session, entry.url, token), Seats(self._connection, entry.name))
             case "openai":

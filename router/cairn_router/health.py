@@ -6,10 +6,12 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cairn_prompt import Json
-from cairn_router.errors import unavailable
+from cairn_router.errors import ApiError, unavailable
+
+POLICY_REFUSED = "policy_refused"
 
 
-def health_routes(not_ready: Callable[[], str | None]) -> APIRouter:
+def health_routes(not_ready: Callable[[], str | None], refusal: Callable[[], str | None] = lambda: None) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/healthz")
@@ -18,6 +20,8 @@ def health_routes(not_ready: Callable[[], str | None]) -> APIRouter:
 
     @routes.get("/readyz")
     async def readyz() -> Json:
+        if cause := refusal():
+            raise ApiError(503, cause, POLICY_REFUSED)
         if cause := not_ready():
             raise unavailable(f"The router is not ready: {cause}.")
         return {"status": "ready"}

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import uuid
 
 from starlette.types import Receive, Scope, Send
 
@@ -13,13 +12,18 @@ from cairn_router.downstream import ClientLeft, Downstream
 from cairn_router.errors import ApiError, unavailable
 from cairn_router.fleet import Fleet
 from cairn_router.turn import Turn
-from cairn_worker.wire import CHAT_PATH
+from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
 log = logging.getLogger(__name__)
 
 
-def new_request_id() -> str:
-    return "req_" + uuid.uuid4().hex[:20]
+async def read_turn(gate: Gate, fleet: Fleet, scope: Scope, client: Downstream) -> Turn:
+    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+    team = gate.admit(headers)
+    raw = await client.read_body(int(headers.get("content-length", 0)))
+    path = COMPLETIONS_PATH if scope["path"] == COMPLETIONS_PATH else CHAT_PATH
+    body = parse_body(raw, chat=path == CHAT_PATH)
+    return Turn.read(client.request_id, path, headers, body, team, fleet.deployment(body["model"]))
 
 
 class Inference:
@@ -28,9 +32,9 @@ class Inference:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = Downstream(receive, send)
-        request_id = client.headers["x-request-id"] = new_request_id()
+        request_id = client.request_id
         try:
-            await self._serve_while_wanted(await self._admit(request_id, scope, client), client)
+            await self._serve_while_wanted(await read_turn(self._gate, self._fleet, scope, client), client)
         except ClientLeft:
             pass
         except ApiError as error:
@@ -42,13 +46,6 @@ class Inference:
             await client.send_error(
                 ApiError(500, f"The router failed. Its log has the cause, under {request_id}.", 503)
             )
-
-    async def _admit(self, request_id: str, scope: Scope, client: Downstream) -> Turn:
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        team = self._gate.admit(headers)
-        raw = await client.read_body(int(headers.get("content-length", 0)))
-        body = parse_body(raw, chat=scope["path"] == CHAT_PATH)
-        return Turn.read(request_id, scope["path"], headers, body, team, self._fleet.deployment(body["model"]))
 
     async def _serve_while_wanted(self, turn: Turn, client: Downstream) -> None:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""

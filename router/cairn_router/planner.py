@@ -1,13 +1,13 @@
 """From a turn to a route: recognise its conversation, choose its workers, and record where it ended up."""
 
 import hashlib
-import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from cairn_router import placement
-from cairn_router.engines.engine import Order
+from cairn_router.causes import Whereabouts
+from cairn_router.editor import Draft
 from cairn_router.fleet import Fleet, Worker
 from cairn_router.lineage import Kin, Lineage, names_to_look_up, trace
 from cairn_router.placement import Demand
@@ -26,7 +26,8 @@ class Route:
     worker: Worker
     prefill: Worker | None
     """Offered to the worker, which uses it only if it has enough to compute."""
-    order: Order
+    plan: Plan
+    whereabouts: Whereabouts
     expected_tokens: int
     """What the turn is expected to wait for."""
     ahead_tokens: int | None
@@ -59,7 +60,7 @@ class Planner:
 
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
         # A tool step at home resumes from its own reply. Any other turn may need a checkpoint that was left elsewhere.
-        local = worker is holder and lineage.kin is Kin.NEXT and turn.is_tool_step
+        local = worker is holder and lineage.kin is Kin.NEXT and turn.last_role == "tool"
         plan = Plan(
             team=turn.team,
             conversation=lineage.conversation,
@@ -69,9 +70,11 @@ class Planner:
             parent=lineage.succeeds.id if lineage.succeeds else None,
             one_off=lineage.one_off,
         )
-        body = turn.body | {"model": worker.entry.model or turn.deployment.model}
-        order = Order(turn.path, body, plan, resumes=lineage.succeeds is not None and worker is holder)
-        return Route(worker, prefill, order, placement.tokens_to_compute(demand, worker.candidate()), ahead_tokens)
+        whereabouts: Whereabouts = (
+            "home" if worker is holder else "moved" if holder and holder not in failed else "lost"
+        )
+        expected_tokens = placement.tokens_to_compute(demand, worker.candidate())
+        return Route(worker, prefill, plan, whereabouts, expected_tokens, ahead_tokens)
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
         able = self._fleet.pool(deployment, "prefill", decode.entry.revision)
@@ -86,13 +89,20 @@ class Planner:
         return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
 
     async def record(
-        self, turn: Turn, lineage: Lineage, worker: Worker, prefill: Worker | None, reply: Reply
+        self, turn: Turn, lineage: Lineage, draft: Draft, worker: Worker, prefill: Worker | None, reply: Reply
     ) -> Conversation | None:
         """None if nothing was recorded."""
         if turn.cold:
             return None
-        chain, message = turn.chain, reply.message
-        tip = chain.after(message) if message else chain.tip
+        chain, seen = turn.chain, draft.seen
+        names = [chain.tip.digest, chain.system.digest]
+        if seen and (message := reply.message):
+            chain = chain.after(message)
+            seen = seen.after(message, chain)
+            names += [chain.tip.digest, chain.reply_name(len(turn.chain.links))]
+            names += () if turn.chain.replies else chain.opening_names()
+        prompt_tokens = reply.usage.get("prompt_tokens") or 0
+        anchor_tokens = lineage.relative.anchor_tokens if lineage.relative and lineage.kin is Kin.NEXT else 0
         earlier = ([prefill.name] if prefill else []) + (_places(lineage.relative) if lineage.relative else [])
         helpers = [name for name in dict.fromkeys(earlier) if name != worker.name][:_MOST_HELPERS]
         conversation = Conversation(
@@ -100,14 +110,18 @@ class Planner:
             worker=worker.name,
             boot=worker.boot,
             helpers=" ".join(helpers),
-            asked=chain.tip.digest,
-            tip=tip.digest,
-            size=tip.size,
-            tokens=reply.total_tokens,
+            head=chain.system.digest,
+            asked=turn.chain.tip.digest,
+            tip=chain.tip.digest,
+            size=chain.tip.size,
+            seen=seen,
+            tokens=reply.usage.get("total_tokens") or 0,
+            held_tokens=prompt_tokens,
+            anchor_tokens=prompt_tokens if turn.last_role == "user" else anchor_tokens,
+            aside_until=lineage.aside_until,
         )
         try:
-            names = [tip.digest, chain.tip.digest, chain.system.digest]
-            await self._conversations.save(conversation, names, math.ceil(turn.deployment.ttl_s))
+            await self._conversations.save(conversation, names, turn.deployment.ttl_s)
         except StoreUnavailable:
             return None
         return conversation
@@ -120,7 +134,7 @@ class Planner:
     async def _begin(self, turn: Turn, lineage: Lineage, ranked: list[str], *, spread: bool) -> tuple[str, int | None]:
         if turn.cold:
             return ranked[0], None
-        ttl_s = math.ceil(turn.deployment.ttl_s)
+        ttl_s = turn.deployment.ttl_s
         beginning = Beginning(
             id=lineage.conversation,
             request=turn.id,

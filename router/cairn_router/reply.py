@@ -23,22 +23,28 @@ class Reply:
         return bool(self._choices) and all(choice.get("finish_reason") for choice in self._choices.values())
 
     @property
-    def total_tokens(self) -> int:
-        return self._envelope.get("usage", {}).get("total_tokens") or 0
+    def usage(self) -> Json:
+        return self._envelope.get("usage") or {}
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return (self.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
 
     @property
     def computed_tokens(self) -> int:
         """The prompt tokens that were not cached, or 0 if the server does not say."""
-        usage = self._envelope.get("usage", {})
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return 0 if cached is None else int(usage.get("prompt_tokens", cached) - cached)
+        cached = self.cached_tokens
+        return 0 if cached is None else int(self.usage.get("prompt_tokens", cached) - cached)
+
+    @property
+    def messages(self) -> list[Json]:
+        return [choice["message"] for choice in self.whole()["choices"] if self._chat and choice.get("message")]
 
     @property
     def message(self) -> Json | None:
         """What a chat client will send back as history, if it got just one choice."""
-        choices = self.whole()["choices"]
-        message: Json | None = choices[0].get("message") if self._chat and len(choices) == 1 else None
-        return message
+        messages = self.messages
+        return messages[0] if len(messages) == 1 else None
 
     def whole(self) -> Json:
         """The reply as the server would have given it without streaming."""

@@ -9,22 +9,25 @@ from dataclasses import dataclass, field
 import uvicorn
 from fastapi import FastAPI
 
+from cairn_router.admin import admin_routes
 from cairn_router.ahead import PrefillAhead
 from cairn_router.app import build_app, new_app
 from cairn_router.auth import Gate
 from cairn_router.catalogs import Servers, discover, follow_redis
 from cairn_router.dispatch import Dispatcher
+from cairn_router.editor import Editor
 from cairn_router.fleet import Fleet
 from cairn_router.health import health_routes
 from cairn_router.inference import Inference
 from cairn_router.planner import Planner
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
+from cairn_store.replies import Replies
 from cairn_worker.client import new_session
 
 # Longer than clients keep an idle connection, so that they never send on one that is being closed.
 _KEEP_ALIVE_S = 120
-_MOST_SETTLING_S = 1
+_MOST_SETTLING_S = 3
 # A Service goes on sending new connections to a pod for a moment after the pod is told to stop.
 _LINGER_S = 5
 
@@ -75,9 +78,10 @@ async def serve(
     async with new_session() as session:
         fleet = Fleet(session, connection)
         conversations = Conversations(connection)
-        planner = Planner(fleet, conversations)
-        ahead = PrefillAhead(planner, conversations)
-        app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, ahead)))
+        planner, editor = Planner(fleet, conversations), Editor(Replies(connection))
+        ahead = PrefillAhead(planner, editor, conversations)
+        app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, editor, ahead, connection)))
+        app.include_router(admin_routes(gate, fleet, planner, editor, connection))
         server = _Server(app)
 
         async def accept() -> None:
@@ -90,7 +94,7 @@ async def serve(
             health.include_router(health_routes(_until_first_ready(fleet.not_settled)))
             jobs += [_Server(health).serve([replica.health_listener]), server.drain_when(replica)]
         else:
-            app.include_router(health_routes(fleet.not_ready))
+            app.include_router(health_routes(fleet.not_ready, fleet.refusal))
 
         try:
             async with asyncio.TaskGroup() as group:

@@ -1,11 +1,13 @@
 """A turn: one admitted request, and what the router has read from it."""
 
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from cairn_prompt import Json
 from cairn_prompt.chain import Chain, chat_chain, text_chain
+from cairn_prompt.system_messages import without_billing_line
 from cairn_router.errors import ApiError
 from cairn_store.catalog import Deployment
 from cairn_worker.wire import CHAT_PATH
@@ -26,13 +28,18 @@ class Turn:
     cold: bool
     revision: str | None
     """The one that the request insists on."""
+    time: float = field(default_factory=time.time)
 
     @classmethod
     def read(
         cls, request_id: str, path: str, headers: Mapping[str, str], body: Json, team: str, deployment: Deployment
     ) -> Self:
         model = deployment.model
-        chain = chat_chain(team, model, body) if path == CHAT_PATH else text_chain(team, model, body["prompt"])
+        if path == CHAT_PATH:
+            body = body | {"messages": without_billing_line(body["messages"])}
+            chain = chat_chain(team, model, body)
+        else:
+            chain = text_chain(team, model, body["prompt"])
         session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
         session = chain.session(str(session_id)) if session_id else None
         cold = headers.get("x-cairn-cold", "").lower() in ("1", "true")
@@ -57,14 +64,10 @@ class Turn:
         return bool((self.body.get("stream_options") or {}).get("include_usage"))
 
     @property
-    def earlier_replies(self) -> list[Json]:
-        return [message for message in self.body["messages"] if message["role"] == "assistant"] if self.chat else []
-
-    @property
-    def is_tool_step(self) -> bool:
-        return self.chat and self.body["messages"][-1]["role"] == "tool"
+    def last_role(self) -> str | None:
+        return self.body["messages"][-1]["role"] if self.chat else None
 
     @property
     def one_off(self) -> bool:
         """Nothing suggests that another turn will follow."""
-        return not (self.body.get("tools") or self.session or self.earlier_replies)
+        return not (self.body.get("tools") or self.session or self.chain.replies)

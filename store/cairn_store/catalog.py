@@ -1,11 +1,13 @@
 """The catalog: what is served, and by which workers. It is one document, replaced whole."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
 import msgspec
 
 from cairn_crds.model_deployment import ModelDeployment, Role
+from cairn_prompt.policy import Rules
 from cairn_store.connection import PREFIX, Connection
 
 _KEY = PREFIX + "catalog"
@@ -30,7 +32,8 @@ class Deployment(msgspec.Struct, frozen=True):
     aliases: tuple[str, ...] = ()
     min_tokens: int = 1024
     prefill_ahead: bool = True
-    ttl_s: float = 3600
+    ttl_s: int = 3600
+    rules: Rules = msgspec.field(default_factory=Rules)
 
     @classmethod
     def of(cls, resource: ModelDeployment, names: Sequence[str], workers: Iterable[WorkerEntry], token: str) -> Self:
@@ -42,7 +45,8 @@ class Deployment(msgspec.Struct, frozen=True):
             aliases=tuple(names[1:]),
             min_tokens=spec.prefill.min_tokens if spec.prefill else 0,
             prefill_ahead=spec.checkpoints.prefill_ahead,
-            ttl_s=spec.checkpoints.ttl_s,
+            ttl_s=math.ceil(spec.checkpoints.ttl_s),
+            rules=Rules(**spec.reasoning.model_dump(), template_kwargs=spec.model.template_kwargs),
         )
 
 

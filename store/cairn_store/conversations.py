@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from cairn_prompt.fingerprint import Fingerprint
 from cairn_store.connection import PREFIX, Connection
 
 _NAME = PREFIX + "name:"
@@ -29,6 +30,16 @@ class Conversation(msgspec.Struct, frozen=True):
     size: int = 0
     asked: str = ""
     """The link of the request that got the newest reply. Empty while a turn runs."""
+    head: str = ""
+    """The link of its settings, tools and system prompt."""
+    seen: Fingerprint | None = None
+    """Of what the worker holds: the newest request and its reply, or the prefix that was computed ahead."""
+    held_tokens: int = 0
+    """How much of that the next turn is sure to find, unless it was evicted."""
+    anchor_tokens: int = 0
+    """The tokens up to the newest user message, which stripping the reasoning after it leaves as they are."""
+    aside_until: float = 0
+    """Until then it is a sub-agent's, and gives way to the conversation that started it."""
 
 
 _FIND = f"""
@@ -66,13 +77,17 @@ redis.call('HDEL', key, 'ahead', 'asked')
 redis.call('HSETNX', key, 'worker', chosen)
 redis.call('HSET', key, 'id', turn.id, 'tip', turn.request)
 redis.call('EXPIRE', key, turn.ttl_s)
-if turn.session then redis.call('SET', '{_NAME}' .. turn.session, turn.id, 'EX', turn.ttl_s) end
+local session = turn.session and '{_NAME}' .. turn.session
+if session and not (turn.one_off and redis.call('EXISTS', session) == 1) then
+  redis.call('SET', session, turn.id, 'EX', turn.ttl_s)
+end
 return {{chosen, ahead}}
 """
 
 _NOTE_AHEAD = """
 if redis.call('HGET', KEYS[1], 'tip') ~= ARGV[1] then return 0 end
-if ARGV[2] == '' then redis.call('HDEL', KEYS[1], 'ahead') else redis.call('HSET', KEYS[1], 'ahead', ARGV[2]) end
+redis.call('HDEL', KEYS[1], 'ahead')
+if #ARGV > 1 then redis.call('HSET', KEYS[1], unpack(ARGV, 2)) end
 return 1
 """
 
@@ -87,6 +102,7 @@ class Beginning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     one_off: bool = False
     """These spread too, as any may become a conversation, but they only break ties for those that are one."""
     session: str | None = None
+    """A one-off request does not take it from another conversation."""
     leaves: tuple[str, str] | None = None
     """A worker, and the conversation that no longer counts as live on it."""
     now: float = msgspec.field(default_factory=time.time)
@@ -107,7 +123,8 @@ class Conversations:
             return None
         position, flat = found
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        return names[position - 1], msgspec.convert(fields, Conversation, strict=False)
+        seen = msgspec.json.decode(fields.get("seen", "null"))
+        return names[position - 1], msgspec.convert(fields | {"seen": seen}, Conversation, strict=False)
 
     async def begin(self, turn: Beginning) -> tuple[str, int | None]:
         """Choose and count in one step, so that a burst spreads evenly even across routers.
@@ -120,7 +137,8 @@ class Conversations:
 
     async def save(self, conversation: Conversation, names: Sequence[str], ttl_s: int) -> None:
         pipeline = self._connection.redis.pipeline()
-        pipeline.hset(_CONVERSATION + conversation.id, mapping=msgspec.to_builtins(conversation))
+        fields = msgspec.structs.asdict(conversation) | {"seen": msgspec.json.encode(conversation.seen)}
+        pipeline.hset(_CONVERSATION + conversation.id, mapping=fields)  # type: ignore[arg-type]  # its keys are invariant
         pipeline.expire(_CONVERSATION + conversation.id, ttl_s)
         for name in names:
             pipeline.set(_NAME + name, conversation.id, ex=ttl_s)
@@ -131,8 +149,14 @@ class Conversations:
         with self._connection.attempt():
             return bool(await self._connection.redis.hget(_CONVERSATION + conversation.id, "tip") == conversation.tip)
 
-    async def note_ahead(self, conversation: Conversation, tokens: int | None) -> bool:
-        """Record how far a prefill-ahead job is, or None at its end. False if the next turn has begun."""
-        keys = [_CONVERSATION + conversation.id]
+    async def note_ahead(self, conversation: Conversation, tokens: int) -> bool:
+        """Record how far a prefill-ahead job is. False if the next turn has begun."""
+        return await self._note(conversation, "ahead", tokens)
+
+    async def end_ahead(self, conversation: Conversation, seen: Fingerprint | None, tokens: int) -> None:
+        """With no tokens, the job failed, and the worker holds what it did before."""
+        await self._note(conversation, *(("seen", msgspec.json.encode(seen), "held_tokens", tokens) if tokens else ()))
+
+    async def _note(self, conversation: Conversation, *fields: str | bytes | int) -> bool:
         with self._connection.attempt():
-            return bool(await self._note_ahead(keys, [conversation.tip, "" if tokens is None else tokens]))
+            return bool(await self._note_ahead([_CONVERSATION + conversation.id], [conversation.tip, *fields]))

@@ -109,18 +109,3 @@ def test_one_off_requests_unseat_no_conversation_from_a_stock_server(route):
         messages = [{"role": "system", "content": system}, {"role": "user", "content": words(5)}]
         sdk(route.url).chat.completions.create(model="scripted", messages=messages, max_tokens=1)
     assert agent.give_result(100).waited < 130
-
-
-def test_a_turn_leaves_a_full_worker_and_takes_its_checkpoint_along():
-    with cairn_up(manifest(engine={"type": "llamacpp", "args": ["--parallel=1"]})) as up:
-        session = {"x-session-id": "s"}
-        agent = Agent(up.url, words(1000), session)
-        home = agent.say(call=True).worker
-        hog = Agent(up.url)
-        hog.messages.append({"role": "user", "content": words(14_000)})
-        body = hog.request(stream=True, extra_body={"ignore_eos": True}, extra_headers=session)
-        with sdk(up.url).chat.completions.create(**body) as stream:
-            assert stream.response.headers["x-cairn-worker"] == home
-            step = agent.give_result(100)
-        assert step.worker != home
-        assert step.waited < 130

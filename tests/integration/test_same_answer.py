@@ -80,7 +80,9 @@ class Peer(BaseHTTPRequestHandler):
     def do_POST(self):
         self.rfile.read(int(self.headers["content-length"]))
         self.send_response(200)
-        self.send_header(wire.SEAL_HEADER, json.dumps({"checksum": zlib.crc32(self.server.sealed), "anchor": False}))
+        tokens = int.from_bytes(self.server.sealed[20:24], "little")
+        seal = {"checksum": zlib.crc32(self.server.sealed), "tokens": tokens, "anchor": False}
+        self.send_header(wire.SEAL_HEADER, json.dumps(seal))
         self.end_headers()
         self.wfile.write(self.server.snapshot)
 

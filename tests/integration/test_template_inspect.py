@@ -52,10 +52,13 @@ def test_a_template_is_found_on_the_hub():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("qwen3_6", 'To keep earlier reasoning, send "chat_template_kwargs": {"preserve_thinking": true}'),
-        ("glm5_3", 'To drop earlier reasoning, send "chat_template_kwargs": {"clear_thinking": true}'),
+        (
+            "qwen3_6",
+            "preserve_thinking: true it keeps the most. To keep earlier reasoning, set reasoning.history: pres",
+        ),
+        ("glm5_3", "To drop earlier reasoning, set reasoning.history: strip"),
         ("gemma4_v10", "To keep that of earlier tool calls, and no other"),
-        ("gptoss", "No switch changes"),
+        ("gptoss", "preserve is refused"),
         ("deepseekv4_1_flash", "Without tools:"),
     ],
 )

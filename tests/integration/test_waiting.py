@@ -2,20 +2,17 @@
 
 import json
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rigs.agent import Agent, counter, sdk, words
+from tests.rigs.agent import FRAME, Agent, Engines, counter, sdk, words
 from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import CAIRN, cairn_route, cairn_up, eventually, manifest, stock_servers
 
 SHORT = "--conversations 2 --turns 2 --steps 2"
 OTHER_SIZES = "--conversations 3 --system-tokens 200 --turns 2 --user-tokens 9 --steps 4 --result-tokens 60"
 LARGE = "--conversations 1 --system-tokens 4000 --turns 2 --user-tokens 1200 --steps 2 --result-tokens 1500"
-# The tokens of the Qwen3.6 template around a message, at most.
-FRAME = 30
 
 
 def bench(endpoint, flags=""):
@@ -27,25 +24,6 @@ def bench(endpoint, flags=""):
 def assert_at_the_floor(summary):
     assert 0.8 <= summary["user_turns"]["waited_over_floor"] <= 1.15
     assert 0.9 <= summary["tool_steps"]["waited_over_floor"] <= 1.05
-
-
-class Engines:
-    """The engines behind an endpoint, by their own counters."""
-
-    def __init__(self, endpoint):
-        self.urls = [worker["url"] for worker in endpoint.workers()]
-        self.token = endpoint.worker_token
-
-    def computed(self):
-        return counter(self.urls, "prompt_tokens_total", self.token)
-
-    def settled(self):
-        """The count, once it has stood still for longer than any job is put off."""
-        while True:
-            before = self.computed()
-            time.sleep(1)
-            if before == self.computed() and not counter(self.urls, "requests_processing", self.token):
-                return before
 
 
 @pytest.mark.parametrize("endpoint", [pytest.param("up", marks=pytest.mark.slow), "route"], indirect=True)
@@ -150,14 +128,6 @@ def test_a_one_off_request_gets_no_job(endpoint):
         .usage
     )
     assert engines.settled() - before == usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
-
-
-def test_a_client_that_drops_reasoning_waits_only_for_the_last_reply(endpoint):
-    agent = Agent(endpoint.url)
-    agent.say(call=True)
-    for _ in range(3):
-        del agent.messages[-1]["reasoning_content"]
-        assert agent.give_result(400, call=True).waited <= 400 + 2 * FRAME
 
 
 def test_a_shared_system_prompt_is_fetched_from_a_peer_or_computed_once(up):

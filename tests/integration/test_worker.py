@@ -8,7 +8,7 @@ import requests
 
 from cairn_worker import wire
 from cairn_worker.client import new_session
-from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.llamacpp import RENDERER_ROUTES, LlamaCpp
 from cairn_worker.tokenizer import Tokenizer
 from tests.rigs.agent import Agent, words
 from tests.rigs.services import cairn_route, cairn_up, manifest
@@ -29,6 +29,7 @@ def snapshot_files(up):
 def test_a_worker_answers_only_to_the_deployments_token(up, token):
     url = up.workers()[0]["url"]
     posts = [wire.CHAT_PATH, wire.COMPLETIONS_PATH, wire.AHEAD_PATH, wire.PREFILL_PATH, wire.SNAPSHOT_PATH]
+    posts += RENDERER_ROUTES
     responses = [requests.post(url + path, json={}, headers=wire.bearer(token)) for path in posts]
     responses += [requests.get(url + path, headers=wire.bearer(token)) for path in (wire.STATUS_PATH, "/metrics")]
     assert {response.status_code for response in responses} == {401}

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 from dataclasses import dataclass
 
 import openai
@@ -10,6 +11,9 @@ import requests
 from cairn_bench.workload import READ_TOOL, Workload
 from cairn_worker.wire import bearer
 from tests.rigs.scripted_model import scripted_model
+
+# The tokens of the Qwen3.6 template around a message, at most.
+FRAME = 30
 
 _labels = itertools.count()
 
@@ -33,17 +37,38 @@ def counter(urls, name, token=""):
     return sum(round(float(re.search(rf"^llamacpp:{name} (\S+)", page, re.MULTILINE)[1])) for page in pages)
 
 
+class Engines:
+    """The engines behind an endpoint, by their own counters."""
+
+    def __init__(self, endpoint):
+        self.urls = [worker["url"] for worker in endpoint.workers()]
+        self.token = endpoint.worker_token
+
+    def computed(self):
+        return counter(self.urls, "prompt_tokens_total", self.token)
+
+    def settled(self):
+        """The count, once it has stood still for longer than any job is put off."""
+        while True:
+            before = self.computed()
+            time.sleep(1)
+            if before == self.computed() and not counter(self.urls, "requests_processing", self.token):
+                return before
+
+
 @dataclass
 class Step:
     worker: str
     prefill_worker: str | None
     prompt_tokens: int
     waited: int
+    cause: str
+    id: str
 
 
 class Agent:
-    def __init__(self, url, system=None, headers=None):
-        self.url, self.headers = url, headers or {}
+    def __init__(self, url, system=None, headers=None, model="scripted"):
+        self.url, self.headers, self.model = url, headers or {}, model
         self.messages = [{"role": "system", "content": system or words(300)}]
 
     def say(self, tokens=40, **options):
@@ -56,7 +81,7 @@ class Agent:
         return self.ask(**options)
 
     def request(self, *, call=False, drift=False, **fields):
-        body = {"model": "scripted", "messages": self.messages, "tools": [READ_TOOL]}
+        body = {"model": self.model, "messages": self.messages, "tools": [READ_TOOL]}
         return body | steering(call=call, drift=drift) | fields
 
     def ask(self, headers=None, **options):
@@ -66,4 +91,10 @@ class Agent:
         self.messages.append(reply.choices[0].message.model_dump(exclude_none=True))
         waited = reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
         named = raw.headers
-        return Step(named["x-cairn-worker"], named.get("x-cairn-prefill-worker"), reply.usage.prompt_tokens, waited)
+        workers = named["x-cairn-worker"], named.get("x-cairn-prefill-worker")
+        return Step(*workers, reply.usage.prompt_tokens, waited, named["x-cairn-cache"], named["x-request-id"])
+
+    def rendered(self, **fields):
+        response = requests.post(f"{self.url}/admin/render", json=self.request(**fields), headers=self.headers)
+        assert response.ok, response.text
+        return response.json()["prompt"]

@@ -102,11 +102,11 @@ def service(command, port, folder=None, environment=None, cwd=ROOT):
                     raise
 
 
-def manifest(**spec):
+def manifest(name="scripted", **spec):
     """The scripted model on two decode workers, unless `spec` says otherwise."""
     model = {"source": f"file://{scripted_model().path}", "contextLength": 16384} | spec.pop("model", {})
     spec = {"model": model, "engine": {"type": "llamacpp"}, "decode": {"replicas": 2}} | spec
-    head = {"apiVersion": "serving.cairn.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "scripted"}}
+    head = {"apiVersion": "serving.cairn.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": name}}
     return head | {"spec": spec}
 
 
@@ -133,11 +133,16 @@ def cairn_route(urls, *flags, **options):
         yield route.wait_for("/readyz")
 
 
-@contextmanager
 def stock_servers(count, *flags):
+    return stock_servers_with([flags] * count)
+
+
+@contextmanager
+def stock_servers_with(flags_of_each):
     with ExitStack() as stack:
         program = [sys.executable, "-m", "tests.rigs.stock_llamacpp", scripted_model().path]
-        servers = [stack.enter_context(service([*program, port, *flags], port)) for port in free_ports(count)]
+        starts = zip(free_ports(len(flags_of_each)), flags_of_each, strict=True)
+        servers = [stack.enter_context(service([*program, port, *flags], port)) for port, flags in starts]
         yield [server.wait_for("/health") for server in servers]
 
 

@@ -19,3 +19,8 @@ def vendor_templates():
     with zipfile.ZipFile(wheel) as archive:
         files = zipfile.Path(archive, "trl/chat_templates/").iterdir()
         return {f.stem: f.read_bytes().decode() for f in files if f.suffix == ".jinja" and "_training" not in f.stem}
+
+
+def llamacpp_template(name):
+    """llama.cpp's Jinja has no `**` in a call. DeepSeek V4's template uses one, to copy a tool's schema."""
+    return vendor_templates()[name].replace("dict(schema.d, **{k: v})", "fn")

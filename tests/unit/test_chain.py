@@ -22,7 +22,7 @@ def call(arguments, call_id="c1"):
 def test_the_next_request_holds_the_link_that_followed_the_reply(history, reply):
     before = chat_chain("t", "m", {"messages": history})
     after = chat_chain("t", "m", {"messages": [*history, reply, USER]})
-    assert after.links[:-1] == (*before.links, before.after(reply))
+    assert after.links[:-1] == before.after(reply).links
 
 
 @given(texts, texts)

@@ -9,7 +9,8 @@ CONTENT = ("reasoning_content",)
 
 
 async def behaviour(name, tools=True):
-    return await JinjaTemplate(vendor_templates()[name]).behaviour(tools=tools)
+    template = await JinjaTemplate(vendor_templates()[name]).probe()
+    return template.with_tools if tools else template.without_tools
 
 
 def switches(behaviour):
@@ -51,7 +52,7 @@ async def test_a_template_that_keeps_reasoning_only_when_tools_are_declared(name
 
 async def test_names_that_no_template_has_used_are_found():
     renamed = vendor_templates()["glm5"].replace("clear_thinking", "tidy").replace("reasoning_content", "inner_thought")
-    found = await JinjaTemplate(renamed).behaviour(tools=True)
+    found = (await JinjaTemplate(renamed).probe()).with_tools
     assert (found.reasoning_fields, switches(found)) == (("inner_thought",), {"tidy": False})
 
 
@@ -74,4 +75,4 @@ async def test_every_vendors_template_gets_an_answer():
 )
 async def test_what_cannot_be_rendered_is_refused(source, cause):
     with pytest.raises(Refused, match=cause):
-        await JinjaTemplate(source).behaviour(tools=True)
+        await JinjaTemplate(source).probe()

@@ -19,7 +19,7 @@ from cairn_worker.prompts import Prompts
 from cairn_worker.server import Worker
 from cairn_worker.store import SnapshotStore
 from cairn_worker.tokenizer import Tokenizer
-from cairn_worker.weights.gguf_file import find_gguf
+from cairn_worker.weights.gguf_file import find_gguf, find_projector
 from cairn_worker.weights.sources import SourceError
 from cairn_worker.wire import TOKEN_VARIABLE
 
@@ -65,7 +65,7 @@ def main() -> None:
         sys.exit(f"Set {TOKEN_VARIABLE} to the deployment's token.")
     try:
         settings = parse_settings(sys.argv[1:])
-        server = start_server(settings, find_gguf(settings.weights), engine_key)
+        server = start_server(settings, find_gguf(settings.weights), find_projector(settings.weights), engine_key)
         uvloop.run(serve(settings, token, server.listening_address, engine_key))
     except (SourceError, OSError, RuntimeError) as error:
         sys.exit(str(error))

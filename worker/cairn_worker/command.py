@@ -39,6 +39,7 @@ class Settings:
     context_length: int
     capacity_bytes: int
     ttl_s: float
+    chat_template: str
     parallel: int
     gpu_layers: int
 
@@ -54,6 +55,7 @@ def worker_arguments(deployment: ModelDeployment, role: Role, site: Site) -> lis
         f"--context-length={spec.model.context_length or DEFAULT_CONTEXT_TOKENS}",
         f"--capacity-bytes={DEFAULT_CAPACITY_BYTES if capacity is None else capacity}",
         f"--ttl-s={spec.checkpoints.ttl_s}",
+        *([f"--chat-template={spec.model.chat_template}"] if spec.model.chat_template else []),
         f"--store-dir={site.store_dir}",
         f"--host={site.host}",
         f"--port={site.port}",
@@ -66,10 +68,10 @@ def worker_arguments(deployment: ModelDeployment, role: Role, site: Site) -> lis
 
 def parse_settings(arguments: Sequence[str]) -> Settings:
     parser = argparse.ArgumentParser(prog="python -m cairn_worker", allow_abbrev=False)
-    for flag in ("--source", "--served-name", "--revision", "--host"):
+    Weights.add_flags(parser)
+    for flag in ("--served-name", "--revision", "--host"):
         parser.add_argument(flag, required=True)
-    for flag in ("--source-revision", "--source-file"):
-        parser.add_argument(flag)
+    parser.add_argument("--chat-template", default="")
     for flag in ("--port", "--context-length", "--capacity-bytes", "--drain-s"):
         parser.add_argument(flag, required=True, type=int)
     parser.add_argument("--store-dir", required=True, type=Path)
@@ -79,4 +81,4 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     parser.add_argument("--threads", "-t", type=int, default=1)
     parser.add_argument("--gpu-layers", "--n-gpu-layers", "-ngl", type=int, default=-1)
     given = vars(parser.parse_args(arguments))
-    return Settings(Weights(given.pop("source"), given.pop("source_revision"), given.pop("source_file")), **given)
+    return Settings(Weights.parsed(given), **given)

@@ -11,10 +11,12 @@ from cairn_worker.prefill import BATCH_TOKENS
 _ERRORS_ONLY = 1
 
 
-def start_server(settings: Settings, gguf: Path, key: str) -> Any:
+def start_server(settings: Settings, gguf: Path, projector: Path | None, key: str) -> Any:
     """It serves, on a loopback port and only to this key, for as long as the result is kept."""
     params = xllamacpp.CommonParams()
     params.model.path = str(gguf)
+    params.mmproj.path = str(projector or "")
+    params.chat_template = settings.chat_template
     params.model_alias = {settings.served_name}
     params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
     params.n_parallel = settings.parallel

@@ -1,7 +1,7 @@
 """The HTTP API of a llama.cpp server, embedded or stock."""
 
 import textwrap
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 import aiohttp
 import msgspec
@@ -9,6 +9,10 @@ import msgspec
 from cairn_prompt import Json
 from cairn_worker import sse
 from cairn_worker.client import Client, ServerError
+from cairn_worker.media import media_of, stand_in, text_runs
+
+RENDERER_ROUTES = {"/apply-template": "POST", "/tokenize": "POST", "/props": "GET"}
+"""They change nothing in the server, so Cairn's worker passes them on."""
 
 
 class LlamaCpp(Client):
@@ -31,15 +35,29 @@ class LlamaCpp(Client):
         tokens: list[int] = (await self.call("/tokenize", {"content": text, "add_special": starts_prompt}))["tokens"]
         return tokens
 
-    async def render(self, chat: Json) -> list[int]:
-        return await self.tokenize(await self.apply_template(chat))
+    async def template_text(self) -> str:
+        return str((await self.call("/props")).get("chat_template", ""))
 
-    async def prefill(self, slot: int, tokens: list[int]) -> AsyncGenerator[int, None]:
+    async def count_tokens(self, text: str) -> int:
+        return len(await self.tokenize(text, starts_prompt=False))
+
+    async def render(self, chat: Json) -> list[int]:
+        text, media = await self.apply_template(chat), media_of(chat)
+        first, *rest = text.split(await self._media_marker()) if media else [text]
+        if len(rest) != len(media):
+            raise ServerError(400, f"The chat template renders {len(rest)} of the request's {len(media)} images.")
+        tokens = await self.tokenize(first)
+        for data, piece in zip(media, rest, strict=True):
+            tokens += [stand_in(data), *await self.tokenize(piece, starts_prompt=False)]
+        return tokens
+
+    async def prefill(self, slot: int, tokens: list[int], media: Sequence[str] = ()) -> AsyncGenerator[int, None]:
         """Leave exactly these tokens in the slot. Yields how many it holds: first what it reused, then each batch.
 
         Closing the generator stops the server, which keeps what it has computed.
         """
-        body = {"prompt": tokens, "id_slot": slot, "n_predict": 0, "response_fields": ["stop"]}
+        prompt = await self._with_media(tokens, media) if media and min(tokens) < 0 else tokens
+        body = {"prompt": prompt, "id_slot": slot, "n_predict": 0, "response_fields": ["stop"]}
         async with await self.open("/completion", body | {"stream": True, "return_progress": True}) as response:
             async for payloads in sse.data_lines(response):
                 for payload in payloads:
@@ -57,3 +75,12 @@ class LlamaCpp(Client):
 
     async def erase(self, slot: int) -> None:
         await self.read(f"/slots/{slot}?action=erase", {})
+
+    async def _with_media(self, tokens: list[int], media: Sequence[str]) -> Json:
+        """The server takes media only beside text, to which it adds any BOS token itself."""
+        runs = text_runs(tokens[len(await self.tokenize("")) :])
+        pieces = [(await self.call("/detokenize", {"tokens": run}))["content"] for run in runs]
+        return {"prompt_string": (await self._media_marker()).join(pieces), "multimodal_data": media[: len(runs) - 1]}
+
+    async def _media_marker(self) -> str:
+        return str((await self.call("/props"))["media_marker"])

@@ -60,7 +60,7 @@ class Peers:
             with path.open("wb") as file:
                 while block := await _next_block(response):
                     file.write(block)
-            snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team)
+            snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team, pack(tokens[: seal.tokens]))
             if snapshot.checksum != seal.checksum:
                 raise BadSnapshot("its checksum does not hold")
             if not snapshot.serves(plan.team, pack(tokens)):

@@ -3,6 +3,7 @@
 In order: join work that is under way, fetch from a peer, hand over to a prefill worker, and compute the rest.
 """
 
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -28,7 +29,7 @@ class Prefiller:
         self, plan: Plan, prompt: Prompt, arrival: Arrival, *, alone: bool = False, background: bool = False
     ) -> AsyncIterator[tuple[Slot, Report]]:
         team, packed = plan.team, pack(prompt.tokens)
-        report = Report(cached_tokens=len(prompt.tokens))
+        report = Report(cached_tokens=sys.maxsize)
         async with AsyncExitStack() as lease:
             with self._store.needing(team, packed):
                 while running := self.jobs.to_join(team, packed, held := self._held(team, packed)):
@@ -39,7 +40,13 @@ class Prefiller:
                     await self._gather(plan, prompt, packed, report)
                     slot = await lease.enter_async_context(self._slots.lease(team, packed, alone=alone))
                     held = await self._slots.resume(slot, plan, packed)
-                    report.cached_tokens = min(report.cached_tokens, self.jobs.ready_on(arrival, team, packed, held))
+                    ready = self.jobs.ready_on(arrival, team, packed, held)
+                    if slot.holds and ready == held:
+                        ready += slot.holds.media_tokens
+                    report.cached_tokens = min(report.cached_tokens, ready)
+                    # If this user message is a side request's, or is edited later, the main line resumes from here.
+                    if slot.holds and prompt.anchors and jobs:
+                        slot.holds.anchor = True
                     for job in jobs:
                         if job.end > held:
                             await self._compute(slot, prompt, job, held, report, background)
@@ -61,11 +68,11 @@ class Prefiller:
 
     async def _compute(self, slot: Slot, prompt: Prompt, job: Job, held: int, report: Report, background: bool) -> None:
         # The engine fills each batch from its lowest slot first. Asking for one batch at a time lets clients pass.
-        steps = range(held + BATCH_TOKENS, job.end, BATCH_TOKENS) if background else ()
+        steps = range(held + BATCH_TOKENS, job.end, BATCH_TOKENS) if background and not prompt.media else ()
         started = time.monotonic()
         slot.holds = None
         for end in [*steps, job.end]:
-            async with aclosing(self._engine.prefill(slot.id, prompt.tokens[:end])) as progress:
+            async with aclosing(self._engine.prefill(slot.id, prompt.tokens[:end], prompt.media)) as progress:
                 async for reached in progress:
                     job.reached = reached
                     report.cached_tokens = min(report.cached_tokens, reached)

@@ -13,6 +13,7 @@ from cairn_prompt.canonical import is_system, template_settings
 from cairn_prompt.stable_prefix import common_prefix_length, stable_prefix
 from cairn_worker.client import CONTEXT_EXCEEDED, ServerError
 from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.media import media_of
 from cairn_worker.snapshot import pack
 from cairn_worker.store import SnapshotStore
 from cairn_worker.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class Prompts:
         shared = 0 if self._store.longest(team, pack(tokens)) else await self._shared_tokens(team, body, tokens)
         system = [shared] if _LEAST_SHARED_TOKENS <= shared < end else []
         last = [end] if end > 0 else []
-        return Prompt(tokens, system + last, anchors=system + (last if role == "user" else []))
+        return Prompt(tokens, system + last, anchors=system + (last if role == "user" else []), media=media_of(body))
 
     async def for_text(self, body: Json) -> Prompt:
         match body["prompt"]:
@@ -51,9 +52,11 @@ class Prompts:
 
     async def for_next_turn(self, team: str, history: Json) -> Prompt:
         tokens = await stable_prefix(history, partial(self._render, team))
-        return Prompt(tokens, [len(tokens)] if 0 < len(tokens) < self._context_tokens else [])
+        return Prompt(tokens, [len(tokens)] if 0 < len(tokens) < self._context_tokens else [], media=media_of(history))
 
     async def _render(self, team: str, chat: Json) -> list[int]:
+        if media_of(chat):
+            return await self._engine.render(chat)
         return await self._tokenizer.tokenize(team, await self._engine.apply_template(chat))
 
     def _servable(self, tokens: list[int]) -> list[int]:

@@ -9,9 +9,10 @@ from cairn_crds.model_deployment import ModelDeployment
 
 # Some of these come back below, in a form that does not depend on their spelling.
 _LEFT_OUT: dict[str, Any] = {
-    "model": {"aliases", "served_name"},
+    "model": {"aliases", "served_name", "chat_template_kwargs"},
     "prefill": {"replicas", "min_tokens"},
     "decode": {"replicas"},
+    "reasoning": True,
     "checkpoints": True,
     "rollout": True,
 }

@@ -13,7 +13,7 @@ from cairn_prompt import Json
 from cairn_worker import sse, wire
 from cairn_worker.client import ServerError
 from cairn_worker.command import Settings
-from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.llamacpp import RENDERER_ROUTES, LlamaCpp
 from cairn_worker.peers import Peers
 from cairn_worker.prefill import Prefiller
 from cairn_worker.prompts import Prompts
@@ -48,7 +48,8 @@ class Worker:
         app.router.add_post(wire.PREFILL_PATH, self._prefill)
         app.router.add_post(wire.SNAPSHOT_PATH, self._snapshot)
         app.router.add_get(wire.STATUS_PATH, self._status)
-        app.router.add_get("/metrics", self._metrics)
+        for path, method in {**RENDERER_ROUTES, "/metrics": "GET"}.items():
+            app.router.add_route(method, path, self._pass_on)
         return app
 
     @web.middleware
@@ -104,9 +105,9 @@ class Worker:
         finally:
             self._rendering_ahead.discard(plan.conversation)
         if overtaken or not prompt.boundaries:
-            return web.Response(status=204)
+            return web.json_response(0)
         async with self._prefiller.prefilled(plan, prompt, self._prefiller.jobs.arrive(), background=True):
-            return web.Response(status=204)
+            return web.json_response(len(prompt.tokens))
 
     async def _prefill(self, request: web.Request) -> web.StreamResponse:
         arrival = self._prefiller.jobs.arrive()
@@ -135,8 +136,10 @@ class Worker:
         )
         return web.Response(body=msgspec.json.encode(status), content_type="application/json")
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=await self._engine.read("/metrics"), content_type="text/plain")
+    async def _pass_on(self, request: web.Request) -> web.Response:
+        body = msgspec.Raw(await request.read()) if request.method == "POST" else None
+        async with await self._engine.open(request.path, body) as reply:
+            return web.Response(body=await reply.read(), content_type=reply.content_type)
 
     def _check_revision(self, revision: str) -> None:
         if revision != self._settings.revision:
@@ -156,7 +159,7 @@ async def _relay(reply: aiohttp.ClientResponse, response: web.StreamResponse) ->
 
 
 async def _send(request: web.Request, snapshot: Snapshot, headers: dict[str, str]) -> web.StreamResponse:
-    seal = msgspec.json.encode(wire.Seal(snapshot.checksum, snapshot.anchor)).decode()
+    seal = msgspec.json.encode(wire.Seal(snapshot.checksum, len(snapshot), snapshot.anchor)).decode()
     response = web.StreamResponse(headers={wire.SEAL_HEADER: seal, **headers})
     # Opened before anything is awaited: an eviction can then unlink the file without cutting the transfer.
     with snapshot.path.open("rb") as file:

@@ -81,10 +81,8 @@ class Slots:
         with self._store.new_file() as path:
             try:
                 await self._engine.save(slot.id, path.name)
-                snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team)
                 # The engine can still start a request that was cancelled, in a slot that has changed hands.
-                if not snapshot.packed.startswith(packed):
-                    raise BadSnapshot("the slot holds another prompt")
+                snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team, packed)
             except (BadSnapshot, OSError, ServerError) as error:
                 log.warning("could not save a snapshot: %s", error)
                 return

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from cairn_worker.media import with_stand_ins
+
 _HEADER_WORDS = 6
 _WORD_BYTES = 4
 
@@ -27,17 +29,26 @@ class Snapshot:
     size_bytes: int
     checksum: int
     anchor: bool = False
+    media_tokens: int = 0
+    """What its images take in the engine, beyond their stand-ins."""
 
     @classmethod
-    def read(cls, path: Path, team: str) -> Self:
-        """The file's header is the one sure record of what a slot held, sampled tokens included."""
+    def read(cls, path: Path, team: str, prompt: bytes) -> Self:
+        """Of a slot that started with `prompt`. The header is the one sure record of it, sampled tokens included."""
         with path.open("rb") as file:
             header = file.read(_HEADER_WORDS * _WORD_BYTES)
             size_bytes = path.stat().st_size
             packed_bytes = int.from_bytes(header[-_WORD_BYTES:], "little") * _WORD_BYTES
             if not 0 < packed_bytes < size_bytes:
                 raise BadSnapshot("it holds no tokens")
-            return cls(path, team, file.read(packed_bytes), size_bytes, _checksum(path))
+            saved = packed = file.read(packed_bytes)
+        if not saved.startswith(prompt):
+            tokens = array("i", prompt).tolist()
+            packed = pack(with_stand_ins(array("i", saved).tolist(), tokens) or []) if min(tokens) < 0 else b""
+        if not packed:
+            raise BadSnapshot("it is of another prompt")
+        media_tokens = (len(saved) - len(packed)) // _WORD_BYTES
+        return cls(path, team, packed, size_bytes, _checksum(path), media_tokens=media_tokens)
 
     def __len__(self) -> int:
         return len(self.packed) // _WORD_BYTES

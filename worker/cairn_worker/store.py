@@ -26,7 +26,7 @@ class _Worth(IntEnum):
 class _Conversation:
     newest: Snapshot
     anchors: list[Snapshot]
-    """The first and the last beneath the newest: the system prompt, and the latest user message."""
+    """The first and the last two beneath the newest: the system prompt, and each end of the latest user message."""
     live_until: float
 
 
@@ -75,7 +75,7 @@ class SnapshotStore:
         """Make this the conversation's newest."""
         now = self._clock()
         beneath = sorted((s for s in self._used_at if s.anchor and s.serves(plan.team, snapshot.packed)), key=len)
-        anchors = beneath[:1] + beneath[-1:]
+        anchors = beneath[:1] + beneath[-2:]
         self._used_at.update(dict.fromkeys([*anchors, snapshot], now))
         if parent := self._conversations.get((plan.team, plan.parent or "")):
             parent.live_until = now
@@ -112,9 +112,11 @@ class SnapshotStore:
         worth = self._worth()
         spared = {self.longest(team, packed) for team, packed in self._needed}
         for snapshot in sorted(self._used_at, key=lambda s: (worth[s], self._used_at[s], len(s))):
-            if snapshot not in spared and (excess_bytes > 0 or worth[snapshot] is _Worth.EXPIRED):
+            if excess_bytes > 0 or worth[snapshot] is _Worth.EXPIRED:
+                # One that is spared goes when its request has loaded it, so nothing worth more goes in its place.
                 excess_bytes -= snapshot.size_bytes
-                self.remove(snapshot)
+                if snapshot not in spared:
+                    self.remove(snapshot)
 
     def _expired(self, snapshot: Snapshot) -> bool:
         return self._used_at[snapshot] + self._ttl_s < self._clock()

@@ -22,6 +22,7 @@ def vllm_command(deployment: ModelDeployment, role: Role, weights: Weights, host
         "--port": port,
         "--max-model-len": spec.model.context_length,
         "--trust-remote-code": spec.model.trust_remote_code,
+        "--chat-template": spec.model.chat_template,
         "--enable-prefix-caching": True,
         "--enable-prompt-tokens-details": True,
         "--enable-scale-out": True,

@@ -53,7 +53,7 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     parent: str | None = None
     """The conversation that this one branched from, and whose place it takes."""
     one_off: bool = False
-    """No turn is expected to follow, so its state should push out no conversation's."""
+    """It is a side request, or no turn is expected to follow, so its state should push out no conversation's."""
 
 
 class Report(msgspec.Struct, omit_defaults=True):
@@ -73,6 +73,8 @@ class Prompt(msgspec.Struct, frozen=True):
     """Where to take snapshots, in rising order."""
     anchors: list[int] = []
     """The boundaries that later turns come back to, long after newer snapshots were taken."""
+    media: list[str] = []
+    """The base64 of what its stand-ins stand for."""
 
 
 class PrefillOrder(msgspec.Struct, frozen=True):
@@ -96,4 +98,5 @@ class Seal(msgspec.Struct, frozen=True):
     """Comes with a snapshot's bytes."""
 
     checksum: int
+    tokens: int
     anchor: bool

@@ -5,29 +5,33 @@ from contextlib import asynccontextmanager
 
 import msgspec
 
-from cairn_router.engines.engine import Answer, Order, Reached
-from cairn_router.engines.llamacpp_body import for_generating, for_rendering
+from cairn_router.engines.engine import Answer, Order, Reached, Renderer
+from cairn_router.engines.llamacpp_body import for_generating
 from cairn_worker import wire
 from cairn_worker.client import Client
+
+
+async def worker_status(client: Client) -> wire.Status:
+    return msgspec.json.decode(await client.read(wire.STATUS_PATH), type=wire.Status)
 
 
 class CairnEngine:
     shares_state = True
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, renderer: Renderer) -> None:
+        self._client, self.renderer = client, renderer
 
     async def status(self) -> wire.Status:
-        return msgspec.json.decode(await self._client.read(wire.STATUS_PATH), type=wire.Status)
+        return await worker_status(self._client)
 
     @asynccontextmanager
     async def decode(self, order: Order) -> AsyncIterator[Answer]:
-        async with await self._client.open(order.path, for_generating(order), _plan_header(order)) as response:
+        async with await self._client.open(order.path, for_generating(order.body), _plan_header(order)) as response:
             yield Answer(response, msgspec.json.decode(response.headers.get(wire.REPORT_HEADER, ""), type=wire.Report))
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
-        response = await self._client.open(wire.AHEAD_PATH, for_rendering(order.body), _plan_header(order))
-        response.release()
+    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+        async with await self._client.open(wire.AHEAD_PATH, order.body, _plan_header(order)) as response:
+            return msgspec.json.decode(await response.read(), type=int)
 
 
 def _plan_header(order: Order) -> dict[str, str]:

@@ -30,7 +30,19 @@ class Answer:
     report: Report | None = None
 
 
+class Renderer(Protocol):
+    async def apply_template(self, chat: Json) -> str:
+        """A request that the template refuses is a `ServerError` of status 400."""
+
+    async def template_text(self) -> str: ...
+
+    async def count_tokens(self, text: str) -> int: ...
+
+
 class Engine(Protocol):
+    @property
+    def renderer(self) -> Renderer | None: ...
+
     shares_state: bool
     """It can fetch a peer's checkpoint, and take a hand-over."""
 
@@ -39,5 +51,5 @@ class Engine(Protocol):
     def decode(self, order: Order) -> AbstractAsyncContextManager[Answer]:
         """Leaving the context early cancels the work."""
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
-        """Compute the stable prefix of the order's history, if the API allows it."""
+    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+        """Compute the stable prefix of the order's history. Returns its tokens, or 0 if it was not finished."""

@@ -14,11 +14,12 @@ import msgspec
 from cairn_prompt import Json
 from cairn_prompt.stable_prefix import stable_prefix
 from cairn_router.engines.engine import Answer, Order, Reached
-from cairn_router.engines.llamacpp_body import for_generating, for_rendering
+from cairn_router.engines.llamacpp_body import for_generating
 from cairn_store.connection import StoreUnavailable
 from cairn_store.seats import Seat, Seats
 from cairn_worker.client import ServerError
 from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.media import media_of
 from cairn_worker.wire import CHAT_PATH, LIVE_S, Status
 
 # Short, and renewed, so that a router that dies does not keep a slot from the others for long.
@@ -37,11 +38,16 @@ class _Slot(msgspec.Struct):
     n_prompt_tokens: int | None = None
 
 
+def _left_s(order: Order) -> float:
+    """A one-off request's seat is backdated, so that a flood of them unseats no live conversation."""
+    return -LIVE_S if order.plan.one_off else 0
+
+
 class LlamaCppEngine:
     shares_state = False
 
     def __init__(self, server: LlamaCpp, seats: Seats) -> None:
-        self._server, self._seats = server, seats
+        self._server, self._seats, self.renderer = server, seats, server
         self._slots = 1
         self._seat_queue = asyncio.Lock()
         self._launch_queue = asyncio.Lock()
@@ -53,7 +59,7 @@ class LlamaCppEngine:
 
     @asynccontextmanager
     async def decode(self, order: Order) -> AsyncIterator[Answer]:
-        body = for_generating(order) | ({"cache_prompt": False} if order.plan.cold else {})
+        body = for_generating(order.body) | ({"cache_prompt": False} if order.plan.cold else {})
         async with self._seated(order) as seat:
             async with AsyncExitStack() as launch:
                 await launch.enter_async_context(self._launching(order, seat))
@@ -63,20 +69,21 @@ class LlamaCppEngine:
             async with response:
                 yield Answer(response)
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
-        tokens = await stable_prefix(for_rendering(order.body), self._server.render)
+    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+        tokens = await stable_prefix(order.body, self._server.render)
         if not await reached(0):
-            return
+            return 0
         # The seat is not leased, so that the conversation's next turn can take it, and go on from where this stops.
-        while (seat := await self._take(order, lease_s=0)) is None:
+        while (seat := await self._take(order, _left_s(order))) is None:
             await asyncio.sleep(_POLL_S)
             if not await reached(0):
-                return
-        async with aclosing(self._server.prefill(seat.slot, tokens)) as progress:
+                return 0
+        async with aclosing(self._server.prefill(seat.slot, tokens, media_of(order.body))) as progress:
             async with self._launching(order, seat):
                 held = await anext(progress, None)
             while held is not None and await reached(held):
                 held = await anext(progress, None)
+        return len(tokens) if held is None else 0
 
     async def _open(self, path: str, body: Json) -> aiohttp.ClientResponse:
         try:
@@ -106,9 +113,8 @@ class LlamaCppEngine:
             yield seat
         finally:
             renewing.cancel()
-            # A one-off request's seat is backdated, so that a flood of them unseats no live conversation.
             with suppress(StoreUnavailable):
-                await self._seats.lease(seat, -LIVE_S if order.plan.one_off else 0)
+                await self._seats.lease(seat, _left_s(order))
 
     async def _renew(self, seat: Seat) -> None:
         while True:

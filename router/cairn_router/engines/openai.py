@@ -33,6 +33,7 @@ def streamed(body: Json) -> Json:
 
 class OpenAiEngine:
     shares_state = False
+    renderer = None
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -46,5 +47,6 @@ class OpenAiEngine:
         async with await self._client.open(order.path, body) as response:
             yield Answer(response)
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> None:
+    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
         """The OpenAI API has no way to render a prompt, so the stable prefix cannot be known."""
+        return 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from cairn_worker.weights import Weights
-from cairn_worker.weights.gguf_file import needed_files
+from cairn_worker.weights.gguf_file import fetch_projector, needed_files
 from cairn_worker.weights.sources import SourceError, hub_files
 
 # Further copies of the weights, which vLLM does not read when there are safetensors.
@@ -29,6 +29,8 @@ def download(weights: Weights, folder: Path, *, gguf: bool) -> str:
             pin.write_text(files.commit)
             for name in needed_files(files, weights.file) if gguf else _for_vllm(files.names):
                 files.fetch(name)
+            if weights.projector:
+                fetch_projector(files, weights.projector)
             complete.touch()
     return pin.read_text()
 
@@ -41,14 +43,12 @@ def _for_vllm(names: Sequence[str]) -> Sequence[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", required=True)
-    parser.add_argument("--source-revision")
-    parser.add_argument("--source-file")
+    Weights.add_flags(parser)
     parser.add_argument("--gguf", action="store_true", help="Fetch only what llama.cpp needs.")
     parser.add_argument("--folder", required=True, type=Path)
     parser.add_argument("--report", required=True, type=Path, help="Gets the commit, or the cause of a failure.")
     arguments = parser.parse_args()
-    weights = Weights(arguments.source, arguments.source_revision, arguments.source_file)
+    weights = Weights.parsed(vars(arguments))
     try:
         commit = download(weights, arguments.folder, gguf=arguments.gguf)
     except (SourceError, OSError) as error:

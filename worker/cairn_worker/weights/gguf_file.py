@@ -32,6 +32,25 @@ def find_gguf(weights: Weights) -> Path:
     return path
 
 
+def find_projector(weights: Weights) -> Path | None:
+    if weights.projector is None:
+        return None
+    place = Path(weights.place)
+    try:
+        if weights.source.startswith("hf://"):
+            return fetch_projector(hub_files(weights.place, weights.revision), weights.projector)
+        return ((place if place.is_dir() else place.parent) / weights.projector).resolve(strict=True)
+    except (SourceError, OSError) as error:
+        raise SourceError(f"Cannot load spec.model.projector: {error}") from error
+
+
+def fetch_projector(files: Files, name: str) -> Path:
+    if name not in files.names:
+        known = ", ".join(one for one in files.names if "mmproj" in one.lower()) or "none"
+        raise SourceError(f"there is no {name}, and its projectors are: {known}")
+    return files.fetch(name)
+
+
 def pick_gguf(files: Sequence[str], wanted: str | None) -> list[str]:
     """The files of one model, its first shard first. Empty if there is no GGUF at all."""
     shards: dict[str, list[str]] = {}

@@ -1,0 +1,58 @@
+"""A prompt's parts as short digests: enough to tell where the next prompt differs, with none of its text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_prompt.canonical import digest
+from cairn_prompt.chain import Chain
+from cairn_prompt.history import History
+from cairn_prompt.reasoning import split_reasoning
+from cairn_prompt.restoration import thought_digest
+
+# A clash only costs a wrong explanation.
+_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    settings: str
+    tools: tuple[str, ...]
+    system: str
+    messages: tuple[str, ...]
+    thoughts: dict[int, str]
+    """The reasoning that the model sees, by its message's position."""
+
+    @classmethod
+    def of(cls, history: History, chain: Chain, reasoning: Mapping[int, str]) -> Self:
+        """`reasoning` is what the model sees, by its message's index."""
+        return cls(
+            settings=mark(digest(msgspec.json.encode(history.settings, order="sorted"))),
+            tools=tuple(map(_tool_mark, history.body.get("tools") or ())),
+            system=mark(chain.system.own),
+            messages=tuple(mark(link.own) for link in chain.links),
+            thoughts={index - chain.start: mark(thought_digest(text)) for index, text in reasoning.items()},
+        )
+
+    def after(self, reply: Json, chain: Chain) -> Self:
+        """What the engine holds once it has given this reply, which `chain` ends with."""
+        reasoning = split_reasoning(reply)[0]
+        thought = {len(self.messages): mark(thought_digest(reasoning))} if reasoning else {}
+        return replace(self, messages=(*self.messages, mark(chain.tip.own)), thoughts=self.thoughts | thought)
+
+    def in_its_order(self, tools: Sequence[Json]) -> list[Json]:
+        """The tools, reordered only if they are the same ones."""
+        by_mark = dict(zip(marks := list(map(_tool_mark, tools)), tools, strict=True))
+        same = sorted(marks) == sorted(self.tools) and len(by_mark) == len(tools)
+        return [by_mark[one] for one in self.tools] if same else list(tools)
+
+
+def mark(full: str) -> str:
+    return full[:_LENGTH]
+
+
+def _tool_mark(tool: Json) -> str:
+    return mark(digest(msgspec.json.encode(tool)))

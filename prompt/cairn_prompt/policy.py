@@ -1,0 +1,97 @@
+"""The reasoning policy: what a deployment asks for, and what its template makes of that."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from cairn_prompt import Json
+from cairn_prompt.probe import Behaviour, Keeps, Template
+
+_LOOP_ONLY = Keeps(current_loop=True)
+_ALL = Keeps(True, True, True)
+
+
+@dataclass(frozen=True)
+class Rules:
+    history: Literal["auto", "strip", "preserve"] = "auto"
+    restore: bool = True
+    max_history_tokens: int | None = None
+    template_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Policy:
+    rules: Rules
+    template: Template | None
+    """None where the engine has no renderer to probe."""
+
+    def behaviour(self, *, tools: bool) -> Behaviour | None:
+        if self.template is None:
+            return None
+        return self.template.with_tools if tools else self.template.without_tools
+
+    def settings(self, given: Json, *, tools: bool) -> Json:
+        """A request's `chat_template_kwargs`. Every switch is set, because engines override vendors' defaults."""
+        behaviour = self.behaviour(tools=tools)
+        settings = self.rules.template_kwargs | given
+        if behaviour is None:
+            return settings
+        preserving = self._preserves(behaviour, given)
+        return settings | {switch.name: switch.preserve == preserving for switch in behaviour.switches}
+
+    def keeps(self, given: Json, *, tools: bool) -> Keeps:
+        """Whose reasoning can reach the model. A template that is not known may keep it all."""
+        behaviour = self.behaviour(tools=tools)
+        if behaviour and not behaviour.reasoning_fields:
+            return Keeps()
+        if self.rules.history == "strip":
+            return _LOOP_ONLY
+        if behaviour is None:
+            return _ALL
+        choices = [behaviour.keeps, *(switch.keeps for switch in behaviour.switches)]
+        if self._preserves(behaviour, given):
+            # A client can turn on thinking that is off by default, and the current loop must then be there.
+            return replace(max(choices, key=lambda keeps: keeps.earlier), current_loop=True)
+        return _LOOP_ONLY if _preserves_by_default(behaviour) else replace(behaviour.keeps, current_loop=True)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the rules cannot be met."""
+        if self.rules.history != "preserve" or any(self.keeps({}, tools=tools).earlier for tools in (True, False)):
+            return None
+        behaviour = self.behaviour(tools=True)
+        reads = behaviour and behaviour.reasoning_fields
+        cause = "drops earlier reasoning, and has no switch to keep it" if reads else "renders no reasoning at all"
+        return (
+            f"reasoning.history is preserve, but the chat template {cause}. "
+            "Choose auto or strip, or set model.chatTemplate."
+        )
+
+    @property
+    def summary(self) -> str:
+        if self.template is None and self.rules.history != "strip":
+            return "The engine's template cannot be probed, so which earlier reasoning it keeps is not known."
+        with_tools, without = (_in_words(self.keeps({}, tools=tools)) for tools in (True, False))
+        if with_tools == without:
+            return f"The model sees {with_tools}."
+        return f"With tools declared, the model sees {with_tools}. Without, it sees {without}."
+
+    def _preserves(self, behaviour: Behaviour, given: Json) -> bool:
+        if not behaviour.switches:
+            return True
+        if self.rules.history != "auto":
+            return self.rules.history == "preserve"
+        chosen = (bool(given[switch.name]) == switch.preserve for switch in behaviour.switches if switch.name in given)
+        return next(chosen, _preserves_by_default(behaviour))
+
+
+def _preserves_by_default(behaviour: Behaviour) -> bool:
+    return all(switch.keeps.earlier <= behaviour.keeps.earlier for switch in behaviour.switches)
+
+
+def _in_words(keeps: Keeps) -> str:
+    if keeps.earlier == 2:
+        return "all earlier reasoning"
+    if keeps.earlier:
+        kept, dropped = ("tool calls", "answers") if keeps.earlier_calls else ("answers", "tool calls")
+        return f"the reasoning of the current tool loop and of earlier {kept}, but not of earlier {dropped}"
+    return "the reasoning of the current tool loop, and none from before it" if keeps.current_loop else "no reasoning"

@@ -1,0 +1,44 @@
+"""Putting back what a client dropped from a reply, or spelled otherwise."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from cairn_prompt import Json
+from cairn_prompt.canonical import digest
+from cairn_prompt.reasoning import FIELDS, split_reasoning
+
+
+@dataclass(frozen=True)
+class Said:
+    """What the canonical form of a reply leaves out."""
+
+    content: str
+    arguments: tuple[object, ...]
+    thought: str
+    """The digest of its reasoning."""
+    reasoning: Json = field(default_factory=dict)
+    """In the fields that the engine gave it in. It is left out where the model would not see it."""
+
+    @classmethod
+    def of(cls, reply: Json) -> Self:
+        arguments = ((call.get("function") or {}).get("arguments") for call in reply.get("tool_calls") or ())
+        reasoning = {name: reply[name] for name in FIELDS if reply.get(name)}
+        return cls(reply["content"], tuple(arguments), thought_digest(split_reasoning(reply)[0]), reasoning)
+
+
+def thought_digest(reasoning: str) -> str:
+    return digest(reasoning.strip().encode())
+
+
+def restored(message: Json, said: Said) -> Json:
+    """`message` must have the canonical form of the reply. Reasoning of the client's own is never overwritten."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": arguments}} if call.get("function") else call
+        for call, arguments in zip(message.get("tool_calls") or (), said.arguments, strict=True)
+    ]
+    respelled = message | {"tool_calls": calls} if calls else message
+    reasoning, bare = split_reasoning(respelled)
+    if reasoning and thought_digest(reasoning) != said.thought:
+        return respelled
+    given = bare | {"content": said.content} | said.reasoning
+    return given | {FIELDS[0]: reasoning} if reasoning and not split_reasoning(given)[0] else given

@@ -1,0 +1,111 @@
+"""From a turn to the request that its engine gets: tools in their first order, replies restored, the policy applied."""
+
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from cairn_prompt import Json
+from cairn_prompt.chain import Chain
+from cairn_prompt.fingerprint import Fingerprint
+from cairn_prompt.history import History, over_budget
+from cairn_prompt.policy import Policy
+from cairn_prompt.reasoning import split_reasoning
+from cairn_prompt.restoration import restored, thought_digest
+from cairn_prompt.stable_prefix import followed
+from cairn_router.fleet import Worker
+from cairn_router.lineage import Kin, Lineage
+from cairn_router.turn import Turn
+from cairn_store.connection import StoreUnavailable
+from cairn_store.replies import Replies, Wanted
+
+_MOST_COUNTS = 50_000
+# For an engine that cannot count. Code is denser than prose, and a cap should err toward fewer tokens.
+_BYTES_PER_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class Draft:
+    request: Json
+    history: History | None = None
+    """After restoration, and before the policy. None for a raw prompt."""
+    seen: Fingerprint | None = None
+    capped: frozenset[int] = frozenset()
+    restored_messages: int = 0
+
+
+class Editor:
+    def __init__(self, replies: Replies) -> None:
+        self._replies = replies
+        self._counts: OrderedDict[tuple[str, str], int] = OrderedDict()
+
+    async def draft(self, turn: Turn, lineage: Lineage, worker: Worker) -> Draft:
+        body: Json = turn.body | {"model": worker.entry.model or turn.deployment.model}
+        if not turn.chat:
+            return Draft(body)
+        if body.get("tools") and lineage.kin is not Kin.NEW and lineage.relative and lineage.relative.seen:
+            body["tools"] = lineage.relative.seen.in_its_order(body["tools"])
+        policy = worker.policy(turn.deployment)
+        messages = await self._restore(turn, History(policy, body))
+        draft = await self._apply(policy, body | {"messages": messages}, turn.chain, worker)
+        return replace(draft, restored_messages=sum(map(_was_mended, body["messages"], messages)))
+
+    async def following(self, turn: Turn, draft: Draft, reply: Json, worker: Worker) -> Draft:
+        """The history with this reply, as the next turn will have it."""
+        assert draft.history is not None
+        messages = [*draft.history.body["messages"], _as_echoed(turn, reply)]
+        continued = followed(messages, "")
+        body = draft.history.body | {"messages": continued}
+        ahead = await self._apply(worker.policy(turn.deployment), body, turn.chain.after(reply), worker)
+        shaped = ahead.request["messages"][: len(messages) - len(continued)]
+        return replace(ahead, request=ahead.request | {"messages": shaped})
+
+    async def remember(self, turn: Turn, replies: list[Json]) -> None:
+        if turn.deployment.rules.restore and not turn.cold:
+            with suppress(StoreUnavailable):
+                for reply in replies:
+                    await self._replies.save(turn.chain, reply, turn.deployment.ttl_s)
+
+    async def _restore(self, turn: Turn, history: History) -> list[Json]:
+        messages = list(history.body["messages"])
+        if turn.deployment.rules.restore and history.replies:
+            wanted = [Wanted(index - turn.chain.start, history.shows(index)) for index in history.replies]
+            with suppress(StoreUnavailable):
+                found = await self._replies.find(turn.chain, wanted, turn.deployment.ttl_s)
+                for index, said in zip(history.replies, found, strict=True):
+                    messages[index] = restored(messages[index], said) if said else messages[index]
+        return messages
+
+    async def _apply(self, policy: Policy, body: Json, chain: Chain, worker: Worker) -> Draft:
+        history = History(policy, body)
+        reasoning = history.reasoning()
+        capped: set[int] = set()
+        if (most := policy.rules.max_history_tokens) is not None:
+            earlier = {index: text for index, text in reasoning.items() if history.is_earlier(index)}
+            capped = over_budget({index: await self._count(text, worker) for index, text in earlier.items()}, most)
+        shown = {index: text for index, text in reasoning.items() if index not in capped and history.is_sure(index)}
+        return Draft(history.request(capped), history, Fingerprint.of(history, chain, shown), frozenset(capped))
+
+    async def _count(self, reasoning: str, worker: Worker) -> int:
+        """Prefill ahead counts each text first, so a client seldom waits for this."""
+        if worker.engine.renderer is None:
+            return len(reasoning.encode()) // _BYTES_PER_TOKEN + 1
+        key = (worker.entry.revision or worker.name, thought_digest(reasoning))
+        count = self._counts.pop(key, None) or await worker.engine.renderer.count_tokens(reasoning.strip())
+        self._counts[key] = count
+        if len(self._counts) > _MOST_COUNTS:
+            self._counts.popitem(last=False)
+        return count
+
+
+def _was_mended(sent: Json, mended: Json) -> bool:
+    if sent is mended:
+        return False
+    gained_reasoning = not split_reasoning(sent)[0] and bool(split_reasoning(mended)[0])
+    return gained_reasoning or sent.get("tool_calls") != mended.get("tool_calls")
+
+
+def _as_echoed(turn: Turn, reply: Json) -> Json:
+    """Unless it is restored, a client that has sent no reasoning back so far will not send this reply's."""
+    earlier = [message for message in turn.body["messages"] if message["role"] == "assistant"]
+    drops = not turn.deployment.rules.restore and earlier and not any(split_reasoning(one)[0] for one in earlier)
+    return split_reasoning(reply)[1] if drops else reply

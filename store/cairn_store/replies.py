@@ -1,0 +1,80 @@
+"""The replies that were given, for restoration. They are the only conversation text in Redis."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_prompt.chain import Chain
+from cairn_prompt.restoration import Said
+from cairn_store.connection import PREFIX, Connection
+
+_REPLY = PREFIX + "reply:"
+_CALL = PREFIX + "call:"
+
+# A key that different replies share is emptied, and stays so.
+_SAVE = f"""
+local link, call, spelling, reasoning, ttl_s = unpack(ARGV)
+local key = '{_REPLY}' .. link
+local known = redis.call('HGET', key, 'spelling')
+if known and known ~= spelling then spelling, reasoning = '', '' end
+redis.call('HSET', key, 'spelling', spelling, 'reasoning', reasoning)
+redis.call('EXPIRE', key, ttl_s)
+if call ~= '' then
+  known = redis.call('GET', '{_CALL}' .. call)
+  redis.call('SET', '{_CALL}' .. call, (known and known ~= link) and '' or link, 'EX', ttl_s)
+end
+"""
+
+_FIND = f"""
+local found = {{}}
+for index, wanted in ipairs(cjson.decode(ARGV[1])) do
+  local link, call, with_reasoning = unpack(wanted)
+  local key = '{_REPLY}' .. link
+  if redis.call('EXPIRE', key, ARGV[2]) == 0 and call ~= '' then
+    key = '{_REPLY}' .. (redis.call('GETEX', '{_CALL}' .. call, 'EX', ARGV[2]) or '')
+    redis.call('EXPIRE', key, ARGV[2])
+  end
+  found[index] = {{redis.call('HGET', key, 'spelling'), with_reasoning and redis.call('HGET', key, 'reasoning')}}
+end
+return found
+"""
+
+
+class Wanted(NamedTuple):
+    position: int
+    with_reasoning: bool
+
+
+class Replies:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._save = connection.redis.register_script(_SAVE)
+        self._find = connection.redis.register_script(_FIND)
+
+    async def save(self, asked: Chain, reply: Json, ttl_s: int) -> None:
+        said = Said.of(reply)
+        parts = map(msgspec.json.encode, (replace(said, reasoning={}), said.reasoning))
+        with self._connection.attempt():
+            await self._save(args=[*_names(asked.after(reply), len(asked.links)), *parts, ttl_s])
+
+    async def find(self, chain: Chain, wanted: Sequence[Wanted], ttl_s: int) -> list[Said | None]:
+        """Those that are found are kept for `ttl_s` more."""
+        query = [(*_names(chain, position), with_reasoning) for position, with_reasoning in wanted]
+        with self._connection.attempt():
+            found = await self._find(args=[msgspec.json.encode(query), ttl_s])
+        return [_said(*parts) for parts in found]
+
+
+def _names(chain: Chain, position: int) -> tuple[str, str]:
+    """Its link and, for after an edit further back, a tool call's exchange."""
+    link = chain.links[position]
+    return link.digest, chain.exchange(position) if link.reply == "call" else ""
+
+
+def _said(spelling: str | None, reasoning: str | None) -> Said | None:
+    if not spelling:
+        return None
+    return replace(msgspec.json.decode(spelling, type=Said), reasoning=msgspec.json.decode(reasoning or "{}"))

@@ -1,0 +1,33 @@
+"""What the routers have learned of each revision's chat template, for each other and for the operator."""
+
+import msgspec
+
+from cairn_prompt.canonical import digest
+from cairn_prompt.probe import Template
+from cairn_store.catalog import Deployment
+from cairn_store.connection import PREFIX, Connection
+
+TTL_S = 60
+"""Routers renew it while a worker of the revision runs."""
+
+
+class Probed(msgspec.Struct, frozen=True):
+    template: Template | None
+    """None if it could not be probed."""
+
+
+def template_key(deployment: Deployment, revision: str) -> str:
+    """A template can behave otherwise under other settings."""
+    given = [deployment.model, revision, deployment.rules.template_kwargs]
+    return f"{PREFIX}template:{digest(msgspec.json.encode(given, order='sorted'))}"
+
+
+async def publish_template(connection: Connection, key: str, probed: Probed) -> None:
+    with connection.attempt():
+        await connection.redis.set(key, msgspec.json.encode(probed), ex=TTL_S)
+
+
+async def read_template(connection: Connection, key: str) -> Probed | None:
+    with connection.attempt():
+        document = await connection.redis.get(key)
+    return msgspec.json.decode(document, type=Probed) if document else None
