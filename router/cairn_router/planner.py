@@ -68,6 +68,7 @@ class Planner:
             handover=handover,
             cold=turn.cold,
             parent=lineage.succeeds.id if lineage.succeeds else None,
+            edited=lineage.kin is Kin.EDIT,
             one_off=lineage.one_off,
         )
         whereabouts: Whereabouts = (

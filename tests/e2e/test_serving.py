@@ -14,6 +14,7 @@ from tests.rigs import hub
 from tests.rigs.kube import OWNED, names, resource, soon
 from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import CAIRN
+from tests.rigs.templates import llamacpp_template
 
 
 @pytest.mark.smoke
@@ -65,6 +66,23 @@ def test_replicas_aliases_and_policy_restart_no_worker_and_zero_is_allowed(cairn
     soon(lambda: not cairn.workers(role="decode"))
     with pytest.raises(openai.InternalServerError, match="No decode worker"):
         cairn.ask("default")
+
+
+def test_status_says_which_reasoning_the_model_sees_and_refuses_what_cannot_be_kept(cairn, team):
+    team.deploy(model={"chatTemplate": llamacpp_template("gemma4_v10")}, reasoning={"history": "preserve"})
+    team.ready()
+    reasoning, pods = team.status("scripted")["reasoning"], names(team.pods("scripted"))
+    assert (reasoning["earlierCalls"], reasoning["earlierAnswers"]) == (True, False)
+    assert "of earlier tool calls, but not of earlier answers" in reasoning["message"]
+
+    team.patch("scripted", reasoning={"history": "strip"}, model={"chatTemplateKwargs": {"enable_thinking": True}})
+    soon(lambda: "preserve_thinking=false" in team.status("scripted").get("reasoning", {}).get("switches", ()))
+    assert names(team.pods("scripted")) == pods
+
+    team.patch("scripted", model={"chatTemplate": llamacpp_template("gptoss")}, reasoning={"history": "preserve"})
+    assert "no switch" in team.condition("scripted", "Ready", status="False", reason="PreserveImpossible")["message"]
+    team.patch("scripted", reasoning={"history": "auto"})
+    team.condition("scripted", "Ready", status="True")
 
 
 def test_the_cache_is_filled_once_at_one_commit_before_any_worker_starts(cairn, team):

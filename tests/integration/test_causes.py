@@ -100,7 +100,7 @@ def test_system_changed_but_not_by_the_billing_line(endpoint):
     assert_explained(endpoint, step, "system-changed", "such as a date", changed=0)
     assert step.worker == first.worker
     assert agent.give_result(call=True).cause == "hit"
-    assert "Saturday" in agent.rendered()
+    assert "Saturday" in agent.rendered(messages=agent.messages[:-1])
 
 
 def test_history_edited_by_pruning(up):
@@ -114,7 +114,7 @@ def test_history_edited_by_pruning(up):
     assert agent.give_result().cause == "hit"
 
 
-@pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.parametrize("turns", [1, 4])
 def test_history_edited_by_a_reminder_that_moves(up, turns):
     agent, steps = Agent(up.url), []
     for _ in range(turns + 1):
@@ -154,7 +154,7 @@ def test_moved_and_then_worker_lost():
 
 
 def test_evicted():
-    with cairn_up(manifest(decode={"replicas": 1}, engine=ONE_SLOT, checkpoints={"capacityPerWorker": "600Ki"})) as up:
+    with cairn_up(manifest(decode={"replicas": 1}, engine=ONE_SLOT, checkpoints={"capacityPerWorker": "250Ki"})) as up:
         agent, _ = in_a_loop(up, 0)
         for _ in range(2):
             in_a_loop(up)
@@ -195,7 +195,7 @@ def test_reasoning_stripped_before_prefill_ahead_has_finished_or_without_it(up):
 
 
 def test_side_requests_neither_move_a_conversation_nor_push_out_its_checkpoint():
-    with cairn_up(manifest(engine=ONE_SLOT, checkpoints={"capacityPerWorker": "900Ki"})) as up:
+    with cairn_up(manifest(engine=ONE_SLOT, checkpoints={"capacityPerWorker": "450Ki"})) as up:
         session = {"x-session-id": "s"}
         agent, first = in_a_loop(up, headers=session)
         Agent(up.url, "Write a title.", session).say(tools=[])

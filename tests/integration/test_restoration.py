@@ -116,14 +116,14 @@ def test_after_an_edit_a_call_is_restored_only_behind_the_same_message(endpoint)
 def test_nothing_is_restored_once_two_replies_have_the_same_visible_text(endpoint):
     preserve = {"chat_template_kwargs": {"preserve_thinking": True}}
     agent = Agent(endpoint.url)
-    agent.say(extra_body=preserve)
+    agent.say(extra_body=preserve, max_tokens=10)
     twin = copy.deepcopy(agent)
     client = echoed(agent, drops)
     client.messages.append({"role": "user", "content": "Go on."})
     assert THOUGHT in client.rendered(**preserve)
 
     twin.messages.pop()
-    twin.ask(extra_body=preserve | {"thinking_budget_tokens": 20})
+    twin.ask(extra_body=preserve, max_tokens=20)
     first, second = agent.messages[-1], twin.messages[-1]
     assert first["content"] == second["content"]
     assert first["reasoning_content"] != second["reasoning_content"]
@@ -138,7 +138,7 @@ async def test_nothing_is_restored_across_teams():
         replies = Replies(connection := Connection(url))
         await replies.save(chat_chain("red", "m", asked), reply, 60)
         chains = [chat_chain(team, "m", asked).after(reply) for team in ("red", "blue")]
-        [ours], [theirs] = [await replies.find(chain, [Wanted(0, True)], 60) for chain in chains]
+        [ours], [theirs] = [await replies.find(chain, [Wanted(1, True)], 60) for chain in chains]
         await connection.close()
     assert (ours.reasoning, theirs) == ({"reasoning": "A secret."}, None)
 

@@ -15,6 +15,7 @@ EVERY_FIELD = {
         "tokenSecretRef": {"name": "hub", "key": "token"},
         "cache": {"claimName": "weights"},
         "trustRemoteCode": True,
+        "chatTemplateKwargs": {"thinking": True, "persona": {"name": "Flash"}},
     },
     "engine": {
         "image": "example.com/vllm:1",
@@ -47,6 +48,7 @@ EVERY_FIELD = {
             "containers": [{"name": "worker", "resources": {"limits": {"cpu": 8, "memory": "200Gi"}}}],
         },
     },
+    "reasoning": {"history": "preserve", "restore": False, "maxHistoryTokens": 8000},
     "checkpoints": {"prefillAhead": False, "ttl": "30m"},
     "rollout": {"maxSurge": 2, "maxUnavailable": 1, "drainTimeout": "2m"},
 }
@@ -104,6 +106,12 @@ BAD_SPECS = [
     (_containers(name="worker", resources={"limit": {}}), "resources.limit", "unknown field"),
     (_containers(name="worker", env={"NCCL_DEBUG": "INFO"}), "podTemplate.containers.env", ""),
     ({"engine": {"args": ["--tensor-parallel=2"]}}, "engine.args", "parallelism"),
+    ({"model": HUB | {"chatTemplate": "/models/chat.jinja"}}, "model.chatTemplate", "not its path"),
+    ({"model": HUB | {"chatTemplateKwargs": '{"a": 1}'}}, "model.chatTemplateKwargs", ""),
+    ({"model": HUB | {"projector": "mmproj.gguf"}}, "model.projector", "not for the vllm engine"),
+    ({"engine": {"args": ["--chat-template=a.jinja"]}}, "engine.args", "set model.chatTemplate"),
+    ({"reasoning": {"history": "keep"}}, "reasoning.history", "preserve"),
+    ({"reasoning": {"maxHistoryTokens": -1}}, "reasoning.maxHistoryTokens", "greater than or equal to 0"),
     ({"checkpoints": {"ttl": "1d"}}, "checkpoints.ttl", "like 90s"),
     ({"checkpoints": {"capacityPerWorker": "4Gi"}}, "checkpoints.capacityPerWorker", "not for the vllm engine"),
     ({"engine": LLAMACPP, "checkpoints": {"capacityPerWorker": "4GB"}}, "checkpoints.capacityPerWorker", "like 512Mi"),

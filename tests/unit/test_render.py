@@ -167,6 +167,13 @@ def test_a_pod_template_replaces_what_cannot_be_merged():
     assert [container["name"] for container in decode.pod["containers"]] == ["worker", "side"]
 
 
+@pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
+def test_a_chat_template_is_one_argument(engine):
+    model = {"source": "hf://a/b", "chatTemplate": "{% if a == 1 %}\n$(HOME){% endif %}"}
+    decode = Pool("decode", model=model, engine={"type": engine})
+    assert decode.flags["--chat-template"] == "{% if a == 1 %}\n$$(HOME){% endif %}"
+
+
 def test_a_user_s_text_is_no_variable():
     assert literal(["$(CAIRN_WORKER_TOKEN)", "$(A):$$"], expanding=["A"]) == ["$$(CAIRN_WORKER_TOKEN)", "$(A):$$$$"]
 
@@ -189,6 +196,8 @@ def test_merging_takes_any_shape_and_changes_neither_side(overlay):
 
 RESTARTS_NO_WORKER = {
     "model.aliases": ["other"],
+    "model.chatTemplateKwargs": {"thinking": False},
+    "reasoning.history": "strip",
     "prefill.replicas": 0,
     "prefill.minTokens": 7,
     "decode.replicas": 9,
@@ -204,6 +213,7 @@ RESTARTS = {
     "model.servedName": "other",
     "model.contextLength": 512,
     "model.trustRemoteCode": False,
+    "model.chatTemplate": "{{ messages }}",
     "engine.image": "other",
     "engine.args": [],
     "engine.env": [],

@@ -111,6 +111,15 @@ def test_a_snapshot_in_use_outlasts_a_store_that_is_too_small(tmp_path):
     assert shelf.bytes_on_disk == 0
 
 
+def test_a_one_off_that_is_being_served_pushes_out_no_conversation(tmp_path):
+    shelf = Shelf(tmp_path, snapshots=1)
+    shelf.add("main", [1])
+    with shelf.store.needing("red", pack([2])):
+        shelf.add("title", [2], one_off=True)
+        assert shelf.held([2]) == 1
+    assert (shelf.held([1]), shelf.held([2])) == (1, 0)
+
+
 def test_a_file_that_was_never_finished_is_removed(tmp_path):
     def fail_halfway():
         with Shelf(tmp_path, snapshots=1).store.new_file() as path:

@@ -10,14 +10,14 @@ import msgspec
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import is_system, template_settings
-from cairn_prompt.stable_prefix import common_prefix_length, stable_prefix
+from cairn_prompt.stable_prefix import common_prefix_length, followed, stable_prefix
 from cairn_worker.client import CONTEXT_EXCEEDED, ServerError
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.media import media_of
 from cairn_worker.snapshot import pack
 from cairn_worker.store import SnapshotStore
 from cairn_worker.tokenizer import Tokenizer
-from cairn_worker.wire import Prompt
+from cairn_worker.wire import Plan, Prompt
 
 _MOST_SETTINGS = 256
 _LEAST_SHARED_TOKENS = 32
@@ -29,16 +29,24 @@ class Prompts:
         self._context_tokens = context_tokens
         self._openings: dict[bytes, int] = {}
 
-    async def for_chat(self, team: str, body: Json) -> Prompt:
+    async def for_chat(self, plan: Plan, body: Json) -> Prompt:
+        team, messages = plan.team, body["messages"]
         tokens = self._servable(await self._render(team, body))
-        role = body["messages"][-1]["role"]
+        role = messages[-1]["role"]
         # The reply's opening may be rendered differently once the reply is history, so the boundary is before it.
         opening = 1 if role == "assistant" else max(1, await self._opening_tokens(body))
         end = len(tokens) + 1 - opening
-        shared = 0 if self._store.longest(team, pack(tokens)) else await self._shared_tokens(team, body, tokens)
-        system = [shared] if _LEAST_SHARED_TOKENS <= shared < end else []
+        starts = []
+        if not self._store.longest(team, pack(tokens)):
+            starts.append(list(takewhile(is_system, messages)))
+        if plan.edited:
+            # A reminder that moves to each newest message will be taken out of this one.
+            replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+            starts.append(messages[: max(replies, default=-1) + 1])
+        shared = {await self._shared_tokens(team, body | {"messages": start}, tokens) for start in starts}
+        inner = sorted(count for count in shared if _LEAST_SHARED_TOKENS <= count < end)
         last = [end] if end > 0 else []
-        return Prompt(tokens, system + last, anchors=system + (last if role == "user" else []), media=media_of(body))
+        return Prompt(tokens, inner + last, anchors=inner + (last if role == "user" else []), media=media_of(body))
 
     async def for_text(self, body: Json) -> Prompt:
         match body["prompt"]:
@@ -85,10 +93,10 @@ class Prompts:
             self._openings[key] = len(opened) - common_prefix_length(opened, closed)
         return self._openings[key]
 
-    async def _shared_tokens(self, team: str, body: Json, tokens: list[int]) -> int:
-        """Where the system prompt ends: what another conversation's first turn would share with this one."""
-        other = [*takewhile(is_system, body["messages"]), {"role": "user", "content": "\n\N{SECTION SIGN}"}]
+    async def _shared_tokens(self, team: str, start: Json, tokens: list[int]) -> int:
+        """Where a request's first messages end: what it shares with one that goes on otherwise."""
+        other = start | {"messages": followed(start["messages"], "\n\N{SECTION SIGN}")}
         try:
-            return common_prefix_length(tokens, await self._render(team, body | {"messages": other}))
+            return common_prefix_length(tokens, await self._render(team, other))
         except ServerError:
             return 0

@@ -68,7 +68,7 @@ class Worker:
         self._rendering_ahead.discard(plan.conversation)
         alone = _choices(body) > 1
         if request.path == wire.CHAT_PATH:
-            prompt = await self._prompts.for_chat(plan.team, body)
+            prompt = await self._prompts.for_chat(plan, body)
         else:
             prompt = await self._prompts.for_text(body)
         if plan.cold:

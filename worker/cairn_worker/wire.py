@@ -52,6 +52,8 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     cold: bool = False
     parent: str | None = None
     """The conversation that this one branched from, and whose place it takes."""
+    edited: bool = False
+    """The client has rewritten its history, and may do so again."""
     one_off: bool = False
     """It is a side request, or no turn is expected to follow, so its state should push out no conversation's."""
 
