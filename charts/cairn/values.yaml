@@ -35,7 +35,8 @@ operator:
 
 redis:
   image: docker.io/library/redis:8.2.3
-  # Beyond this, Redis forgets the conversations that were used least recently.
+  # Beyond this, Redis forgets the conversations and replies that were used least recently. Size it for the replies
+  # of all the conversations within checkpoints.ttl.
   maxMemory: 256mb
   resources:
     requests: {cpu: 50m, memory: 320Mi}
