@@ -152,7 +152,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: is not a Jinja template; write the template's text, not its path or name
-                      rule: self.contains('{{') || self.contains('{%')
+                      rule: self.matches(r'(?s)^(?:.*\{[{%].*)$')
                     description: A Jinja chat template, in place of the model's own.
                   chatTemplateKwargs:
                     description: Variables for the chat template. A request's own chat_template_kwargs override them.

@@ -21,11 +21,7 @@ SourceUrl = Annotated[
 ChatTemplate = Annotated[
     str,
     Field(max_length=100_000),
-    Check(
-        message="is not a Jinja template; write the template's text, not its path or name",
-        cel="self.contains('{{') || self.contains('{%')",
-        holds=lambda text: "{{" in text or "{%" in text,
-    ),
+    matches(r".*\{[{%].*", "is not a Jinja template; write the template's text, not its path or name"),
 ]
 ServedName = Annotated[str, Field(min_length=1, max_length=253)]
 

@@ -38,6 +38,7 @@ class Pool:
 @pytest.mark.parametrize("file", ["crds/modeldeployments.yaml", "charts/cairn/templates/crds.yaml"])
 def test_the_definition_is_current(file):
     assert (ROOT / file).read_text() == definition_yaml(), "run `make crds`"
+    assert "{{" not in definition_yaml(), "Helm would read it as its own"
 
 
 def test_every_field_reaches_a_vllm_pod():
