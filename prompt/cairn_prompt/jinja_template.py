@@ -3,12 +3,15 @@
 import json
 import re
 import time
+from functools import cached_property
 from typing import Any, NoReturn
 
+import jinja2
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from cairn_prompt import Json
 from cairn_prompt.probe import Refused, Template, probe_template
@@ -28,35 +31,51 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _WithoutConstants(NodeTransformer):
+    """Jinja computes what it can from constants, such as `7 ** 10000000`, even when it only looks for variables."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        is_constant = isinstance(node, nodes.Literal) and not any(node.iter_child_nodes())
+        return nodes.Name("messages", "load", lineno=node.lineno) if is_constant else self.generic_visit(node)
+
+
 class JinjaTemplate:
+    """None of its expressions is evaluated before the first render."""
+
     def __init__(self, source: str) -> None:
         extensions = [_Generation, "jinja2.ext.loopcontrols"]
         environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise, "strftime_now": time.strftime}
+        self._environment, self._source = environment, source
         try:
-            self._tree = environment.parse(source)
-            self._template = environment.from_string(source)
-        except TemplateSyntaxError as error:
-            raise Refused(f"line {error.lineno}: {error.message}") from error
+            free = meta.find_undeclared_variables(_WithoutConstants().visit(environment.parse(source)))
+        except (TemplateSyntaxError, RecursionError, ValueError) as error:
+            raise _refusal(error) from error
+        self.variables = free - {*_GIVEN, "messages", "tools"}
+        """New releases bring new switches, so the candidates come from the template itself."""
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        return self._environment.from_string(self._source)
 
     async def render(self, chat: Json) -> str:
         given = {"messages": chat["messages"], "tools": chat.get("tools")}
         try:
-            return self._template.render(_GIVEN | chat.get("chat_template_kwargs", {}) | given)
+            return self._compiled.render(_GIVEN | chat.get("chat_template_kwargs", {}) | given)
         except Exception as error:  # A template can raise whatever Python can.
-            raise Refused(str(error)) from error
-
-    @property
-    def variables(self) -> set[str]:
-        """New releases bring new switches, so the candidates come from the template itself."""
-        return meta.find_undeclared_variables(self._tree) - {*_GIVEN, "messages", "tools"}
+            raise _refusal(error) from error
 
     async def probe(self, settings: Json | None = None) -> Template:
-        words = [node.attr for node in self._tree.find_all(nodes.Getattr)]
-        words += [node.value for node in self._tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        tree = self._environment.parse(self._source)
+        words = [node.attr for node in tree.find_all(nodes.Getattr)]
+        words += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
         fields = dict.fromkeys([*FIELDS, *sorted(filter(_LIKE_A_FIELD.fullmatch, words))])
         return await probe_template(self.render, fields, self.variables, settings or {})
+
+
+def _refusal(error: Exception) -> Refused:
+    return Refused(f"line {error.lineno}: {error.message}" if isinstance(error, TemplateSyntaxError) else str(error))
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

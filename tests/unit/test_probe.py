@@ -1,3 +1,6 @@
+import asyncio
+
+import jinja2
 import pytest
 
 from cairn_prompt.jinja_template import JinjaTemplate
@@ -68,6 +71,8 @@ async def test_every_vendors_template_gets_an_answer():
     ("source", "cause"),
     [
         ("{% for m in messages %}", "line 1"),
+        ("{{ messages | no_such_filter }}", "line 1: No filter"),
+        pytest.param("{{" + "(" * 5000, "recursion", id="nested too deep"),
         ("Just some text.", "does not render a user's message"),
         ("{{ raise_exception('Never.') }}", "Never."),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
@@ -76,3 +81,16 @@ async def test_every_vendors_template_gets_an_answer():
 async def test_what_cannot_be_rendered_is_refused(source, cause):
     with pytest.raises(Refused, match=cause):
         await JinjaTemplate(source).probe()
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{% set a = 7 ** 8 > 1 %}", "{{ 7 ** 8 }}", "{{ ([] == []) ** ({} == {}) }}", "{% if 7 ** 8 %}{% endif %}"],
+)
+def test_finding_variables_evaluates_nothing(source, monkeypatch):
+    computed = []
+    monkeypatch.setitem(jinja2.nodes._binop_to_func, "**", lambda *operands: computed.append(operands) or 1)
+    template = JinjaTemplate(source + "{% for one in messages %}{{ one if tidy }}{% endfor %}")
+    assert (template.variables, computed) == ({"tidy"}, [])
+    asyncio.run(template.render({"messages": []}))
+    assert computed
