@@ -47,9 +47,10 @@ def _as_text(behaviour: Behaviour) -> str:
             "Leave reasoning.history at auto, or choose strip to remove earlier inline <think> blocks too."
         )
     keeps = behaviour.keeps
+    loop = "cut short, but the router keeps it whole" if behaviour.holds_loop else "dropped"
     lines = [
         f"The template reads reasoning from {' or '.join(behaviour.reasoning_fields)}. By default, that of",
-        f"  the current tool loop   is {_fate(keeps.current_loop)}",
+        f"  the current tool loop   is {'kept' if keeps.current_loop else loop}",
         f"  earlier tool calls      is {_fate(keeps.earlier_calls)}",
         f"  earlier answers         is {_fate(keeps.earlier_answers)}",
         _KEEPING if keeps.earlier else _DROPPING,

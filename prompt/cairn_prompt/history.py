@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from cairn_prompt import Json
 from cairn_prompt.canonical import template_settings
 from cairn_prompt.policy import Policy
-from cairn_prompt.reasoning import split_reasoning
-from cairn_prompt.system_messages import with_system_text_placed
+from cairn_prompt.reasoning import BLANK, mentions_closing_tag, split_reasoning
+from cairn_prompt.system_messages import newest_user, with_system_text_placed
 
 
 class History:
@@ -18,9 +18,12 @@ class History:
         self._keeps = policy.keeps(self._given, tools=self._tools)
         behaviour = policy.behaviour(tools=self._tools)
         self._field = behaviour.reasoning_fields[0] if behaviour and behaviour.reasoning_fields else None
-        roles = [message["role"] for message in self._messages]
-        self._newest_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
-        self.replies = [index for index, role in enumerate(roles[:-1]) if role == "assistant"]
+        self.inline_only = bool(behaviour) and not self._field
+        """The template is known to read no reasoning field."""
+        self._drops_for_template = bool(behaviour and behaviour.holds_loop)
+        self._takes_later = policy.template is None or policy.template.takes_later_system
+        self._newest_user = newest_user(self._messages, takes_later=self._takes_later)
+        self.replies = [index for index, message in enumerate(self._messages[:-1]) if message["role"] == "assistant"]
         """An assistant message that ends the request is no reply: the model is to go on writing it."""
 
     def is_earlier(self, index: int) -> bool:
@@ -29,7 +32,8 @@ class History:
     def shows(self, index: int) -> bool:
         """Whether the template would render this reply's reasoning field."""
         if not self.is_earlier(index):
-            return self._keeps.current_loop
+            # Whatever the default: a client can turn thinking on, and the current loop must then be there.
+            return not self.inline_only
         return self._keeps.earlier_calls if self._messages[index].get("tool_calls") else self._keeps.earlier_answers
 
     def is_sure(self, index: int) -> bool:
@@ -52,9 +56,9 @@ class History:
         messages = list(self._messages)
         for index in self.replies:
             messages[index] = self._spelled(messages[index], keep=index not in dropped and not self._strips(index))
-        template = self._policy.template
-        placed = with_system_text_placed(messages, takes_later=template is None or template.takes_later_system)
-        settings = self._policy.settings(self._given, tools=self._tools)
+        placed = with_system_text_placed(messages, takes_later=self._takes_later)
+        has_calls = any(message.get("tool_calls") for message in messages)
+        settings = self._policy.settings(self._given, tools=self._tools, has_calls=has_calls)
         return self.body | {"messages": placed} | ({"chat_template_kwargs": settings} if settings else {})
 
     @property
@@ -63,13 +67,17 @@ class History:
         return template_settings(self.body | {"chat_template_kwargs": self._policy.settings(self._given, tools=True)})
 
     def _strips(self, index: int) -> bool:
-        return self._policy.rules.history == "strip" and self.is_earlier(index)
+        drops = self._policy.rules.history == "strip" or (self._drops_for_template and not self.shows(index))
+        return drops and self.is_earlier(index)
 
     def _spelled(self, message: Json, *, keep: bool) -> Json:
         if keep and not self._field:
             return message
         reasoning, bare = split_reasoning(message)
-        return bare | {self._field: reasoning} if keep and reasoning and self._field else bare
+        if self._field and keep and reasoning:
+            return bare | {self._field: reasoning}
+        splits = self._policy.template and self._policy.template.splits_answers
+        return bare | {self._field: BLANK} if self._field and splits and mentions_closing_tag(message) else bare
 
 
 def over_budget(tokens: Mapping[int, int], most: int) -> set[int]:

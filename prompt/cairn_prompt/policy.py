@@ -29,29 +29,31 @@ class Policy:
             return None
         return self.template.with_tools if tools else self.template.without_tools
 
-    def settings(self, given: Json, *, tools: bool) -> Json:
+    def settings(self, given: Json, *, tools: bool, has_calls: bool = False) -> Json:
         """A request's `chat_template_kwargs`. Every switch is set, because engines override vendors' defaults."""
         behaviour = self.behaviour(tools=tools)
         settings = self.rules.template_kwargs | given
         if behaviour is None:
             return settings
         preserving = self._preserves(behaviour, given)
-        return settings | {switch.name: switch.preserve == preserving for switch in behaviour.switches}
+        # Where the template would cut the current loop too, it is told to keep all, and the router does the dropping.
+        # A plain chat is spared that, as the switch can also change how a reply without reasoning is framed.
+        keep = preserving or (behaviour.holds_loop and (tools or has_calls))
+        return settings | {switch.name: switch.preserve == keep for switch in behaviour.switches}
 
     def keeps(self, given: Json, *, tools: bool) -> Keeps:
         """Whose reasoning can reach the model. A template that is not known may keep it all."""
         behaviour = self.behaviour(tools=tools)
-        if behaviour and not behaviour.reasoning_fields:
-            return Keeps()
-        if self.rules.history == "strip":
-            return _LOOP_ONLY
         if behaviour is None:
-            return _ALL
+            return _LOOP_ONLY if self.rules.history == "strip" else _ALL
         choices = [behaviour.keeps, *(switch.keeps for switch in behaviour.switches)]
-        if self._preserves(behaviour, given):
-            # A client can turn on thinking that is off by default, and the current loop must then be there.
-            return replace(max(choices, key=lambda keeps: keeps.earlier), current_loop=True)
-        return _LOOP_ONLY if _preserves_by_default(behaviour) else replace(behaviour.keeps, current_loop=True)
+        if self.rules.history == "strip":
+            earlier = Keeps()
+        elif self._preserves(behaviour, given):
+            earlier = max(choices, key=lambda keeps: keeps.earlier)
+        else:
+            earlier = Keeps() if _preserves_by_default(behaviour) else behaviour.keeps
+        return replace(earlier, current_loop=any(keeps.current_loop for keeps in choices))
 
     @property
     def refusal(self) -> str | None:
@@ -93,5 +95,6 @@ def _in_words(keeps: Keeps) -> str:
         return "all earlier reasoning"
     if keeps.earlier:
         kept, dropped = ("tool calls", "answers") if keeps.earlier_calls else ("answers", "tool calls")
-        return f"the reasoning of the current tool loop and of earlier {kept}, but not of earlier {dropped}"
+        loop = "of the current tool loop and " if keeps.current_loop else ""
+        return f"the reasoning {loop}of earlier {kept}, but not of earlier {dropped}"
     return "the reasoning of the current tool loop, and none from before it" if keeps.current_loop else "no reasoning"

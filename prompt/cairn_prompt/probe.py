@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 
 from cairn_prompt import Json
+from cairn_prompt.reasoning import BLANK
 
 RenderText = Callable[[Json], Awaitable[str]]
 """Renders a chat request, or raises `Refused`."""
 
-_QUESTION = "probe-question"
+_QUESTION, _ARGUMENT = "probe-question", "probe-argument"
+_PLACES = ("earlier_calls", "earlier_answers", "first_step", "last_step")
 _TOOL = {
     "type": "function",
     "function": {
@@ -39,6 +41,7 @@ class Keeps:
     earlier_calls: bool = False
     earlier_answers: bool = False
     current_loop: bool = False
+    """Of all its steps."""
 
     @property
     def earlier(self) -> int:
@@ -52,6 +55,8 @@ class Switch:
     """The value that keeps more of the earlier reasoning."""
     keeps: Keeps
     """With that value."""
+    holds_loop: bool = False
+    """With the other value, reasoning of the current tool loop is lost too."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ class Behaviour:
     reasoning_fields: tuple[str, ...]
     keeps: Keeps
     switches: tuple[Switch, ...]
+
+    @property
+    def holds_loop(self) -> bool:
+        return any(switch.holds_loop for switch in self.switches)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ class Template:
     without_tools: Behaviour
     takes_later_system: bool
     """It renders a system message in the middle of a conversation, and in its place."""
+    splits_answers: bool = False
+    """It takes the text before a `</think>` for reasoning, unless the message has a reasoning field."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,7 @@ class _Dialect:
             return {field: _thought(place)} if field else {}
 
         def loop(place: str, call_id: str) -> list[Json]:
-            arguments = json.dumps({"path": "a"}) if self.arguments_as_text else {"path": "a"}
+            arguments = json.dumps({"path": _ARGUMENT}) if self.arguments_as_text else {"path": _ARGUMENT}
             call = {"id": call_id, "type": "function", "function": {"name": "read", "arguments": arguments}}
             calling = message("assistant", "", tool_calls=[call], **thinking(place))
             return [calling, message("tool", "Text.", tool_call_id=call_id, name="read")] if self.has_calls else []
@@ -102,7 +113,8 @@ class _Dialect:
             *loop("earlier_calls", "call00001"),
             message("assistant", "Hello.", **thinking("earlier_answers")),
             message("user", _QUESTION),
-            *loop("current_loop", "call00002"),
+            *loop("first_step", "call00002"),
+            *loop("last_step", "call00003"),
         ]
         return {"messages": messages, "chat_template_kwargs": settings} | (
             {"tools": [_TOOL]} if self.declares_tools else {}
@@ -118,44 +130,63 @@ async def probe_template(
         return await render(chat | {"chat_template_kwargs": settings | chat.get("chat_template_kwargs", {})})
 
     with_tools, without = [await _behaviour(as_set, fields, variables, tools=tools) for tools in (True, False)]
-    return Template(with_tools, without, await _takes_later_system(as_set))
+    splits_answers = any([await _splits_answers(as_set, field) for field in without.reasoning_fields[:1]])
+    return Template(with_tools, without, await _takes_later_system(as_set), splits_answers)
 
 
 async def _behaviour(render: RenderText, fields: Iterable[str], variables: Iterable[str], *, tools: bool) -> Behaviour:
     dialect = await _dialect(render, tools)
 
-    async def keeps(field: str, settings: Json) -> Keeps | None:
+    async def shown(field: str, settings: Json) -> set[str] | None:
         try:
             prompt = await render(dialect.request(field, settings))
         except Refused:
             return None
-        return Keeps(*(_thought(place) in prompt for place in ("earlier_calls", "earlier_answers", "current_loop")))
+        return {place for place in _PLACES if _thought(place) in prompt}
 
     found: list[Behaviour] = []
     names = sorted(variables)
     for field in fields:
-        default = await keeps(field, {}) or Keeps()
-        trials = {name: (await keeps(field, {name: True}), await keeps(field, {name: False})) for name in names}
-        if {default, *chain(*trials.values())} - {None, Keeps()}:
-            changes = [_switch(name, on, off) for name, (on, off) in trials.items() if on and off]
+        default = await shown(field, {}) or set()
+        trials = {name: (await shown(field, {name: True}), await shown(field, {name: False})) for name in names}
+        if default or any(chain(*trials.values())):
+            changes = [_switch(name, on, off) for name, (on, off) in trials.items()]
             switches = [one for one in changes if one and await _only_about_history(render, dialect, one.name)]
-            found.append(Behaviour((field,), default, tuple(switches)))
+            found.append(Behaviour((field,), _keeps(default), tuple(switches)))
     if not found:
         return Behaviour((), Keeps(), ())
     return replace(found[0], reasoning_fields=tuple(behaviour.reasoning_fields[0] for behaviour in found))
 
 
-def _switch(name: str, on: Keeps, off: Keeps) -> Switch | None:
-    if on.earlier == off.earlier:
+def _keeps(shown: set[str]) -> Keeps:
+    return Keeps("earlier_calls" in shown, "earlier_answers" in shown, {"first_step", "last_step"} <= shown)
+
+
+def _switch(name: str, on: set[str] | None, off: set[str] | None) -> Switch | None:
+    if on is None or off is None or _keeps(on).earlier == _keeps(off).earlier:
         return None
-    return Switch(name, True, on) if on.earlier > off.earlier else Switch(name, False, off)
+    less, more = sorted((_keeps(on), _keeps(off)), key=lambda keeps: keeps.earlier)
+    return Switch(name, more == _keeps(on), more, holds_loop=more.current_loop and not less.current_loop)
 
 
 async def _only_about_history(render: RenderText, dialect: _Dialect, name: str) -> bool:
-    """A variable that turns thinking off hides earlier reasoning too, but it also changes a first turn's prompt."""
+    """Other variables hide earlier reasoning too, but they also change a first turn's prompt, or hide tool calls."""
     on, off = (dialect.request(None, {name: value}) for value in (True, False))
     first_turn = {"messages": on["messages"][:1]}
-    return await render(on | first_turn) == await render(off | first_turn)
+    same_opening = await render(on | first_turn) == await render(off | first_turn)
+    return same_opening and (await render(on)).count(_ARGUMENT) == (await render(off)).count(_ARGUMENT)
+
+
+async def _splits_answers(render: RenderText, field: str) -> bool:
+    async def is_whole(fields: Json) -> bool:
+        question = {"role": "user", "content": _QUESTION}
+        answer = {"role": "assistant", "content": "probe-answer </think> ends."} | fields
+        return answer["content"] in await render({"messages": [question, answer, question]})
+
+    try:
+        return not await is_whole({}) and await is_whole({field: BLANK})
+    except Refused:
+        return False
 
 
 async def _takes_later_system(render: RenderText) -> bool:

@@ -5,9 +5,11 @@ import re
 from cairn_prompt import Json
 
 FIELDS = ("reasoning_content", "reasoning", "thinking")
+BLANK = " "
+"""In a field, it says that there is no reasoning. llama.cpp would leave out an empty one."""
 
 # A reply that was cut off has no closing tag.
-_INLINE = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
+_INLINE = re.compile(r"\s*<think>(.*?)(</think>\s*|\Z)", re.DOTALL)
 
 
 def split_reasoning(message: Json) -> tuple[str, Json]:
@@ -25,12 +27,28 @@ def split_reasoning(message: Json) -> tuple[str, Json]:
     return "\n\n".join(thought for text, thought in distinct.items() if text), bare
 
 
+def mentions_closing_tag(message: Json) -> bool:
+    """Whether its visible text has a `</think>` that does not end reasoning which the prompt opened."""
+    reasoning, bare = split_reasoning(message)
+    content = bare.get("content") or ""
+    text = content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+    before, tag, _ = text.partition("</think>")
+    return bool(tag) and (bool(reasoning) or "<think>" in before or before.endswith((" ", "`")))
+
+
 def _after_inline(text: str, thoughts: list[str]) -> str:
+    known = {thought.strip() for thought in thoughts} - {""}
     start = 0
-    while block := _INLINE.match(text, start):
+    while (block := _INLINE.match(text, start)) and not _is_about_the_tag(block, known):
         thoughts.append(block[1].strip())
         start = block.end()
     return text[start:]
+
+
+def _is_about_the_tag(block: re.Match[str], known: set[str]) -> bool:
+    """As in "<think> opens reasoning". Real reasoning can show any one of these signs, so it takes two."""
+    unclosed, reads_as_a_word = not block[2], block[1].startswith(" ")
+    return block[1].strip() not in {"", *known} and unclosed + reads_as_a_word + bool(known) >= 2
 
 
 def _visible_parts(parts: list[Json], thoughts: list[str]) -> list[Json]:

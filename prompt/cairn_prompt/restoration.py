@@ -32,13 +32,24 @@ def thought_digest(reasoning: str) -> str:
 
 def restored(message: Json, said: Said) -> Json:
     """`message` must have the canonical form of the reply. Reasoning of the client's own is never overwritten."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": arguments}} if call.get("function") else call
-        for call, arguments in zip(message.get("tool_calls") or (), said.arguments, strict=True)
-    ]
-    respelled = message | {"tool_calls": calls} if calls else message
+    respelled = _with_arguments(message, said)
     reasoning, bare = split_reasoning(respelled)
     if reasoning and thought_digest(reasoning) != said.thought:
         return respelled
     given = bare | {"content": said.content} | said.reasoning
-    return given | {FIELDS[0]: reasoning} if reasoning and not split_reasoning(given)[0] else given
+    lacks_it = thought_digest(split_reasoning(given)[0]) != said.thought
+    return given | {FIELDS[0]: reasoning} if reasoning and lacks_it else given
+
+
+def restored_inline(message: Json, said: Said, *, in_loop: bool) -> Json:
+    """For a template that reads no field. A client's inline block stays, and only the current loop gains one."""
+    sent, given = (bool(split_reasoning({"content": text})[0]) for text in (message.get("content"), said.content))
+    return restored(message, said) if sent == given or (given and in_loop) else _with_arguments(message, said)
+
+
+def _with_arguments(message: Json, said: Said) -> Json:
+    calls = [
+        call | {"function": call["function"] | {"arguments": arguments}} if call.get("function") else call
+        for call, arguments in zip(message.get("tool_calls") or (), said.arguments, strict=True)
+    ]
+    return message | {"tool_calls": calls} if calls else message

@@ -1,12 +1,14 @@
 """System and developer messages, in a form that every template takes."""
 
 import re
+from dataclasses import dataclass
 from itertools import takewhile
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts, is_system
 
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
+_HOSTS = ("user", "tool")
 
 
 def without_billing_line(messages: list[Json]) -> list[Json]:
@@ -25,26 +27,45 @@ def without_billing_line(messages: list[Json]) -> list[Json]:
     return leading + messages[len(leading) :]
 
 
+@dataclass
+class _Run:
+    """Neighbouring messages that the model gets as one."""
+
+    start: int
+    host: Json
+    """It gives the role, and all else but the content."""
+    messages: list[Json]
+
+
 def with_system_text_placed(messages: list[Json], *, takes_later: bool) -> list[Json]:
     """Leading messages merge, as many templates refuse or drop a second. Later ones stay where they are."""
+    return [_joined(run.host, run.messages) for run in _runs(messages, takes_later)]
+
+
+def newest_user(messages: list[Json], *, takes_later: bool) -> int:
+    """The index at which the model's newest user message starts, which may be system text. -1 if it has none."""
+    return max((run.start for run in _runs(messages, takes_later) if run.host["role"] == "user"), default=-1)
+
+
+def _runs(messages: list[Json], takes_later: bool) -> list[_Run]:
+    """System text joins a user's or a tool's message beside it, since a user message of its own ends a tool loop."""
     leading = list(takewhile(is_system, messages))
-    placed = [_joined(leading[0], leading) | {"role": "system"}] if leading else []
-    opens_user_turn = False
-    for message in messages[len(leading) :]:
+    runs = [_Run(0, leading[0] | {"role": "system"}, leading)] if leading else []
+    wants_host = False
+    for index, message in enumerate(messages[len(leading) :], len(leading)):
         if not is_system(message):
-            if opens_user_turn and message["role"] == "user":
-                message = _joined(message, [placed.pop(), message])
-            placed.append(message)
-            opens_user_turn = False
-        elif takes_later:
-            placed.append(message | {"role": "system"})
-        elif placed[-1]["role"] in ("user", "tool"):
-            # A user message of its own would end a tool loop, and the template would drop the loop's reasoning.
-            placed[-1] = _joined(placed[-1], [placed[-1], message])
+            if wants_host and message["role"] in _HOSTS:
+                runs[-1].host = message
+                runs[-1].messages.append(message)
+            else:
+                runs.append(_Run(index, message, [message]))
+            wants_host = False
+        elif not takes_later and runs[-1].host["role"] in _HOSTS:
+            runs[-1].messages.append(message)
         else:
-            placed.append(message | {"role": "user"})
-            opens_user_turn = True
-    return placed
+            runs.append(_Run(index, message | {"role": "system" if takes_later else "user"}, [message]))
+            wants_host = not takes_later
+    return runs
 
 
 def _joined(into: Json, messages: list[Json]) -> Json:

@@ -104,6 +104,13 @@ def test_a_later_system_message_stays_in_its_place(routers, template):
     assert places == sorted(places)
 
 
+@pytest.mark.parametrize("template", ["qwen3_6", "glm5"])
+def test_strip_leaves_an_answer_that_mentions_the_closing_tag_whole(routers, template):
+    agent = planted(routers["strip"], template)
+    agent.messages[4]["content"] = text = "The parser looks for </think> and splits there."
+    assert (text in agent.rendered(), names_in(agent.rendered())) == (True, [LOOP])
+
+
 def test_the_vendors_default_holds_on_an_engine_that_overrides_it():
     with stock_servers(1, "--preserve") as [server], cairn_route([server.url]) as route:
         agent = planted(route.url)

@@ -58,6 +58,8 @@ def test_a_template_is_found_on_the_hub():
         ),
         ("glm5_3", "To drop earlier reasoning, set reasoning.history: strip"),
         ("gemma4_v10", "To keep that of earlier tool calls, and no other"),
+        ("lfm2_2_5_v4", "is cut short, but the router keeps it whole"),
+        ("laguna", "No switch changes that."),
         ("gptoss", "preserve is refused"),
         ("deepseekv4_1_flash", "Without tools:"),
     ],

@@ -1,7 +1,8 @@
 """The policy, restoration and repairs, apart from any engine."""
 
 import copy
-from itertools import pairwise
+import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -56,11 +57,20 @@ def test_every_spelling_gives_the_same_reasoning_and_the_same_rest(thought, text
         ("Use <think>tags</think> so.", "", "Use <think>tags</think> so."),
         ("<think>a</think><think>b</think>c <think>d</think>", "a\n\nb", "c <think>d</think>"),
         ("<think>cut off", "cut off", ""),
+        ("<think> spaced </think> b", "spaced", "b"),
+        ("<think> is a tag.", "", "<think> is a tag."),
         (None, "", None),
     ],
 )
 def test_only_a_leading_block_is_reasoning(content, reasoning, rest):
     assert split_reasoning(reply(content=content)) == (reasoning, reply(content=rest))
+
+
+@pytest.mark.parametrize("text", ["<think> is a tag.", "<think>, a tag.", "<think> and </think> are tags."])
+def test_an_answer_about_the_tag_is_text_beside_its_own_reasoning(text):
+    ours = reply(content=text, reasoning_content="why")
+    assert split_reasoning(ours) == ("why", reply(content=text))
+    assert restored(ours, replace(Said.of(ours), reasoning={})) == ours
 
 
 @given(roles, spellings, st.sampled_from(["auto", "strip", "preserve"]), st.sampled_from([TEMPLATE, None]))
@@ -70,10 +80,15 @@ def test_a_policy_takes_only_earlier_reasoning_and_only_under_strip(roles, spell
         for n, role in enumerate([*roles, "tool"])
     ]
     sent = copy.deepcopy(messages)
-    shown = str(History(Policy(Rules(history), template), {"messages": messages}).request()["messages"])
+    placed = History(Policy(Rules(history), template), {"messages": messages}).request()["messages"]
+    shown = str(placed)
+
+    def place_of(text):
+        return next(place for place, message in enumerate(placed) if text in str(message))
+
     for n, role in enumerate(roles):
         assert (f"M{n}" if role == "assistant" else f"<think>M{n}</think>") in shown
-        stripped = history == "strip" and "user" in roles[n:]
+        stripped = history == "strip" and any(one["role"] == "user" for one in placed[place_of(f"M{n}") :])
         assert (f"T{n}" in shown) == (role == "assistant" and not stripped)
     assert messages == sent
 
@@ -125,8 +140,16 @@ def test_system_text_keeps_its_order_and_ends_no_tool_loop(roles):
     placed = with_system_text_placed(messages, takes_later=False)
     assert " ".join(message["content"] for message in placed).split() == [str(n) for n in range(len(roles))]
     assert not {"system", "developer"} & {message["role"] for message in placed[1:]}
-    for before, message in pairwise(placed):
-        assert before["role"] != "tool" or roles[int(message["content"].split()[0])] == message["role"]
+    for place, message in enumerate(placed[1:], 1):
+        if message["role"] not in [roles[int(n)] for n in message["content"].split()]:
+            assert {one["role"] for one in placed[place - 1 : place + 2 : 2]} == {"assistant"}
+
+
+def test_a_long_run_of_system_messages_takes_little_time():
+    messages = [{"role": "user", "content": "Hi"}, *[{"role": "system", "content": "x" * 1500}] * 10_000]
+    started = time.process_time()
+    assert len(with_system_text_placed(messages, takes_later=False)) == 1
+    assert time.process_time() - started < 2
 
 
 def test_only_a_billing_line_at_the_head_of_the_system_prompt_goes():
