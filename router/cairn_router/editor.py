@@ -10,7 +10,7 @@ from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History, over_budget
 from cairn_prompt.policy import Policy
 from cairn_prompt.reasoning import split_reasoning
-from cairn_prompt.restoration import restored, thought_digest
+from cairn_prompt.restoration import restored, restored_inline, thought_digest
 from cairn_prompt.stable_prefix import followed
 from cairn_router.fleet import Worker
 from cairn_router.lineage import Kin, Lineage
@@ -52,7 +52,7 @@ class Editor:
     async def following(self, turn: Turn, draft: Draft, reply: Json, worker: Worker) -> Draft:
         """The history with this reply, as the next turn will have it."""
         assert draft.history is not None
-        messages = [*draft.history.body["messages"], _as_echoed(turn, reply)]
+        messages = _as_echoed(turn, draft.history, reply)
         continued = followed(messages, "")
         body = draft.history.body | {"messages": continued}
         ahead = await self._apply(worker.policy(turn.deployment), body, turn.chain.after(reply), worker)
@@ -60,10 +60,11 @@ class Editor:
         return replace(ahead, request=ahead.request | {"messages": shaped})
 
     async def remember(self, turn: Turn, replies: list[Json]) -> None:
-        if turn.deployment.rules.restore and not turn.cold:
+        """A cold reply is not kept, but it must not get the reasoning of another with the same visible text."""
+        if turn.deployment.rules.restore:
             with suppress(StoreUnavailable):
                 for reply in replies:
-                    await self._replies.save(turn.chain, reply, turn.deployment.ttl_s)
+                    await self._replies.save(turn.chain, reply, turn.deployment.ttl_s, restorable=not turn.cold)
 
     async def _restore(self, turn: Turn, history: History) -> list[Json]:
         messages = list(history.body["messages"])
@@ -72,7 +73,10 @@ class Editor:
             with suppress(StoreUnavailable):
                 found = await self._replies.find(turn.chain, wanted, turn.deployment.ttl_s)
                 for index, said in zip(history.replies, found, strict=True):
-                    messages[index] = restored(messages[index], said) if said else messages[index]
+                    if said and history.inline_only:
+                        messages[index] = restored_inline(messages[index], said, in_loop=not history.is_earlier(index))
+                    elif said:
+                        messages[index] = restored(messages[index], said)
         return messages
 
     async def _apply(self, policy: Policy, body: Json, chain: Chain, worker: Worker) -> Draft:
@@ -104,8 +108,11 @@ def _was_mended(sent: Json, mended: Json) -> bool:
     return gained_reasoning or sent.get("tool_calls") != mended.get("tool_calls")
 
 
-def _as_echoed(turn: Turn, reply: Json) -> Json:
-    """Unless it is restored, a client that has sent no reasoning back so far will not send this reply's."""
+def _as_echoed(turn: Turn, history: History, reply: Json) -> list[Json]:
+    """Unless it is restored, a client that has sent no reasoning back so far will send none next time."""
+    messages = [*history.body["messages"], reply]
+    restores = turn.deployment.rules.restore and (reply.get("tool_calls") or not history.inline_only)
     earlier = [message for message in turn.body["messages"] if message["role"] == "assistant"]
-    drops = not turn.deployment.rules.restore and earlier and not any(split_reasoning(one)[0] for one in earlier)
-    return split_reasoning(reply)[1] if drops else reply
+    if restores or not earlier or any(split_reasoning(one)[0] for one in earlier):
+        return messages
+    return [split_reasoning(one)[1] if one["role"] == "assistant" else one for one in messages]

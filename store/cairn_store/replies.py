@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from cairn_prompt import Json
+from cairn_prompt.canonical import digest
 from cairn_prompt.chain import Chain
 from cairn_prompt.restoration import Said
 from cairn_store.connection import PREFIX, Connection
@@ -16,11 +17,12 @@ _CALL = PREFIX + "call:"
 
 # A key that different replies share is emptied, and stays so.
 _SAVE = f"""
-local link, call, spelling, reasoning, ttl_s = unpack(ARGV)
+local link, call, mark, spelling, reasoning, ttl_s = unpack(ARGV)
 local key = '{_REPLY}' .. link
-local known = redis.call('HGET', key, 'spelling')
-if known and known ~= spelling then spelling, reasoning = '', '' end
-redis.call('HSET', key, 'spelling', spelling, 'reasoning', reasoning)
+local known = redis.call('HGET', key, 'mark')
+if known and known ~= mark then mark, spelling, reasoning = '', '', '' end
+redis.call('HSET', key, 'mark', mark)
+if spelling ~= '' or mark == '' then redis.call('HSET', key, 'spelling', spelling, 'reasoning', reasoning) end
 redis.call('EXPIRE', key, ttl_s)
 if call ~= '' then
   known = redis.call('GET', '{_CALL}' .. call)
@@ -54,11 +56,13 @@ class Replies:
         self._save = connection.redis.register_script(_SAVE)
         self._find = connection.redis.register_script(_FIND)
 
-    async def save(self, asked: Chain, reply: Json, ttl_s: int) -> None:
+    async def save(self, asked: Chain, reply: Json, ttl_s: int, *, restorable: bool = True) -> None:
+        """Unless it is `restorable`, only a digest is kept, which tells it from another reply with its key."""
         said = Said.of(reply)
-        parts = map(msgspec.json.encode, (replace(said, reasoning={}), said.reasoning))
+        spelling, reasoning = map(msgspec.json.encode, (replace(said, reasoning={}), said.reasoning))
+        parts = (spelling, reasoning) if restorable else (b"", b"")
         with self._connection.attempt():
-            await self._save(args=[*_names(asked.after(reply), len(asked.links)), *parts, ttl_s])
+            await self._save(args=[*_names(asked.after(reply), len(asked.links)), digest(spelling), *parts, ttl_s])
 
     async def find(self, chain: Chain, wanted: Sequence[Wanted], ttl_s: int) -> list[Said | None]:
         """Those that are found are kept for `ttl_s` more."""
