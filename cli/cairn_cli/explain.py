@@ -12,6 +12,10 @@ from cairn_worker.client import FAILURES, Client, ServerError, new_session
 
 _TIMEOUT_S = 30
 _KEY_VARIABLE = "CAIRN_API_KEY"
+_CLIENT_LEFT = 499
+
+_REFUSED = "{worker} refused it, and the response's error says why, such as a prompt that is too long for the context."
+_BROKEN = "It got no token from {worker}, so look at the response's error and at that worker's log."
 
 _CAUSES: dict[Cause, str] = {
     "first-turn": "It was a first turn, so no more than a system prompt that others use could be reused.",
@@ -21,13 +25,14 @@ _CAUSES: dict[Cause, str] = {
     "Keep chat_template_kwargs and reasoning_effort the same through a conversation.",
     "tools-changed": "Its tools changed since the turn before, and they stand at the head of the prompt. "
     "Declare them all from the first turn, and keep their text the same.",
-    "system-changed": "Its system prompt changed since the turn before, so all that follows was computed again. "
+    "system-changed": "Its system prompt changed at {message}, so all that follows was computed again. "
     "Move what varies, such as a date, to the newest user message.",
     "history-edited": "Its history was edited at {message}, so it resumed from the last checkpoint before that. "
     "Have the client append to the history, or prune seldom and in large steps.",
     "worker-lost": "Its conversation's worker, {previous}, was lost or restarted, with the checkpoints. "
     "That costs one turn; if it recurs, look at why workers stop.",
-    "evicted": "Its conversation's checkpoint had been evicted from {worker}. "
+    "evicted": "Its conversation's checkpoint had been evicted from {worker}, unless the prompt changed in a way "
+    "that the router cannot see, such as a date that the template adds. "
     "Raise checkpoints.capacityPerWorker (on a stock server, its slots or cache), or add decode workers.",
     "moved": "Its conversation moved from {previous}, which was busy or going, to {worker}. "
     "If that recurs outside rollouts, add decode workers.",
@@ -65,6 +70,9 @@ def explain_request(url: str, request_id: str) -> str:
 def in_words(record: RequestRecord) -> str:
     if record.cause is None:
         return f"{_outcome(record)} It reached no worker, so check that its model has a ready one."
+    # A client that leaves may have tired of waiting, so there the cause still matters.
+    if record.status not in (200, _CLIENT_LEFT) and record.seconds.first_token is None:
+        return f"{_outcome(record)} {(_REFUSED if record.status < 500 else _BROKEN).format(worker=record.worker)}"
     change = record.changed_message
     cause = _CAUSES[record.cause] + (_DETAILS[record.detail] if record.detail else "")
     message = change and f"messages[{change.index}] ({change.role})"
@@ -75,7 +83,7 @@ def in_words(record: RequestRecord) -> str:
 def _outcome(record: RequestRecord) -> str:
     seconds = record.seconds
     if record.status != 200:
-        ending = "was left by its client" if record.status == 499 else f"failed with status {record.status}"
+        ending = "was left by its client" if record.status == _CLIENT_LEFT else f"failed with status {record.status}"
         return f"{record.id} {ending} after {seconds.total:.2f} s."
     if record.waited_tokens is None:
         tokens = "ran on an engine that does not count cached tokens"

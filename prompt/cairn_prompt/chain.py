@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate, takewhile
+from itertools import accumulate, dropwhile, takewhile
 from typing import Literal, Self
 
 import msgspec
@@ -45,8 +45,12 @@ class Chain:
     """The settings, tools and system prompt: what conversations share without being the same one."""
     links: tuple[Link, ...]
     """One for each message after the system prompt. A message's *position* is its index here."""
-    start: int = 0
-    """The messages that make up the system prompt."""
+    leading: tuple[str, ...] = ()
+    """The digest of each message of the system prompt."""
+
+    @property
+    def start(self) -> int:
+        return len(self.leading)
 
     @property
     def tip(self) -> Link:
@@ -55,6 +59,11 @@ class Chain:
     @property
     def replies(self) -> list[int]:
         return [position for position, link in enumerate(self.links) if link.reply]
+
+    @property
+    def is_opening(self) -> bool:
+        """It holds no reply of the model's: at most a canned greeting, and a last message to go on with."""
+        return not any(link.reply for link in dropwhile(lambda link: link.reply == "answer", self.links[:-1]))
 
     def after(self, reply: Json) -> Self:
         return replace(self, links=(*self.links, self.tip.then_message(reply)))
@@ -78,10 +87,10 @@ class Chain:
 
 def chat_chain(team: str, model: str, body: Json) -> Chain:
     root = _root(team, model)
-    leading = list(takewhile(is_system, body["messages"]))
-    system = root.then(canonical_head(body)).then(b"".join(map(canonical_message, leading)))
+    leading = list(map(canonical_message, takewhile(is_system, body["messages"])))
+    system = root.then(canonical_head(body)).then(b"".join(leading))
     links = accumulate(body["messages"][len(leading) :], Link.then_message, initial=system)
-    return Chain(root, system, _without_first(links), len(leading))
+    return Chain(root, system, _without_first(links), tuple(map(digest, leading)))
 
 
 def text_chain(team: str, model: str, prompt: object) -> Chain:

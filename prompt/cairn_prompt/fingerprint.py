@@ -21,7 +21,7 @@ _LENGTH = 8
 class Fingerprint:
     settings: str
     tools: tuple[str, ...]
-    system: str
+    system: tuple[str, ...]
     messages: tuple[str, ...]
     thoughts: dict[int, str]
     """The reasoning that the model sees, by its message's position."""
@@ -32,7 +32,7 @@ class Fingerprint:
         return cls(
             settings=mark(digest(msgspec.json.encode(history.settings, order="sorted"))),
             tools=tuple(map(_tool_mark, history.body.get("tools") or ())),
-            system=mark(chain.system.own),
+            system=tuple(map(mark, chain.leading)),
             messages=tuple(mark(link.own) for link in chain.links),
             thoughts={index - chain.start: mark(thought_digest(text)) for index, text in reasoning.items()},
         )

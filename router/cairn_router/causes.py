@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cairn_prompt.fingerprint import Fingerprint
+from cairn_prompt.stable_prefix import common_prefix_length
 from cairn_router.editor import Draft
 from cairn_router.lineage import Kin, Lineage
 from cairn_router.turn import Turn
@@ -39,7 +40,8 @@ class Diagnosis:
 def diagnose(turn: Turn, lineage: Lineage, draft: Draft, whereabouts: Whereabouts, *, renders: bool) -> Diagnosis:
     """The first cause that applies."""
     relative, now = lineage.relative, draft.seen
-    if now is None or not turn.chain.replies:
+    # A greeting that the model itself gave is no canned one, and the turn after it extends it.
+    if now is None or not turn.chain.replies or (turn.chain.is_opening and lineage.kin is not Kin.NEXT):
         return Diagnosis("first-turn")
     if lineage.kin is Kin.NEW or relative is None or (before := relative.seen) is None:
         return Diagnosis("unknown")
@@ -48,13 +50,17 @@ def diagnose(turn: Turn, lineage: Lineage, draft: Draft, whereabouts: Whereabout
     if before.tools != now.tools:
         return Diagnosis("tools-changed")
     if before.system != now.system:
-        return Diagnosis("system-changed", changed=0)
+        return Diagnosis("system-changed", changed=common_prefix_length(before.system, now.system))
     if (edited := _edited(turn, lineage, before, now)) is not None:
         return Diagnosis("history-edited", changed=turn.chain.start + edited)
     if whereabouts != "home":
         return Diagnosis("worker-lost" if whereabouts == "lost" else "moved")
 
     stripped = [place for place in before.thoughts if place < lineage.shared_messages and place not in now.thoughts]
+    # A branch goes back to an older prompt, whose reasoning the newest may have lost since.
+    regained = [place for place in now.thoughts if place < lineage.shared_messages and place not in before.thoughts]
+    if regained and lineage.kin is not Kin.BRANCH:
+        return Diagnosis("history-edited", changed=turn.chain.start + min(regained), all_cached=relative.tokens)
     if not stripped:
         # Further back than the newest reply, all that is known is an estimate.
         return Diagnosis(

@@ -86,7 +86,7 @@ def _kin(turn: Turn, name: str, relative: Conversation, linked: int) -> Kin:
     if name == relative.tip:
         return Kin.NEXT
     # The opening of a conversation that has since moved on starts another.
-    if name == chain.system.digest or (linked and turn.chat and not chain.replies and name != relative.asked):
+    if name == chain.system.digest or (linked and turn.chat and chain.is_opening and name != relative.asked):
         return Kin.NEW
     if relative.head != chain.system.digest:
         return Kin.ASIDE
@@ -101,4 +101,4 @@ def _aside_until(turn: Turn, kin: Kin, relative: Conversation) -> float:
     if kin is not Kin.ASIDE:
         return 0 if kin is Kin.NEW else relative.aside_until
     of_an_agent = relative.seen and relative.seen.tools and relative.head != turn.chain.system.digest
-    return turn.time + LIVE_S if of_an_agent and not turn.chain.replies else 0
+    return turn.time + LIVE_S if of_an_agent and turn.chain.is_opening else 0

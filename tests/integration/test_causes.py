@@ -9,8 +9,10 @@ import requests
 from click.testing import CliRunner
 
 from cairn_bench.workload import READ_TOOL
+from cairn_cli.explain import in_words
 from cairn_cli.main import cairn
 from cairn_cli.processes import free_ports
+from cairn_store.requests import Phases, RequestRecord
 from tests.rigs.agent import FRAME, Agent, Engines, sdk, words
 from tests.rigs.facade import facade
 from tests.rigs.services import cairn_route, cairn_up, eventually, manifest
@@ -194,6 +196,14 @@ def test_reasoning_stripped_before_prefill_ahead_has_finished_or_without_it(up):
     assert_explained(up, chat.say(tools=[]), "reasoning-stripped", "one-off", changed=2)
 
 
+def test_reasoning_stripped_on_an_engine_that_cannot_prefill_ahead(stock):
+    with facade(stock[0]) as server, cairn_route([server.url]) as route:
+        agent, _ = in_a_loop(route, 0)
+        agent.give_result()
+        record = assert_explained(route, agent.say(), "reasoning-stripped", "cannot prefill ahead", changed=2)
+        assert record["detail"] == "ahead-unsupported"
+
+
 def test_side_requests_neither_move_a_conversation_nor_push_out_its_checkpoint():
     with cairn_up(manifest(engine=ONE_SLOT, checkpoints={"capacityPerWorker": "450Ki"})) as up:
         session = {"x-session-id": "s"}
@@ -223,7 +233,17 @@ def test_a_side_question_on_the_main_line_leaves_it_a_hit(up):
 def test_a_refused_request_has_a_record(up):
     with pytest.raises(openai.BadRequestError) as refusal:
         Agent(up.url).say(17_000)
-    assert "failed with status 400" in explain(up.url, refusal.value.request_id).stdout
+    text = explain(up.url, refusal.value.request_id).stdout
+    assert ("failed with status 400" in text, "refused it" in text, "first turn" in text) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("status", "first_token", "said"), [(503, None, "got no token from w"), (503, 1, "edited"), (499, None, "edited")]
+)
+def test_the_cache_is_not_blamed_for_a_failure_before_the_first_token(status, first_token, said):
+    seconds = Phases(first_token=first_token, total=2)
+    text = in_words(RequestRecord("req", 0, "t", "m", status, worker="w", cause="history-edited", seconds=seconds))
+    assert [one for one in ("got no token from w", "edited") if one in text] == [said]
 
 
 def test_explain_names_what_keeps_it_from_the_record(up):
