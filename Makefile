@@ -4,7 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 RIG := $(CURDIR)/.cache/cluster
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster images lint bench constraints crds
+.PHONY: up test test-slow test-cluster test-vllm images lint bench constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -21,6 +21,10 @@ test-cluster: .venv/dev
 	PATH="$(RIG)/env/bin:$$PATH" $(BIN)/pytest tests/chart tests/api_server $(ARGS)
 	$(BIN)/python -m tests.rigs.scripted_model >/dev/null
 	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
+
+test-vllm: .venv/dev
+	tests/rigs/vllm/install.sh
+	$(BIN)/pytest tests/vllm $(ARGS)
 
 # IMAGES="control-plane llamacpp" picks some. Without Docker, the rig's builder needs .venv to install itself.
 images: export CAIRN_TEST_RIG := $(RIG)

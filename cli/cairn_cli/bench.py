@@ -66,5 +66,5 @@ def agent(url: str, model: str | None, seed: int | None, engines: Sequence[str],
 async def measure(url: str, model: str | None, workload: Workload, engines: Sequence[str], engine_key: str) -> Summary:
     async with new_session() as session:
         client = Client(session, url, os.environ.get("CAIRN_API_KEY", ""))
-        endpoint = Endpoint(client, model or (await listed_models(client))[0])
+        endpoint = Endpoint(client, model or (await listed_models(client))[0].id)
         return summarise(await run_agents(endpoint, workload, [Client(session, url, engine_key) for url in engines]))

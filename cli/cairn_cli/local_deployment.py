@@ -1,6 +1,7 @@
 """A ModelDeployment as `cairn up` runs it: the manifest's own Secrets stand in for the cluster's."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class LocalDeployment:
 
     def fetch_weights(self) -> Weights:
         weights = Weights.of(self.resource.spec.model)
+        if self.resource.spec.engine.type == "vllm":
+            return weights  # It fetches them itself.
         if self.hub_token:
             os.environ["HF_TOKEN"] = self.hub_token
         try:
@@ -47,11 +50,14 @@ def read_deployments(file: Path) -> list[LocalDeployment]:
 
 def _localise(deployment: ModelDeployment, manifest: Manifest) -> LocalDeployment:
     spec = deployment.spec
-    if spec.engine.type != "llamacpp":
+    if spec.engine.type == "vllm" and not shutil.which("vllm"):
         raise ValueError(
-            f"spec.engine.type is {spec.engine.type} (the default), which `cairn up` cannot start. "
-            "Set it to llamacpp, or start the servers yourself and use `cairn route`."
+            "spec.engine.type is vllm (the default), and there is no `vllm` command on PATH. "
+            "Install vLLM, set the type to llamacpp, or start the servers yourself and use `cairn route`."
         )
+    for role in spec.roles:
+        if spec.pool(role).nodes > 1:
+            raise ValueError(f"spec.{role}.nodes is above 1, which needs a cluster. Give the pool more gpus instead.")
     if spec.model.location.scheme == "pvc":
         raise ValueError("spec.model.source is a claim, which only a cluster has. Write a file:// or hf:// source.")
     values = {variable.name: _value(variable, manifest) for variable in spec.engine.env}

@@ -56,6 +56,13 @@ def up(file: Path, host: str, port: int, no_auth: bool, state_dir: Path | None) 
 @cairn.command()
 @click.option("--worker", "workers", multiple=True, required=True, type=ServerUrl(), help="A server. Repeat it.")
 @click.option("--prefill", "prefills", multiple=True, type=ServerUrl(), help="A server that only prefills. Repeat it.")
+@click.option(
+    "--min-tokens",
+    default=1024,
+    show_default=True,
+    type=click.IntRange(min=1),
+    help="A turn with this many tokens to compute goes through a --prefill server.",
+)
 @click.option("--redis", "redis_url", metavar="URL", help="A Redis to share with other routers.  [default: its own]")
 @click.option(
     "--history",
@@ -69,6 +76,7 @@ def up(file: Path, host: str, port: int, no_auth: bool, state_dir: Path | None) 
 def route(
     workers: tuple[str, ...],
     prefills: tuple[str, ...],
+    min_tokens: int,
     redis_url: str | None,
     history: Literal["auto", "strip", "preserve"],
     no_restore: bool,
@@ -88,7 +96,11 @@ def route(
     if both := set(workers) & set(prefills):
         raise click.UsageError(f"{min(both)} is given as both --worker and --prefill.")
     run_route(
-        workers, prefills, Rules(history, not no_restore), redis_url, Endpoint.open(host, port, no_auth, state_dir)
+        {**dict.fromkeys(workers, "decode"), **dict.fromkeys(prefills, "prefill")},
+        Rules(history, not no_restore),
+        min_tokens,
+        redis_url,
+        Endpoint.open(host, port, no_auth, state_dir),
     )
 
 

@@ -5,6 +5,7 @@ import ctypes
 import logging
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -41,6 +42,9 @@ class Program:
     """None for this command's own output."""
     environment: Mapping[str, str] = field(default_factory=dict)
     inherits: tuple[int, ...] = ()
+    error_lines: str = ""
+    """For a program that logs more than its errors, the pattern of those."""
+    has_children: bool = False
 
 
 def free_ports(count: int) -> list[int]:
@@ -95,7 +99,7 @@ async def _supervise(program: Program) -> None:
         lasted = time.monotonic() - spawned_at > _MOST_BACKOFF_S
         has_started = has_started or (program.port is None and (lasted or code <= 0))
         if not has_started:
-            raise click.ClickException(f"{program.name} {ending} while starting.{_first_words(program.log_path)}")
+            raise click.ClickException(f"{program.name} {ending} while starting.{_first_words(program)}")
         backoff_s = 0.1 if lasted else min(_MOST_BACKOFF_S, 2 * backoff_s + 0.1)
         log.warning("%s %s, and is being restarted.", program.name, ending)
         await asyncio.sleep(backoff_s)
@@ -104,6 +108,7 @@ async def _supervise(program: Program) -> None:
 def _spawn(program: Program) -> subprocess.Popen[bytes]:
     # Looked up here, because the child of a threaded process may do very little before it executes.
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    last_signal = signal.SIGTERM if program.has_children else signal.SIGKILL
     with ExitStack() as stack:
         output = stack.enter_context(program.log_path.open("ab")) if program.log_path else None
         return subprocess.Popen(
@@ -115,7 +120,7 @@ def _spawn(program: Program) -> subprocess.Popen[bytes]:
             pass_fds=program.inherits,
             # Ctrl-C reaches only this command, which ends the rest in order. If it is killed, the kernel ends them.
             process_group=0,
-            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, last_signal)) if prctl else None,
         )
 
 
@@ -126,7 +131,8 @@ async def _stop(process: subprocess.Popen[bytes]) -> None:
         while process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)
     finally:
-        process.kill()
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -142,9 +148,10 @@ def _answers(port: int) -> bool:
     return False
 
 
-def _first_words(log_path: Path | None) -> str:
+def _first_words(program: Program) -> str:
     """A log's first errors name the cause. The later ones only follow from it."""
-    if log_path is None:
+    if program.log_path is None:
         return ""
-    lines = log_path.read_text(errors="replace").splitlines()
-    return "".join(f"\n  {line[:200]}" for line in lines[:3]) + f"\nThe whole log is {log_path}."
+    lines = program.log_path.read_text(errors="replace").splitlines()
+    errors = [line for line in lines if re.search(program.error_lines, line)] or lines[-3:]
+    return "".join(f"\n  {line[:300]}" for line in errors[:3]) + f"\nThe whole log is {program.log_path}."

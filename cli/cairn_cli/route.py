@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import click
 from redis.exceptions import RedisError
@@ -20,10 +20,9 @@ from cairn_worker.wire import TOKEN_VARIABLE
 
 
 def run_route(
-    workers: Sequence[str], prefills: Sequence[str], rules: Rules, redis_url: str | None, endpoint: Endpoint
+    roles: Mapping[str, Role], rules: Rules, min_tokens: int, redis_url: str | None, endpoint: Endpoint
 ) -> None:
-    roles: dict[str, Role] = {**dict.fromkeys(workers, "decode"), **dict.fromkeys(prefills, "prefill")}
-    servers = Servers(roles, os.environ.get(TOKEN_VARIABLE, ""), rules)
+    servers = Servers(roles, os.environ.get(TOKEN_VARIABLE, ""), rules, min_tokens)
     gate = Gate(endpoint.admin_key if endpoint.needs_key else None)
     if redis_url:
         asyncio.run(_check_redis(redis_url))

@@ -33,8 +33,12 @@ Argument = Annotated[
     ),
     _owned("distributed-executor-backend|nnodes|node-rank", "set the pool's nodes instead"),
     _owned("data-parallel[^=]*|dp[a-z]?", "it hides several caches behind one address; raise replicas instead"),
-    _owned("kv-transfer-config|kv-offloading[^=]*", "Cairn sets up the connector; add spec.prefill instead"),
-    _owned("(no-)?enable-(prefix-caching|prompt-tokens-details|scale-out)", "Cairn always turns it on; remove it"),
+    _owned("kv-transfer-config", "Cairn sets up the connector; add spec.prefill instead"),
+    _owned("kv-offloading[^=]*", "it would replace NIXL; set checkpoints.capacityPerWorker instead"),
+    _owned(
+        "(no-)?enable-(prefix-caching|prompt-tokens-details|scale-out|tokenizer-info-endpoint)",
+        "Cairn always turns it on; remove it",
+    ),
     _owned("shutdown-timeout", "set rollout.drainTimeout instead"),
 ]
 Arguments = Annotated[list[Argument], Field(max_length=64)]

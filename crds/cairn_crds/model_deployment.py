@@ -45,7 +45,11 @@ class Reasoning(Section):
 
 class Checkpoints(Section):
     prefill_ahead: bool = Field(True, description="Compute the next turn's prefix while the person reads.")
-    capacity_per_worker: Size | None = Field(None, description="For llamacpp, the most that a worker stores, like 4Gi.")
+    capacity_per_worker: Size | None = Field(
+        None,
+        description="The most that a worker stores, like 256Gi. For vllm it is offload to host memory, and off by "
+        "default. For llamacpp it is on disk, and 4Gi by default.",
+    )
     ttl: Duration = Field("1h", description="How long an idle conversation's checkpoints are kept.")
 
     @property
@@ -124,7 +128,6 @@ class ModelDeploymentSpec(Section):
     checks = (
         _not_for("vllm", "model.file"),
         _not_for("vllm", "model.projector"),
-        _not_for("vllm", "checkpoints.capacityPerWorker"),
         *(_llamacpp_flags(f"{section}.args") for section in ("engine", *ROLES)),
         *(_llamacpp_one_node(f"{role}.nodes") for role in ROLES),
         *(_not_for("llamacpp", f"{role}.parallelism") for role in ROLES),

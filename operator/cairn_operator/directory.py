@@ -9,6 +9,7 @@ from cairn_prompt.policy import Policy
 from cairn_store.catalog import Catalog, Deployment, publish_catalog, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.templates import read_template, template_key
+from cairn_store.transfers import has_slow_transfers
 
 _CHECK_S = 1
 # Routers read the catalog twice a second, and then probe its new workers.
@@ -75,6 +76,11 @@ class Directory:
             if entry and (probed := await read_template(self._connection, template_key(entry, revision))):
                 return Policy(entry.rules, probed.template)
         return None
+
+    async def slow_transfers(self, entry: Deployment | None, revision: str) -> bool:
+        with suppress(StoreUnavailable):
+            return entry is not None and await has_slow_transfers(self._connection, entry.model, revision)
+        return False
 
     async def keep_published(self) -> None:
         """Redis keeps nothing across a restart."""

@@ -1,5 +1,6 @@
 """What each engine adds to a worker's pod: its command line, environment and probes."""
 
+import math
 from pathlib import Path
 
 from cairn_crds.model_deployment import ModelDeployment, Role
@@ -15,7 +16,7 @@ from cairn_worker.wire import TOKEN_VARIABLE
 
 _ADDRESS, _ORDINAL, _CPUS = "CAIRN_POD_IP", "CAIRN_POD_INDEX", "CAIRN_CPUS"
 _LAUNCHER_PORT = 8001
-_SHARED_MEMORY = "20Gi"
+_SHARED_MEMORY_GIB = 20
 _PROBE_S = 2
 
 
@@ -23,7 +24,9 @@ def engine_pod(deployment: ModelDeployment, role: Role) -> Object:
     """To merge into a pod's spec."""
     if deployment.spec.engine.type == "llamacpp":
         return {"containers": [_llamacpp(deployment, role)]}
-    shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": _SHARED_MEMORY}}
+    # vLLM keeps what it offloads in /dev/shm.
+    size_gib = _SHARED_MEMORY_GIB + math.ceil((deployment.spec.checkpoints.capacity_bytes or 0) / 2**30)
+    shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{size_gib}Gi"}}
     return {"containers": [_vllm(deployment, role)], "volumes": [shared_memory]}
 
 

@@ -30,6 +30,7 @@ class Observed:
     quiet: bool = True
     policy: Policy | None = None
     """Of the spec's revision, once a router has probed it."""
+    slow_transfers: bool = False
     warnings: Sequence[Object] = ()
     """The namespace's Events. They are read only while something is stalled."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))

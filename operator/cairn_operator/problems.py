@@ -29,6 +29,13 @@ class Problem(NamedTuple):
     message: str
 
 
+_SLOW_TRANSFERS = Problem(
+    "SlowTransfers",
+    "Handing a prompt's state over takes longer than computing it, so turns go straight to decode workers. "
+    "Give the workers RDMA, or remove spec.prefill and raise spec.decode.replicas.",
+)
+
+
 def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -> list[Problem]:
     """Causes come before their symptoms, and each reason comes once."""
     job_pods = observed.pods_of(plan.job) if plan.job and observed.find(plan.job) else []
@@ -41,6 +48,7 @@ def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -
         *_of_room(deployment, observed, plan, pods),
         *_of_stalls(observed),
         *(problem for pod in pods for problem in _of_containers(pod)),
+        *([_SLOW_TRANSFERS] if observed.slow_transfers else []),
     ]
     first: dict[str, Problem] = {}
     for problem in found:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # The scheduler waits up to ten seconds before it tries a pod again.
 _QUIET_S = 12
 # Secrets, claims, nodes, Events and Redis are not watched, so a deployment that waits on one of them looks again.
-_SOON_S, _LATER_S = 5, 300
+_SOON_S, _FOR_TRANSFERS_S, _LATER_S = 5, 60, 300
 _REFUSALS = (400, 403, 422, 500)
 
 
@@ -77,13 +77,18 @@ class Reconciler:
         if plan.sheds or is_shedding(observed):
             self._shed_at[key] = time.monotonic()
 
-        observed = replace(observed, policy=await self._directory.policy(plan.catalog_entry, revision(deployment)))
+        findings = plan.catalog_entry, revision(deployment)
+        policy, slow_transfers = (
+            await self._directory.policy(*findings),
+            await self._directory.slow_transfers(*findings),
+        )
+        observed = replace(observed, policy=policy, slow_transfers=slow_transfers)
         problems = [*find_problems(deployment, observed, plan), *refusals, *([] if published else [REDIS_UNAVAILABLE])]
         await self._report(resource, before, derive_status(deployment, observed, plan, problems, generation, _now()))
         crowded = any(pool.crowded for pool in plan.situation.pools.values())
         unprobed = observed.policy is None and any(one.ready and one.role == "decode" for one in observed.workers)
         waits = crowded or unprobed or observed.stalled or any(worker.draining for worker in observed.workers)
-        return _SOON_S if problems or waits else _LATER_S
+        return _SOON_S if problems or waits else _FOR_TRANSFERS_S if deployment.spec.prefill else _LATER_S
 
     async def _change(self, resource: Object, plan: Plan, *, may_shrink: bool) -> list[Problem]:
         """An object that is refused holds up what follows it, which may depend on it."""

@@ -45,7 +45,7 @@ class Worker:
             url=f"http://{host}:{WORKER_PORT}",
             role=self.role,
             revision=self.revision,
-            kind="cairn" if annotations[naming.ENGINE] == "llamacpp" else "openai",
+            kind="cairn" if annotations[naming.ENGINE] == "llamacpp" else "vllm",
             state="draining" if self.draining else "serving" if self.revision in serving_revisions else "candidate",
             model=annotations[naming.SERVED_NAME],
         )

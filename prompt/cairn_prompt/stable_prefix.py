@@ -18,9 +18,12 @@ def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> i
 
 async def stable_prefix(history: Json, render: Render) -> list[int]:
     """Render a chat request twice, with different next messages, and keep what the two share."""
-    messages = history["messages"]
-    first, second = [await render(history | {"messages": followed(messages, text)}) for text in _PROBES]
+    first, second = [await render(request) for request in next_requests(history)]
     return first[: common_prefix_length(first, second)]
+
+
+def next_requests(history: Json) -> list[Json]:
+    return [history | {"messages": followed(history["messages"], text)} for text in _PROBES]
 
 
 def followed(messages: list[Json], text: str) -> list[Json]:

@@ -9,7 +9,7 @@ from cairn_router.auth import Gate
 from cairn_router.downstream import Downstream
 from cairn_router.editor import Editor
 from cairn_router.errors import ApiError, blame_client, unavailable
-from cairn_router.fleet import Fleet
+from cairn_router.fleet import Fleet, Worker
 from cairn_router.inference import read_turn
 from cairn_router.planner import Planner
 from cairn_store.connection import Connection, StoreUnavailable
@@ -32,6 +32,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
                 "state": entry.state,
                 "url": entry.url,
                 "ready": (worker := fleet.worker(entry.name)) is not None and worker.ready,
+                **(_remarks(worker) if worker else {}),
             }
             for deployment in fleet.deployments
             for entry in deployment.workers
@@ -70,3 +71,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
         return {"prompt": prompt, "worker": worker.name, "policy": worker.policy(turn.deployment).summary}
 
     return routes
+
+
+def _remarks(worker: Worker) -> Json:
+    return {name: value for name, value in {"waiting": worker.status.waiting, "note": worker.note}.items() if value}

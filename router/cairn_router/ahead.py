@@ -20,8 +20,8 @@ from cairn_worker.wire import Plan
 
 log = logging.getLogger(__name__)
 
-# A job after a tool call only mends a reply that tokenises differently as history. It would delay the
-# result of a quick tool, and could not finish before it.
+# Where an engine keeps its replies, a job after a tool call only mends one that tokenises differently as history.
+# It would delay the result of a quick tool, and could not finish before it.
 _TOOL_GRACE_S = 0.5
 _POLL_S = 0.02
 
@@ -66,7 +66,7 @@ class PrefillAhead:
             job.cancel()
 
     async def _run(self, done: Finished) -> None:
-        await asyncio.sleep(_TOOL_GRACE_S if done.reply.get("tool_calls") else 0)
+        await asyncio.sleep(_TOOL_GRACE_S if done.reply.get("tool_calls") and done.worker.status.keeps_replies else 0)
         async with self._queues[done.worker.name]:
             while done.worker.busy:
                 await asyncio.sleep(_POLL_S)
@@ -86,7 +86,7 @@ class PrefillAhead:
         seen, tokens = None, 0
         try:
             following = await self._editor.following(turn, done.draft, done.reply, worker)
-            order = Order(turn.path, following.request, plan, resumes=True)
+            order = Order(turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s)
             seen, tokens = following.seen, await worker.engine.prefill_ahead(order, reached)
         except FAILURES as error:
             log.warning("prefill ahead on %s failed: %r", worker.name, error)

@@ -33,6 +33,7 @@ class Servers:
     """By base URL."""
     token: str = ""
     rules: Rules = field(default_factory=Rules)
+    min_tokens: int = 1024
 
 
 async def follow_redis(fleet: Fleet, connection: Connection) -> None:
@@ -53,13 +54,13 @@ async def discover(fleet: Fleet, session: aiohttp.ClientSession, servers: Server
     async def add(url: str, role: Role) -> None:
         model, entry = await _identify_patiently(Client(session, url, servers.token), role)
         log.info("%s serves %s (%s)", url, model, entry.kind)
-        if role == "prefill" and entry.kind != "cairn":
+        if role == "prefill" and entry.kind not in ("cairn", "vllm"):
             log.warning("%s will get no work: Cairn cannot hand state over from this kind of server", url)
         found.append((model, entry))
         found.sort(key=lambda pair: (pair[0], pair[1].name))
         by_model = groupby(found, key=lambda pair: pair[0])
         deployments = (
-            Deployment(model, tuple(entry for _, entry in pairs), servers.token, rules=servers.rules)
+            Deployment(model, tuple(e for _, e in pairs), servers.token, (), servers.min_tokens, rules=servers.rules)
             for model, pairs in by_model
         )
         fleet.adopt(Catalog(tuple(deployments)))
@@ -88,7 +89,12 @@ async def _identify(client: Client, role: Role) -> tuple[str, WorkerEntry]:
     with suppress(ServerError, msgspec.DecodeError):
         status = await worker_status(client)
         return status.model, WorkerEntry(name, client.url, role, status.revision, "cairn")
-    model = (await listed_models(client))[0]
+    listed = (await listed_models(client))[0]
+    model = listed.id
+    with suppress(ServerError):
+        # Another router in front of vLLM passes the list on, but has metrics of its own.
+        if listed.owned_by == "vllm" and b"\nvllm:" in await client.read("/metrics"):
+            return model, WorkerEntry(name, client.url, role, "", "vllm")
     with suppress(ServerError, msgspec.DecodeError, TypeError):
         if "total_slots" in await client.call("/props"):
             return model, WorkerEntry(name, client.url, role, "", "llamacpp")

@@ -27,12 +27,14 @@ class Diagnosis:
     """With fewer cached tokens, a checkpoint was evicted."""
     all_cached: int | None = None
     """With this many, nothing was computed again, whatever was expected."""
+    match_unit: int = 1
 
     def given(self, cached_tokens: int) -> "Diagnosis":
         """The prediction, corrected from the engine's count."""
-        if cached_tokens + _SLACK_TOKENS < self.least_cached:
+        cached_tokens += _SLACK_TOKENS + self.match_unit - 1
+        if cached_tokens < self.least_cached:
             return replace(self, cause="evicted", changed=None, detail=None)
-        if self.all_cached and cached_tokens + _SLACK_TOKENS >= self.all_cached:
+        if self.all_cached and cached_tokens >= self.all_cached:
             return replace(self, cause="hit", changed=None, detail=None)
         return self
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import aiohttp
 
@@ -85,19 +85,21 @@ class Dispatcher:
 
     async def _attempt(self, call: _Call, route: Route) -> Relay:
         turn, lineage, account, worker, load = call.turn, call.lineage, call.account, route.worker, route.worker.load
+        deployment = turn.deployment
 
         def on_output() -> None:
             load.first_token(ticket)
             account.first_token()
 
         with load.carrying(route.expected_tokens, watched=turn.stream) as ticket, ExitStack() as prefilling:
-            if route.prefill and route.expected_tokens >= turn.deployment.min_tokens:
+            if route.prefill and route.expected_tokens >= deployment.min_tokens:
                 prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
             draft = await self._editor.draft(turn, lineage, worker)
             diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
-            account.sent(worker.name, lineage, draft, diagnosis)
+            account.sent(worker.name, lineage, draft, replace(diagnosis, match_unit=worker.status.match_unit))
             call.client.headers = account.headers
-            order = Order(turn.path, draft.request, route.plan, bool(lineage.succeeds) and route.whereabouts == "home")
+            resumes = bool(lineage.succeeds) and route.whereabouts == "home"
+            order = Order(turn.path, draft.request, route.plan, resumes, deployment.ttl_s, deployment.rules.restore)
             async with worker.engine.decode(order) as answer:
                 prefilling.close()
                 prefill = route.prefill if answer.report and answer.report.handed_over else None
@@ -107,7 +109,7 @@ class Dispatcher:
                     account.prefilled(answer.report, prefill.name if prefill else None)
                     call.client.headers = account.headers
                 relay = Relay(turn, call.client, min(call.cached_limits, default=None))
-                await relay.receive(answer.response, on_output)
+                await relay.receive(answer, on_output)
             load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
 
         account.replied(relay.reply)

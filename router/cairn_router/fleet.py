@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import aiohttp
 
@@ -12,13 +14,17 @@ from cairn_router.engines.cairn import CairnEngine
 from cairn_router.engines.engine import Engine
 from cairn_router.engines.llamacpp import LlamaCppEngine
 from cairn_router.engines.openai import OpenAiEngine
+from cairn_router.engines.vllm.engine import VllmEngine
+from cairn_router.engines.vllm.server import VllmServer
 from cairn_router.errors import ApiError, unavailable
 from cairn_router.load import Load
 from cairn_router.placement import Candidate
 from cairn_router.templates import Finding, Templates
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry
-from cairn_store.connection import Connection
+from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.seats import Seats
+from cairn_store.trails import Trails
+from cairn_store.transfers import publish_slow_transfers
 from cairn_worker.client import Client
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.wire import Status
@@ -27,6 +33,7 @@ log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 5
 _PROBE_S = {True: 1.0, False: 0.2}
+_SILENT = Status(model="")
 
 
 @dataclass(eq=False)
@@ -35,7 +42,7 @@ class Worker:
     deployment: Deployment
     engine: Engine
     load: Load = field(default_factory=Load)
-    status: Status | None = None
+    status: Status = _SILENT
     """The last that it gave."""
     finding: Finding | None = None
     """About its chat template."""
@@ -48,11 +55,11 @@ class Worker:
 
     @property
     def boot(self) -> str:
-        return self.status.boot if self.status else ""
+        return self.status.boot
 
     @property
     def busy(self) -> bool:
-        return bool(self.load.queued_tokens or self._slot_wait_s)
+        return bool(self.load.queued_tokens or self.load.slot_wait_s(self.status))
 
     def policy(self, deployment: Deployment) -> Policy:
         probed = self.finding.probed if self.finding else None
@@ -60,8 +67,24 @@ class Worker:
 
     def candidate(self) -> Candidate:
         load = self.load
-        fetch = load.fetch_tokens_per_s.value if self.engine.shares_state else None
-        return Candidate(self.name, load.prefill_tokens_per_s.value, load.queued_tokens, self._slot_wait_s, fetch)
+        return Candidate(
+            self.name,
+            load.prefill_tokens_per_s.value,
+            load.queued_tokens,
+            load.slot_wait_s(self.status),
+            load.fetch_tokens_per_s.value if self.engine.shares_state and load.handover_pays else None,
+            self.status.free_tokens,
+            load.seconds_per_request.value,
+        )
+
+    @property
+    def note(self) -> str | None:
+        """Why it takes no part in hand-overs."""
+        if self.ready and self.entry.role == "prefill" and not self.engine.shares_state:
+            return "It gets no work, because it cannot hand state over. That takes vLLM with the NIXL connector."
+        if slowness := self.load.slowness:
+            return f"Turns go straight to it, because a hand-over takes {slowness:.1f} times as long as computing."
+        return None
 
     def mark_down(self, cause: BaseException) -> None:
         """Until it answers a probe."""
@@ -69,7 +92,7 @@ class Worker:
             log.warning("%s is down: %s", self.name, str(cause) or "it does not answer")
         self.ready = False
 
-    async def watch(self, templates: Templates) -> None:
+    async def watch(self, templates: Templates, connection: Connection) -> None:
         while True:
             try:
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
@@ -79,14 +102,13 @@ class Worker:
                 if self.entry.role == "decode":
                     self.finding = await templates.learn(self.deployment, self.entry, self.engine.renderer)
                 self.status, self.ready = status, True
+                if self.load.slowness:
+                    with suppress(StoreUnavailable):
+                        await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
             self.probed = True
             await asyncio.sleep(_PROBE_S[self.ready])
-
-    @property
-    def _slot_wait_s(self) -> float:
-        return self.load.slot_wait_s(self.status.slots if self.status else None)
 
 
 class Fleet:
@@ -97,6 +119,7 @@ class Fleet:
         self.awaited: list[str] = []
         """Servers that belong in the catalog, and have not yet said what they serve."""
         self._workers: dict[str, Worker] = {}
+        self._vllm_servers: WeakValueDictionary[str, VllmServer] = WeakValueDictionary()
         self._watches: dict[tuple[str, str, str], asyncio.Task[None]] = {}
 
     def adopt(self, catalog: Catalog) -> None:
@@ -110,7 +133,7 @@ class Fleet:
                     worker.entry, worker.deployment = entry, deployment
                 else:
                     worker = Worker(entry, deployment, self._engine(entry, deployment.token))
-                    watches[key] = asyncio.create_task(worker.watch(self._templates))
+                    watches[key] = asyncio.create_task(worker.watch(self._templates, self._connection))
                 workers[entry.name] = worker
         self.close()
         self.catalog, self._workers, self._watches = catalog, workers, watches
@@ -146,7 +169,7 @@ class Fleet:
 
     def not_ready(self) -> str | None:
         """Why the router is not ready, or None once every worker has answered."""
-        silent = self.awaited + [worker.name for worker in self._workers.values() if worker.status is None]
+        silent = self.awaited + [worker.name for worker in self._workers.values() if worker.status is _SILENT]
         if silent:
             return f"no answer yet from {', '.join(silent)}"
         return None if self.catalog else "it has no catalog yet"
@@ -168,5 +191,9 @@ class Fleet:
                 return CairnEngine(Client(self._session, entry.url, token), LlamaCpp(self._session, entry.url, token))
             case "llamacpp":
                 return LlamaCppEngine(LlamaCpp(self._session, entry.url, token), Seats(self._connection, entry.name))
+            case "vllm":
+                trails = Trails(self._connection)
+                server = self._vllm_servers[entry.url] = VllmServer(self._session, entry.url, token, trails)
+                return VllmEngine(server, self._vllm_servers, trails)
             case "openai":
                 return OpenAiEngine(Client(self._session, entry.url, token))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cairn_worker.wire import Report
+from cairn_worker.wire import Report, Status
 
 _DECAY = 0.8
 # Below this, a request's time is mostly overhead, and says little of the engine's speed.
@@ -62,8 +62,10 @@ class Load:
         now = self._clock()
         return sum(ticket.queued_tokens for ticket in self._tickets if now < ticket.queued_until)
 
-    def slot_wait_s(self, slots: int | None) -> float:
-        return max(0, self.active + 1 - slots) / slots * self.seconds_per_request.value if slots else 0
+    def slot_wait_s(self, status: Status) -> float:
+        """From the requests that this router has sent, or else from the queue that the engine reports."""
+        queue = max(0, self.active + 1 - status.slots) if status.slots else status.waiting
+        return queue / (status.slots or status.running or 1) * self.seconds_per_request.value
 
     @contextmanager
     def carrying(self, tokens: int, *, watched: bool = True) -> Iterator[Ticket]:
@@ -96,7 +98,12 @@ class Load:
             self._handed_over_at = self._clock()
 
     @property
+    def slowness(self) -> float | None:
+        """How many times as long as computing a hand-over to this worker takes, if that is longer."""
+        ratio = self._transfer_over_compute.value
+        return ratio if self._handovers >= _LEAST_HANDOVERS and ratio > 1 else None
+
+    @property
     def handover_pays(self) -> bool:
-        """False while hand-overs to this worker are slower than computing. One is tried now and then, to notice."""
-        slow = self._handovers >= _LEAST_HANDOVERS and self._transfer_over_compute.value > 1
-        return not slow or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S
+        """While hand-overs are slow, one is tried now and then, to notice a change."""
+        return not self.slowness or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S

@@ -54,13 +54,16 @@ class Planner:
         demand = Demand(lineage.tokens)
         if holder:
             demand = Demand(lineage.tokens, lineage.shared_tokens, holder.name, settled=lineage.kin is not Kin.NEW)
-        ranked = [candidate.name for candidate in placement.rank(demand, (w.candidate() for w in pool.values()))]
+        candidates = placement.rank(demand, (worker.candidate() for worker in pool.values()))
+        ranked = [one.name for one in (candidates if demand.settled else placement.open_to(demand, candidates))]
         name, ahead_tokens = await self._begin(turn, lineage, ranked, spread=not demand.settled)
         worker = pool[name]
 
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
         # A tool step at home resumes from its own reply. Any other turn may need a checkpoint that was left elsewhere.
-        local = worker is holder and lineage.kin is Kin.NEXT and turn.last_role == "tool"
+        local = (
+            worker is holder and lineage.kin is Kin.NEXT and turn.last_role == "tool" and worker.status.keeps_replies
+        )
         plan = Plan(
             team=turn.team,
             conversation=lineage.conversation,
@@ -86,7 +89,7 @@ class Planner:
         return pool[best.name], Handover(pool[best.name].entry.url, decode.entry.url, deployment.min_tokens)
 
     def peer_urls(self, conversation: Conversation, worker: Worker) -> tuple[str, ...]:
-        peers = filter(None, map(self._fleet.worker, _places(conversation)))
+        peers = filter(None, map(self._fleet.worker, _places(conversation) if worker.load.handover_pays else ()))
         return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
 
     async def record(
@@ -157,7 +160,8 @@ def _places(conversation: Conversation) -> list[str]:
 
 
 def _can_share(one: Worker, other: Worker) -> bool:
-    return one.engine.shares_state and other.engine.shares_state and one.entry.revision == other.entry.revision
+    alike = (one.entry.kind, one.entry.revision) == (other.entry.kind, other.entry.revision)
+    return alike and one.engine.shares_state and other.engine.shares_state
 
 
 def _by_hash(turn: Turn, workers: list[str]) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import aiohttp
 import msgspec
 
 from cairn_prompt import Json
 from cairn_router.downstream import Downstream
+from cairn_router.engines.engine import Answer
 from cairn_router.reply import Reply
 from cairn_router.turn import Turn
 from cairn_worker import sse
@@ -24,9 +24,10 @@ class Relay:
         self._ending: list[bytes] = []
         self._unstreamed: Json | None = None
 
-    async def receive(self, response: aiohttp.ClientResponse, on_output: Callable[[], None]) -> None:
+    async def receive(self, answer: Answer, on_output: Callable[[], None]) -> None:
+        response = answer.response
         if response.content_type == "text/event-stream":
-            await self._receive_stream(response, on_output)
+            await self._receive_stream(answer, on_output)
         elif self._turn.stream:
             raise ServerError(502, f"It answered with {response.content_type}, not a stream.")
         else:
@@ -40,25 +41,28 @@ class Relay:
         else:
             await self._client.send_json(200, self._unstreamed or self.reply.whole())
 
-    async def _receive_stream(self, response: aiohttp.ClientResponse, on_output: Callable[[], None]) -> None:
+    async def _receive_stream(self, answer: Answer, on_output: Callable[[], None]) -> None:
         done = False
-        async for payloads in sse.data_lines(response):
+        async for payloads in answer.events or sse.data_lines(answer.response):
             on_output()
             done = done or sse.DONE in payloads
-            passing = [passed for payload in payloads if payload != sse.DONE and (passed := self._take(payload))]
+            taken = (self._take(payload, answer.amend) for payload in payloads if payload != sse.DONE)
+            passing = list(filter(None, taken))
             if passing and self._turn.stream:
                 await self._client.send_events(passing)
         if not done and not self.reply.finished:
             raise ServerError(502, "Its stream ended in the middle of the reply.")
 
-    def _take(self, payload: bytes) -> bytes | None:
+    def _take(self, payload: bytes, amend: Callable[[Json], None] | None) -> bytes | None:
         """Returns what should go to the client now."""
         chunk = _decode_chunk(payload)
         if not chunk:
             return None
         if chunk.get("error"):
             raise ServerError.parse(502, payload)
-        if self._correct_usage(chunk):
+        if amend:
+            amend(chunk)
+        if self._correct_usage(chunk) or amend:
             payload = msgspec.json.encode(chunk)
         self.reply.add(chunk)
         choices = chunk.get("choices")

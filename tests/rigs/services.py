@@ -49,9 +49,9 @@ class Service:
     def output(self):
         return (self.folder / "output").read_text()
 
-    def wait_for(self, path):
+    def wait_for(self, path, timeout_s=180):
         try:
-            eventually(lambda: self.process.poll() is not None or answers(self.url + path), timeout_s=180)
+            eventually(lambda: self.process.poll() is not None or answers(self.url + path), timeout_s)
         except AssertionError as error:
             logs = "".join(f"{log.name}:\n{log.read_text()}" for log in self.folder.glob("state/*/*.log"))
             raise AssertionError(f"{path} never answered:\n{self.output}\n{logs}") from error

@@ -113,7 +113,7 @@ BAD_SPECS = [
     ({"reasoning": {"history": "keep"}}, "reasoning.history", "preserve"),
     ({"reasoning": {"maxHistoryTokens": -1}}, "reasoning.maxHistoryTokens", "greater than or equal to 0"),
     ({"checkpoints": {"ttl": "1d"}}, "checkpoints.ttl", "like 90s"),
-    ({"checkpoints": {"capacityPerWorker": "4Gi"}}, "checkpoints.capacityPerWorker", "not for the vllm engine"),
+    ({"engine": {"args": ["--kv-offloading-size=64"]}}, "engine.args", "set checkpoints.capacityPerWorker"),
     ({"engine": LLAMACPP, "checkpoints": {"capacityPerWorker": "4GB"}}, "checkpoints.capacityPerWorker", "like 512Mi"),
     ({"rollout": {"maxSurge": 0}}, "rollout.maxSurge", "set one of them"),
     ({"rollout": {"drainTimeout": "0s"}}, "rollout.drainTimeout", "a second or more"),

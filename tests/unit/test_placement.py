@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from cairn_router.load import Load
 from cairn_router.placement import MOVE_MARGIN_S, Candidate, Demand, rank, wait_s
-from cairn_worker.wire import Report
+from cairn_worker.wire import Report, Status
 
 TURN = Demand(tokens=50_000, held_tokens=49_000, holder="home", settled=True)
 
@@ -40,7 +40,7 @@ def test_load_counts_a_request_as_queued_until_its_first_token():
     load = Load()
     with load.carrying(700) as ticket, load.carrying(300):
         assert (load.active, load.queued_tokens) == (2, 1000)
-        assert load.slot_wait_s(3) == 0 < load.slot_wait_s(2)
+        assert load.slot_wait_s(Status("", slots=3)) == 0 < load.slot_wait_s(Status("", slots=2))
         load.first_token(ticket)
         assert (load.active, load.queued_tokens) == (2, 300)
     assert (load.active, load.queued_tokens) == (0, 0)

@@ -2,7 +2,7 @@
 
 import json
 
-from cairn_crds.model_deployment import ModelDeployment, Role
+from cairn_crds.model_deployment import ModelDeployment, ModelDeploymentSpec, Role
 from cairn_worker.weights import Weights
 
 NIXL_PORT = 5600
@@ -14,7 +14,7 @@ _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 def vllm_command(deployment: ModelDeployment, role: Role, weights: Weights, host: str, port: int) -> list[str]:
     spec = deployment.spec
     engine, pool = spec.engine, spec.pool(role)
-    connector = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role]}
+    connector = _connector(spec, role)
     flags = {
         "--revision": weights.revision,
         "--served-model-name": deployment.served_name,
@@ -26,6 +26,7 @@ def vllm_command(deployment: ModelDeployment, role: Role, weights: Weights, host
         "--enable-prefix-caching": True,
         "--enable-prompt-tokens-details": True,
         "--enable-scale-out": True,
+        "--enable-tokenizer-info-endpoint": True,
         "--prefix-match-unit": engine.prefix_match_unit,
         "--enable-auto-tool-choice": engine.tool_call_parser is not None,
         "--tool-call-parser": engine.tool_call_parser,
@@ -34,14 +35,19 @@ def vllm_command(deployment: ModelDeployment, role: Role, weights: Weights, host
         "--pipeline-parallel-size": pool.pipeline,
         "--enable-expert-parallel": pool.parallelism and pool.parallelism.expert,
         "--distributed-executor-backend": pool.nodes > 1 and "ray",
-        "--kv-transfer-config": spec.prefill and json.dumps(connector, separators=(",", ":")),
+        "--kv-transfer-config": connector and json.dumps(connector, separators=(",", ":")),
+        "--scheduling-policy": spec.prefill and "priority",
+        # A prefill worker loads state too, and only a consumer keeps a load from racing a step that is in flight.
+        "--no-async-scheduling": role == "prefill",
         "--shutdown-timeout": spec.rollout.drain_s,
     }
     given = [flag if value is True else f"{flag}={value}" for flag, value in flags.items() if value]
     return ["vllm", "serve", weights.place, *given, *engine.args, *pool.args]
 
 
-def vllm_environment(deployment: ModelDeployment, token: str, address: str) -> dict[str, str]:
+def vllm_environment(
+    deployment: ModelDeployment, token: str, address: str, nixl_port: int = NIXL_PORT
+) -> dict[str, str]:
     environment = {
         "VLLM_API_KEY": token,
         "VLLM_HOST_IP": address,
@@ -52,8 +58,24 @@ def vllm_environment(deployment: ModelDeployment, token: str, address: str) -> d
     }
     nixl = {
         "VLLM_NIXL_SIDE_CHANNEL_HOST": address,
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(NIXL_PORT),
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(nixl_port),
         # The layout in which a hybrid model's state can be moved. Other models ignore it.
         "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
     }
     return environment | (nixl if deployment.spec.prefill else {})
+
+
+def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | None:
+    def connector(name: str, kv_role: str = "kv_both", **settings: object) -> dict[str, object]:
+        extra = {"kv_connector_extra_config": settings} if settings else {}
+        return {"kv_connector": name, "kv_role": kv_role, **extra}
+
+    connectors = []
+    if spec.prefill:
+        # A pipeline's steps are in flight whatever the scheduling.
+        pipelined = role == "prefill" and spec.prefill.pipeline > 1
+        connectors.append(connector("NixlConnector", "kv_both" if pipelined else _KV_ROLES[role]))
+    if capacity := spec.checkpoints.capacity_bytes:
+        # --kv-offloading-size would silently replace NIXL.
+        connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=capacity))
+    return connector("MultiConnector", connectors=connectors) if len(connectors) > 1 else next(iter(connectors), None)

@@ -33,6 +33,15 @@ class Status(msgspec.Struct, frozen=True):
     """Changes when the worker restarts, and so has lost its checkpoints."""
     slots: int | None = None
     stored_bytes: int | None = None
+    match_unit: int = 1
+    """It reuses a prefix in steps of this many tokens."""
+    keeps_replies: bool = True
+    """It keeps the state after the tokens that it generated."""
+    running: int = 0
+    waiting: int = 0
+    """Requests in its own queue, from any router."""
+    free_tokens: int | None = None
+    """The room in its cache beside the running requests."""
 
 
 class Handover(msgspec.Struct, frozen=True):

@@ -221,9 +221,11 @@ spec:
                       - message: 'is refused: it hides several caches behind one address; raise replicas instead'
                         rule: '!self.matches(r''(?s)^(?:--?(data[-_]parallel[^=]*|dp[a[-_]z]?)([=.].*)?)$'')'
                       - message: 'is refused: Cairn sets up the connector; add spec.prefill instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config|kv[-_]offloading[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config)([=.].*)?)$'')'
+                      - message: 'is refused: it would replace NIXL; set checkpoints.capacityPerWorker instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out))([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                     maxItems: 64
@@ -397,9 +399,11 @@ spec:
                       - message: 'is refused: it hides several caches behind one address; raise replicas instead'
                         rule: '!self.matches(r''(?s)^(?:--?(data[-_]parallel[^=]*|dp[a[-_]z]?)([=.].*)?)$'')'
                       - message: 'is refused: Cairn sets up the connector; add spec.prefill instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config|kv[-_]offloading[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config)([=.].*)?)$'')'
+                      - message: 'is refused: it would replace NIXL; set checkpoints.capacityPerWorker instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out))([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                     maxItems: 64
@@ -623,9 +627,11 @@ spec:
                       - message: 'is refused: it hides several caches behind one address; raise replicas instead'
                         rule: '!self.matches(r''(?s)^(?:--?(data[-_]parallel[^=]*|dp[a[-_]z]?)([=.].*)?)$'')'
                       - message: 'is refused: Cairn sets up the connector; add spec.prefill instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config|kv[-_]offloading[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config)([=.].*)?)$'')'
+                      - message: 'is refused: it would replace NIXL; set checkpoints.capacityPerWorker instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out))([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                     maxItems: 64
@@ -943,7 +949,7 @@ spec:
                     x-kubernetes-validations:
                     - message: is not a size; write one like 512Mi or 4Gi
                       rule: string(self).matches(r'(?s)^(?:\d{1,18}|\d{1,6}(\.\d{1,6})?([KMGT]i|[kMGT]))$')
-                    description: For llamacpp, the most that a worker stores, like 4Gi.
+                    description: The most that a worker stores, like 256Gi. For vllm it is offload to host memory, and off by default. For llamacpp it is on disk, and 4Gi by default.
                   ttl:
                     description: How long an idle conversation's checkpoints are kept.
                     maxLength: 64
@@ -999,9 +1005,6 @@ spec:
             - fieldPath: .model.projector
               message: is not for the vllm engine; remove it
               rule: self.engine.type != 'vllm' || !has(self.model) || !has(self.model.projector) || false
-            - fieldPath: .checkpoints.capacityPerWorker
-              message: is not for the vllm engine; remove it
-              rule: self.engine.type != 'vllm' || !has(self.checkpoints) || !has(self.checkpoints.capacityPerWorker) || false
             - fieldPath: .engine.args
               message: for llamacpp, write only --parallel, --threads and --gpu-layers, each followed by a number (the first two of 1 or more); Cairn sets the rest
               rule: self.engine.type != 'llamacpp' || !has(self.engine) || !has(self.engine.args) || size(self.engine.args) == 0 || (self.engine.args.join('\n') + '\n').matches(r'(?s)^(?:((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu-layers|-ngl)[=\n]-?\d+\n)*)$')

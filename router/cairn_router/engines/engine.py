@@ -1,6 +1,6 @@
 """What the router needs of an engine."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -21,6 +21,9 @@ class Order:
     plan: Plan
     resumes: bool = False
     """This worker has served the history before."""
+    ttl_s: int = 3600
+    may_keep_text: bool = False
+    """Redis may hold the reply, or its tokens."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Answer:
     response: aiohttp.ClientResponse
     """An OpenAI reply. It may be a stream though the order was not for one."""
     report: Report | None = None
+    events: AsyncIterator[list[bytes]] | None = None
+    """The stream's payloads, if the adapter has begun to read it."""
+    amend: Callable[[Json], None] | None = None
+    """Takes out of each chunk what is not for the client."""
 
 
 class Renderer(Protocol):
@@ -43,8 +50,9 @@ class Engine(Protocol):
     @property
     def renderer(self) -> Renderer | None: ...
 
-    shares_state: bool
-    """It can fetch a peer's checkpoint, and take a hand-over."""
+    @property
+    def shares_state(self) -> bool:
+        """It can fetch a peer's checkpoint, and take a hand-over."""
 
     async def status(self) -> Status: ...
 

@@ -11,19 +11,21 @@ from cairn_worker.client import Client, ServerError
 from cairn_worker.wire import Status
 
 
-class _Model(msgspec.Struct):
+class ListedModel(msgspec.Struct):
     id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[ListedModel]
 
 
-async def listed_models(client: Client) -> list[str]:
+async def listed_models(client: Client) -> list[ListedModel]:
     models = msgspec.json.decode(await client.read("/v1/models"), type=_Models).data
     if not models:
         raise ServerError(503, "It lists no model.")
-    return [model.id for model in models]
+    return models
 
 
 def streamed(body: Json) -> Json:
@@ -39,7 +41,7 @@ class OpenAiEngine:
         self._client = client
 
     async def status(self) -> Status:
-        return Status(model=(await listed_models(self._client))[0])
+        return Status(model=(await listed_models(self._client))[0].id)
 
     @asynccontextmanager
     async def decode(self, order: Order) -> AsyncIterator[Answer]:

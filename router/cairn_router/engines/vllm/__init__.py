@@ -1,0 +1,1 @@
+"""vLLM, whether Cairn started it or not. NIXL moves state between its servers."""

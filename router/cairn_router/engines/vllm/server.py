@@ -1,0 +1,164 @@
+"""The HTTP API of one vLLM server."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+import msgspec
+
+from cairn_prompt import Json
+from cairn_prompt.canonical import content_parts, digest
+from cairn_router.engines.openai import ListedModel, listed_models
+from cairn_router.engines.vllm.gauges import Gauges
+from cairn_router.engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
+from cairn_store.connection import StoreUnavailable
+from cairn_store.trails import Trails
+from cairn_worker.client import CONTEXT_EXCEEDED, Client, ServerError
+from cairn_worker.wire import CHAT_PATH
+
+_RENDER_PATH = CHAT_PATH + "/render"
+
+
+class _Span(msgspec.Struct):
+    offset: int
+    length: int
+
+
+class _Features(msgspec.Struct):
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[_Span]]
+
+
+class _Rendered(msgspec.Struct):
+    token_ids: list[int]
+    features: _Features | None = None
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        features = self.features or _Features({}, {})
+        found = (
+            Media(span.offset, span.offset + span.length, name)
+            for kind, spans in features.mm_placeholders.items()
+            for span, name in zip(spans, features.mm_hashes[kind], strict=True)
+        )
+        return tuple(sorted(found))
+
+
+class VllmServer(Client):
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: str, trails: Trails) -> None:
+        super().__init__(session, url, token)
+        self._trails = trails
+        self.gauges = Gauges()
+        self.model = ListedModel("")
+        self.seconds_per_transfer: float | None = None
+        """The mean of the newest transfers to it."""
+        self._flushed_at = 0
+        self._has_render_route = True
+        self._waits: set[asyncio.Timeout] = set()
+
+    @property
+    def boot(self) -> str:
+        return f"{self.gauges.started} {self._flushed_at}"
+
+    @property
+    def holder(self) -> str:
+        return digest(f"{self.url} {self.boot}".encode())[:8]
+
+    @property
+    def context_tokens(self) -> int:
+        return self.model.max_model_len or 2**31
+
+    def salt(self, team: str) -> Json:
+        """A salt is only a key of this server's own cache, so servers that share state need not agree on it."""
+        return {"cache_salt": digest(f"{team} {self._flushed_at}".encode())}
+
+    async def flush(self) -> None:
+        """Its cache may hold wrong state. A new salt puts all of that out of reach, for every router."""
+        self._flushed_at = time.time_ns() // 10**6
+        await self._share_flush()
+
+    async def refresh(self) -> None:
+        try:
+            [self.model, *_], now = await listed_models(self), await self.read_gauges()
+        except BaseException:  # A probe that times out is cancelled.
+            while self._waits:
+                self._waits.pop().reschedule(0)
+            raise
+        before, self.gauges = self.gauges, now
+        if now.started != before.started:
+            self._has_render_route = True
+        elif now.transfers > before.transfers:
+            self.seconds_per_transfer = (now.transfer_s - before.transfer_s) / (now.transfers - before.transfers)
+        await self._share_flush()
+
+    async def read_gauges(self) -> Gauges:
+        return Gauges.parse((await self.read("/metrics")).decode())
+
+    @asynccontextmanager
+    async def while_answering(self) -> AsyncIterator[None]:
+        """Raises TimeoutError once a probe of this server fails. No fixed limit would suit a long prefill."""
+        async with asyncio.timeout(None) as wait:
+            self._waits.add(wait)
+            try:
+                yield
+            finally:
+                self._waits.discard(wait)
+
+    async def render(self, path: str, body: Json) -> Prompt:
+        prompt = await (self._render_chat(body) if path == CHAT_PATH else self._render_text(path, body))
+        if len(prompt.tokens) >= self.context_tokens:
+            cause = f"This model's maximum context length is {self.context_tokens} tokens, and the prompt leaves "
+            raise ServerError(400, f"{cause}no room for a reply: it has {len(prompt.tokens)}.", CONTEXT_EXCEEDED)
+        return prompt
+
+    async def spell(self, tokens: list[int]) -> str:
+        return str((await self.call("/detokenize", {"tokens": tokens}))["prompt"])
+
+    async def apply_template(self, chat: Json) -> str:
+        return await self.spell((await self._render_chat(chat)).tokens)
+
+    async def template_text(self) -> str:
+        try:
+            template = (await self.call("/tokenizer_info")).get("chat_template")
+        except ServerError:
+            return ""  # It was started without --enable-tokenizer-info-endpoint.
+        return template if isinstance(template, str) else ""
+
+    async def count_tokens(self, text: str) -> int:
+        return len(await self._tokenize({"prompt": text, "add_special_tokens": False}))
+
+    async def _render_chat(self, chat: Json) -> Prompt:
+        if self._has_render_route:
+            # With a limit on the output, a prompt that fits could be refused.
+            unlimited = {name: value for name, value in chat.items() if name not in LIMIT_FIELDS}
+            try:
+                page = await self.read(_RENDER_PATH, unlimited | {"mm_payload": "none"})
+            except ServerError as error:
+                if error.status != 404:
+                    raise
+                self._has_render_route = False  # It was started without --enable-scale-out.
+            else:
+                rendered = msgspec.json.decode(page, type=_Rendered)
+                return Prompt(CHAT_PATH, chat, rendered.token_ids, _is_text(chat), rendered.media)
+        # This route reads fewer of a chat's fields, and does not tell where images are.
+        return Prompt(CHAT_PATH, chat, await self._tokenize(chat))
+
+    async def _render_text(self, path: str, body: Json) -> Prompt:
+        given = body["prompt"]
+        return Prompt(path, body, await self._tokenize(body) if isinstance(given, str) else given)
+
+    async def _tokenize(self, request: Json) -> list[int]:
+        tokens: list[int] = (await self.call("/tokenize", request))["tokens"]
+        return tokens
+
+    async def _share_flush(self) -> None:
+        with suppress(StoreUnavailable):
+            shared = await self._trails.share_flush(self.url, self._flushed_at)
+            self._flushed_at = max(self._flushed_at, shared)
+
+
+def _is_text(chat: Json) -> bool:
+    """Beside any other kind of content, vLLM silently ignores the tokens that it is given."""
+    return all(part["type"] == "text" for message in chat["messages"] for part in content_parts(message))

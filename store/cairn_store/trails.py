@@ -1,0 +1,64 @@
+"""Trails: the exact tokens behind a conversation's record, for engines that cannot be asked what they hold.
+
+A mark is a hint. The engine compares tokens itself, so a stale one only costs time.
+"""
+
+import msgspec
+
+from cairn_prompt.prefixes import Prefix
+from cairn_prompt.splices import Sampled, Splice
+from cairn_store.connection import PREFIX, Connection
+
+_TRAIL = PREFIX + "trail:"
+_JOB = PREFIX + "trail-job:"
+_FLUSHED = PREFIX + "flushed:"
+_FLUSHED_TTL_S = 24 * 3600
+
+
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """A checkpoint."""
+
+    holder: str
+    """Names one run of one worker."""
+    prefix: Prefix
+    anchor: bool = False
+    """Later turns come back to it, long after newer ones were left."""
+
+
+class Trail(msgspec.Struct, frozen=True, omit_defaults=True):
+    marks: list[Mark] = []
+    splices: list[Splice] = []
+    sampled: Sampled | None = None
+
+
+class Job(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The newest prefill-ahead job. It has a key of its own, because it may end after the next turn does."""
+
+    running: Prefix | None = None
+    marks: list[Mark] = []
+
+
+class Trails:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def read(self, conversation: str) -> tuple[Trail, Job]:
+        with self._connection.attempt():
+            trail, job = await self._connection.redis.mget(_TRAIL + conversation, _JOB + conversation)
+        return msgspec.json.decode(trail or "{}", type=Trail), msgspec.json.decode(job or "{}", type=Job)
+
+    async def save(self, conversation: str, record: Trail | Job, ttl_s: int) -> None:
+        key = (_JOB if isinstance(record, Job) else _TRAIL) + conversation
+        with self._connection.attempt():
+            await self._connection.redis.set(key, msgspec.json.encode(record), ex=ttl_s)
+
+    async def share_flush(self, url: str, flushed_at: int) -> int:
+        """The latest time at which any router stopped trusting this worker's cache, or 0."""
+        pipeline = self._connection.redis.pipeline()
+        if flushed_at:
+            pipeline.zadd(_FLUSHED + url, {"at": flushed_at}, gt=True)
+            pipeline.expire(_FLUSHED + url, _FLUSHED_TTL_S)
+        pipeline.zscore(_FLUSHED + url, "at")
+        with self._connection.attempt():
+            *_, latest = await pipeline.execute()
+        return int(latest or 0)

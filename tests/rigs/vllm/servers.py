@@ -1,0 +1,129 @@
+"""Real vLLM servers, started from the command line and environment that the operator puts in a pod."""
+
+import os
+import re
+import signal
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+from cairn_cli.processes import free_ports
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_operator.installation import Installation
+from cairn_operator.worker_pod import worker_pod
+from cairn_worker.wire import TOKEN_VARIABLE, bearer
+from tests.rigs.services import Service, cairn_route, manifest, service
+from tests.rigs.templates import CACHE, vendor_templates
+
+BIN = Path(__file__).parent / "bin"
+MODELS = CACHE / "vllm" / "models"
+TOKEN = "worker-token"
+STARTUP_S = 900
+UNIT = 32
+
+_ENGINES = {
+    "dense": {
+        "args": [
+            "--enforce-eager",
+            "--dtype=float32",  # On a CPU, it prefills several times faster than bfloat16.
+            f"--block-size={UNIT}",
+            "--structured-outputs-config.enable_in_reasoning=true",
+        ]
+    },
+    "hybrid": {"args": ["--enforce-eager", "--skip-mm-profiling"], "prefixMatchUnit": UNIT},
+}
+
+
+def vllm_manifest(kind, **spec):
+    """One prefill and one decode worker, with the Qwen3.6 template."""
+    model = {"source": f"file://{MODELS / kind}", "chatTemplate": vendor_templates()["qwen3_6"]}
+    model["contextLength"] = 8192 if kind == "dense" else 16384
+    engine = {"type": "vllm", "toolCallParser": "qwen3_coder", "reasoningParser": "qwen3", **_ENGINES[kind]}
+    engine["env"] = [{"name": "VLLM_SERVER_DEV_MODE", "value": "1"}]  # for /reset_prefix_cache
+    pools = {"prefill": {"replicas": 1}, "decode": {"replicas": 1}}
+    return manifest(model=model, engine=engine, **pools | spec)
+
+
+def pod_process(deployment, role, token=TOKEN):
+    """The container's command and environment, with its variables filled in as the kubelet does."""
+    container = worker_pod(deployment, role, Installation())["spec"]["containers"][0]
+    given = {"$": "$", "(CAIRN_POD_IP)": "127.0.0.1", f"({TOKEN_VARIABLE})": token, "(CAIRN_POD_INDEX)": "0"}
+
+    def filled(text):
+        return re.sub(r"\$(\$|\(\w+\))", lambda found: given[found[1]], text)
+
+    environment = {one["name"]: filled(one["value"]) for one in container["env"] if "VLLM" in one["name"]}
+    return list(map(filled, container["command"])), environment
+
+
+@dataclass
+class Server:
+    service: Service
+
+    @property
+    def url(self):
+        return self.service.url
+
+    def metric(self, name, label=""):
+        lines = requests.get(f"{self.url}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{") and label in line)
+
+    def computed(self):
+        return round(self.metric("prompt_tokens_by_source_total", "local_compute"))
+
+    def received(self):
+        return round(self.metric("prompt_tokens_by_source_total", "external_kv_transfer"))
+
+    def post(self, path, body=None):
+        return requests.post(self.url + path, json=body, headers=bearer(TOKEN))
+
+    def signal(self, number):
+        """To every process of it."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.service.process.pid, number)
+
+
+@contextmanager
+def _server(deployment, role, token, amend):
+    port, nixl_port = free_ports(2)
+    command, environment = pod_process(deployment, role, token)
+    command = amend([f"--port={port}" if word.startswith("--port=") else word for word in command[1:]])
+    environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(nixl_port)
+    with service(["setsid", BIN / "vllm", *command], port, environment=environment) as started:
+        server = Server(started)
+        try:
+            yield server
+        finally:
+            server.signal(signal.SIGKILL)
+
+
+@contextmanager
+def vllm_servers(kind, *roles, token=TOKEN, amend=lambda arguments: arguments):
+    deployment = ModelDeployment.model_validate(vllm_manifest(kind))
+    with ExitStack() as stack:
+        servers = [stack.enter_context(_server(deployment, role, token, amend)) for role in roles]
+        for server in servers:
+            server.service.wait_for("/health", STARTUP_S)
+        yield servers
+
+
+def settled(*servers):
+    """The prompt tokens that they have computed, once they have been idle for longer than any job is put off."""
+
+    def state():
+        return sum(server.computed() for server in servers), sum(one.metric("kv_cache_usage_perc") for one in servers)
+
+    while True:
+        before = state()
+        time.sleep(2)
+        if before == state() and not any(server.metric("num_requests_running") for server in servers):
+            return before[0]
+
+
+def route_over(decodes, prefills=(), *flags):
+    """The servers may be proxies too."""
+    pool = [word for server in prefills for word in ("--prefill", server.url)]
+    return cairn_route([server.url for server in decodes], *pool, *flags, environment={TOKEN_VARIABLE: TOKEN})

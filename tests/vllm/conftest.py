@@ -1,0 +1,53 @@
+"""Each test that asks for `pair` runs on both models. A pair of servers takes a minute or two to start."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tests.rigs.agent import words
+from tests.rigs.vllm.agent import AGENTS, ROUNDING, cold, distance
+from tests.rigs.vllm.servers import Server, route_over, settled, vllm_servers
+
+MIN_TOKENS = 512
+
+
+@dataclass
+class Pair:
+    kind: str
+    prefill: Server
+    decode: Server
+
+    def route(self, decode=None, prefill=None, min_tokens=MIN_TOKENS):
+        return route_over([decode or self.decode], [prefill or self.prefill], f"--min-tokens={min_tokens}")
+
+    def agent(self, router, system_tokens=20):
+        return AGENTS[self.kind](router.url, words(system_tokens))
+
+    def settled(self):
+        return settled(self.prefill, self.decode)
+
+    def assert_right(self, agent, response):
+        assert distance(response, cold(agent)) < ROUNDING[self.kind]
+
+
+@pytest.fixture(scope="session", params=["hybrid", "dense"])
+def pair(request):
+    with vllm_servers(request.param, "prefill", "decode") as servers:
+        yield Pair(request.param, *servers)
+
+
+@pytest.fixture
+def router(pair):
+    with pair.route() as started:
+        yield started
+
+
+def pytest_collection_modifyitems(config, items):
+    """`only("hybrid")` keeps a test to one model."""
+
+    def wanted(item):
+        only = item.get_closest_marker("only")
+        kinds = only.args if only else ("hybrid",) if config.option.markexpr == "smoke" else AGENTS
+        return "pair" not in item.fixturenames or item.callspec.params["pair"] in kinds
+
+    items[:] = filter(wanted, items)
