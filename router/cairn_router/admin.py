@@ -56,7 +56,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
     async def render(request: Request) -> Json:
         turn = await read_turn(gate, fleet, request.scope, Downstream(request.receive, empty_send))
         lineage = await planner.recognise(turn)
-        pool = fleet.pool(turn.deployment, "decode", turn.revision)
+        pool = await fleet.decode_pool(turn.deployment, turn.revision)
         if not pool:
             raise unavailable(f"No decode worker of {turn.deployment.model} is ready.")
         worker = next((one for one in pool if lineage.relative and one.name == lineage.relative.worker), pool[0])

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 5
 _PROBE_S = {True: 1.0, False: 0.2}
+_LEARNING_POLL_S = 0.05
 _SILENT = Status(model="")
 
 
@@ -48,6 +49,8 @@ class Worker:
     """About its chat template."""
     ready: bool = False
     probed: bool = False
+    learning: bool = False
+    """It answers, and will be ready once its chat template has been probed."""
 
     @property
     def name(self) -> str:
@@ -100,6 +103,7 @@ class Worker:
                 if not self.ready and not self.entry.revision:
                     self.finding = None
                 if self.entry.role == "decode":
+                    self.learning = True
                     self.finding = await templates.learn(self.deployment, self.entry, self.engine.renderer)
                 self.status, self.ready = status, True
                 if self.load.slowness:
@@ -107,7 +111,7 @@ class Worker:
                         await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
-            self.probed = True
+            self.probed, self.learning = True, False
             await asyncio.sleep(_PROBE_S[self.ready])
 
 
@@ -159,13 +163,16 @@ class Fleet:
         return self._workers.get(name)
 
     def pool(self, deployment: Deployment, role: Role, revision: str | None = None) -> list[Worker]:
-        """The workers that can take a turn now. A candidate can only if its revision is named."""
+        """The workers that can take a turn now."""
+        return [worker for worker in self._members(deployment, role, revision) if worker.ready]
 
-        def wanted(entry: WorkerEntry) -> bool:
-            return entry.revision == revision and entry.state != "draining" if revision else entry.state == "serving"
-
-        workers = filter(None, (self.worker(entry.name) for entry in deployment.workers))
-        return [worker for worker in workers if worker.ready and worker.entry.role == role and wanted(worker.entry)]
+    async def decode_pool(self, deployment: Deployment, revision: str | None) -> list[Worker]:
+        """Kubernetes calls a new revision ready before the routers have probed it, so a turn waits for that."""
+        while not (pool := self.pool(deployment, "decode", revision)):
+            if not any(one.learning or not one.probed for one in self._members(deployment, "decode", revision)):
+                break
+            await asyncio.sleep(_LEARNING_POLL_S)
+        return pool
 
     def not_ready(self) -> str | None:
         """Why the router is not ready, or None once every worker has answered."""
@@ -184,6 +191,15 @@ class Fleet:
         if self.catalog is None:
             return "it has no catalog yet"
         return None if all(worker.probed for worker in self._workers.values()) else "it is probing the workers"
+
+    def _members(self, deployment: Deployment, role: Role, revision: str | None) -> list[Worker]:
+        """A candidate counts only if its revision is named."""
+
+        def wanted(entry: WorkerEntry) -> bool:
+            return entry.revision == revision and entry.state != "draining" if revision else entry.state == "serving"
+
+        workers = filter(None, (self.worker(entry.name) for entry in deployment.workers))
+        return [worker for worker in workers if worker.entry.role == role and wanted(worker.entry)]
 
     def _engine(self, entry: WorkerEntry, token: str) -> Engine:
         match entry.kind:

@@ -46,7 +46,7 @@ class Planner:
         return trace(turn, found)
 
     async def route(self, turn: Turn, lineage: Lineage, failed: Collection[Worker]) -> Route | None:
-        able = self._fleet.pool(turn.deployment, "decode", turn.revision)
+        able = await self._fleet.decode_pool(turn.deployment, turn.revision)
         pool = {worker.name: worker for worker in able if worker not in failed}
         if not pool:
             return None

@@ -57,7 +57,7 @@ def assert_fails(command, cause):
     [
         ({"decode": {"replica": 2}}, "spec.decode: unknown field 'replica'"),
         ({"decode": {"replicas": 0}}, "spec.decode.replicas is 0"),
-        ({"engine": {}}, "spec.engine.type is vllm"),
+        ({"engine": {}}, "no `vllm` command on PATH"),
         ({"engine": {"type": "llamacpp", "args": ["--host=0.0.0.0"]}}, "'--host=0.0.0.0' is refused"),
         ({"model": {"source": "pvc://weights/m.gguf"}}, "only a cluster has"),
         ({"engine": {"type": "llamacpp", "env": [FROM_SECRET]}}, "Add the Secret to this file"),

@@ -43,5 +43,5 @@ def steady_traffic(url, key, model="scripted", agents=2):
         done.set()
         for thread in threads:
             thread.join()
-    assert not traffic.failures
+    assert not traffic.failures, traffic.failures
     assert traffic.served

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cairn_router.load import Load
-from cairn_router.placement import MOVE_MARGIN_S, Candidate, Demand, rank, wait_s
+from cairn_router.placement import MOVE_MARGIN_S, Candidate, Demand, open_to, rank, wait_s
 from cairn_worker.wire import Report, Status
 
 TURN = Demand(tokens=50_000, held_tokens=49_000, holder="home", settled=True)
@@ -76,3 +76,16 @@ def test_a_reply_that_is_not_streamed_leaves_the_queue_when_its_first_token_is_d
         assert load.queued_tokens == 10_000
         now[0] += 10_001 / load.prefill_tokens_per_s.value
         assert (load.active, load.queued_tokens) == (1, 0)
+
+
+def test_an_engines_own_queue_counts_whoever_sent_it():
+    load = Load()
+    assert load.slot_wait_s(Status("", running=4)) == 0
+    assert load.slot_wait_s(Status("", running=4, waiting=8)) == 2 * load.seconds_per_request.value
+
+
+def test_a_full_cache_turns_new_conversations_away_and_costs_others_a_wait():
+    full, free = (Candidate(name, 1000, free_tokens=room, request_s=30) for name, room in (("a", 10), ("b", 10**6)))
+    demand = Demand(2000)
+    assert (open_to(demand, [full, free]), open_to(demand, [full])) == ([free], [full])
+    assert wait_s(demand, full) == wait_s(demand, free) + 30

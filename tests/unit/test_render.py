@@ -81,6 +81,16 @@ def test_every_field_reaches_a_vllm_pod():
     assert (decode.metadata["labels"]["pool"], decode.metadata["annotations"]["note"]) == ("any", "mine")
 
 
+def test_offload_stands_beside_nixl_and_has_room_in_shared_memory():
+    offload = {"checkpoints": {"capacityPerWorker": "256Gi"}}
+    decode = Pool("decode", prefill={}, **offload)
+    nixl, host = json.loads(decode.flags["--kv-transfer-config"])["kv_connector_extra_config"]["connectors"]
+    assert (nixl["kv_role"], host["kv_connector_extra_config"]) == ("kv_consumer", {"cpu_bytes_to_use": 256 * 2**30})
+    assert json.loads(Pool("decode", **offload).flags["--kv-transfer-config"]) == host
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "276Gi"}} in decode.pod["volumes"]
+    assert revision(parsed(**offload)) != revision(parsed())
+
+
 def test_a_pool_across_nodes_is_a_stateful_set_behind_the_launcher():
     prefill = Pool("prefill", **EVERY_FIELD)
     assert (prefill.workload["kind"], prefill.workload["spec"]["replicas"]) == ("StatefulSet", 4)

@@ -24,7 +24,7 @@ def revision(deployment: ModelDeployment) -> str:
     given = spec.model_dump(by_alias=True, exclude_defaults=True, exclude=_LEFT_OUT)
     parts = [{name: part for name, part in given.items() if part}, deployment.served_name, spec.rollout.drain_s]
     if spec.engine.type == "vllm":
-        parts += [spec.prefill is not None, spec.checkpoints.capacity_bytes or 0]
+        parts += [spec.prefill is not None, *filter(None, [spec.checkpoints.capacity_bytes])]
     else:
         parts += [spec.checkpoints.capacity_bytes, spec.checkpoints.ttl_s]
     return digest(parts)

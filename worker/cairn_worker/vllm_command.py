@@ -72,10 +72,11 @@ def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | Non
 
     connectors = []
     if spec.prefill:
-        # A pipeline's steps are in flight whatever the scheduling.
-        pipelined = role == "prefill" and spec.prefill.pipeline > 1
-        connectors.append(connector("NixlConnector", "kv_both" if pipelined else _KV_ROLES[role]))
+        connectors.append(connector("NixlConnector", _KV_ROLES[role]))
     if capacity := spec.checkpoints.capacity_bytes:
         # --kv-offloading-size would silently replace NIXL.
         connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=capacity))
-    return connector("MultiConnector", connectors=connectors) if len(connectors) > 1 else next(iter(connectors), None)
+    # A pipeline has steps in flight whatever the scheduling, so its prefill worker must count as a consumer too.
+    if len(connectors) > 1 or (role == "prefill" and spec.pool(role).pipeline > 1):
+        return connector("MultiConnector", connectors=connectors)
+    return next(iter(connectors), None)

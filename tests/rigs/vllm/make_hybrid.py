@@ -52,8 +52,10 @@ def teach(model, ids):
         elif name.endswith("A_log"):
             weight.copy_(torch.tensor([0.0005, 0.05]).log())  # One head remembers thousands of tokens.
     embedding, head = model.get_input_embeddings().weight.normal_(), model.lm_head.weight.normal_(std=0.13)
+    pairs = successors(ids)
+    embedding[sorted(set(range(len(embedding))) - {token for token, _ in pairs}), SCRIPT] = 0
     head[:, SCRIPT] = 0
-    for token, following in successors(ids):
+    for token, following in pairs:
         head[following, SCRIPT] += 0.8 * embedding[token, SCRIPT]
 
 

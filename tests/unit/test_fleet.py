@@ -1,0 +1,29 @@
+import asyncio
+
+from cairn_router.fleet import Fleet
+from cairn_router.templates import Templates
+from cairn_store.catalog import Catalog, Deployment, WorkerEntry
+from cairn_worker.wire import Status
+
+
+async def test_a_turn_waits_for_a_worker_whose_template_is_being_probed(monkeypatch):
+    probed = asyncio.Event()
+
+    class Engine:
+        renderer = None
+
+        async def status(self):
+            return Status("m")
+
+    monkeypatch.setattr(Fleet, "_engine", lambda *_: Engine())
+    monkeypatch.setattr(Templates, "learn", lambda *_: asyncio.create_task(probed.wait()))
+    deployment, fleet = Deployment("m", (WorkerEntry("a", "http://a", "decode", "r", "cairn"),), ""), Fleet(None, None)
+    fleet.adopt(Catalog((deployment,)))
+    pool = asyncio.create_task(fleet.decode_pool(deployment, None))
+    await asyncio.sleep(0.1)
+    assert not pool.done()
+    probed.set()
+    assert [worker.name for worker in await pool] == ["a"]
+    fleet.worker("a").mark_down(TimeoutError())
+    assert await fleet.decode_pool(deployment, None) == []
+    fleet.close()
