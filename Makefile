@@ -4,7 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 RIG := $(CURDIR)/.cache/cluster
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm images lint bench constraints crds
+.PHONY: up test test-slow test-cluster test-vllm images lint bench bench-vllm constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -41,6 +41,10 @@ lint: .venv/dev
 bench: .venv/dev .cache/vllm-router-0.1.17/installed .cache/smg-1.13.0/installed
 	$(BIN)/python -m tests.benchmarks.peers $(ARGS) \
 		--vllm-router .cache/vllm-router-0.1.17/bin/python --smg .cache/smg-1.13.0/bin/python
+
+bench-vllm: .venv/dev .cache/vllm-router-0.1.17/installed
+	tests/rigs/vllm/install.sh
+	$(BIN)/python -m tests.benchmarks.vllm_peers --vllm-router .cache/vllm-router-0.1.17/bin/python
 
 crds: .venv/dev
 	$(BIN)/python -m cairn_crds.definition | tee crds/modeldeployments.yaml > charts/cairn/templates/crds.yaml

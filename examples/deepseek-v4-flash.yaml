@@ -1,7 +1,6 @@
 # DeepSeek-V4-Flash on eight RTX PRO 6000 cards: four prefill, and four decode.
 # This needs RDMA between the pods: over TCP a hand-over is slower than computing the prompt again.
 # Without RDMA, use deepseek-v4-flash-no-rdma.yaml. The flags are from vLLM's recipes, and untested here.
-# The router does not yet hand state over between vLLM workers, so the prefill pool gets no work.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -14,7 +14,10 @@ from cairn_worker import sse
 from cairn_worker.client import Client, ServerError
 from cairn_worker.wire import CHAT_PATH
 
-_PREFILL_COUNTER = re.compile(rb"^llamacpp:prompt_tokens_total (\S+)", re.MULTILINE)
+_PREFILL_COUNTER = re.compile(
+    rb'^(?:llamacpp:prompt_tokens_total|vllm:prompt_tokens_by_source_total\{.*source="local_compute"\}) (\S+)',
+    re.MULTILINE,
+)
 
 
 class BenchError(Exception):
@@ -71,7 +74,7 @@ async def prefilled_tokens(engines: Sequence[Client]) -> int:
     for engine in engines:
         counter = _PREFILL_COUNTER.search(await engine.read("/metrics"))
         if not counter:
-            raise BenchError(f"{engine.url}/metrics has no llamacpp:prompt_tokens_total.")
+            raise BenchError(f"{engine.url}/metrics has neither llama.cpp's count of prompt tokens nor vLLM's.")
         total += round(float(counter[1]))
     return total
 

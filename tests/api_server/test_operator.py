@@ -7,6 +7,8 @@ import time
 import pytest
 
 from cairn_cli.processes import free_ports
+from cairn_store.connection import Connection
+from cairn_store.transfers import publish_slow_transfers
 from tests.rigs.kube import CHART, GPU, OWNED, model_deployment, names, resource, run, scratch_namespace, set_gpus, soon
 
 LLAMACPP = {"type": "llamacpp"}
@@ -170,6 +172,20 @@ def serve(team, count):
         start(team, pod, f"10.0.0.{number + 1}")
     team.condition("m", "Ready", status="True")
     return pods
+
+
+async def test_status_says_when_the_routers_find_transfers_too_slow(team, operator, installation, add_node):
+    add_node("blackwell", 2, family="blackwell")
+    team.apply(model_deployment("m", prefill={}))
+    serve(team, 2)
+    prefill, _ = workers = installation.catalog()["m"]["workers"]
+    assert [worker["kind"] for worker in workers] == ["vllm", "vllm"]
+    connection = Connection(installation.redis_url)
+    await publish_slow_transfers(connection, "m", prefill["revision"])
+    await connection.close()
+    assert "RDMA" in team.condition("m", "Degraded", reason="SlowTransfers")["message"]
+    team.condition("m", "Ready", status="True")
+    team.condition("m", "Degraded", status="False")
 
 
 def sizes(team, kind="deployments"):

@@ -1,6 +1,8 @@
 """Each test that asks for `pair` runs on both models. A pair of servers takes a minute or two to start."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
@@ -30,10 +32,26 @@ class Pair:
         assert distance(response, cold(agent)) < ROUNDING[self.kind]
 
 
-@pytest.fixture(scope="session", params=["hybrid", "dense"])
-def pair(request):
-    with vllm_servers(request.param, "prefill", "decode") as servers:
-        yield Pair(request.param, *servers)
+@pytest.fixture(params=["hybrid", "dense"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def running():
+    """The pairs that have been asked for so far."""
+    with ExitStack() as stack:
+        yield cache(lambda kind: Pair(kind, *stack.enter_context(vllm_servers(kind, "prefill", "decode"))))
+
+
+@pytest.fixture
+def pair(running, kind):
+    """Idle, and with empty caches."""
+    pair = running(kind)
+    pair.settled()
+    for server in (pair.prefill, pair.decode):
+        assert server.post("/reset_prefix_cache").ok
+    return pair
 
 
 @pytest.fixture
@@ -48,6 +66,6 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         only = item.get_closest_marker("only")
         kinds = only.args if only else ("hybrid",) if config.option.markexpr == "smoke" else AGENTS
-        return "pair" not in item.fixturenames or item.callspec.params["pair"] in kinds
+        return "pair" not in item.fixturenames or item.callspec.params["kind"] in kinds
 
     items[:] = filter(wanted, items)

@@ -171,9 +171,10 @@ def test_where_transfers_are_slow_turns_go_straight_to_decode(pair):
     with tap(pair.decode) as decode, pair.route(decode, min_tokens=100) as router:
 
         def turn():
-            agent = pair.agent(router)
-            agent.messages.append({"role": "user", "content": words(100)})
-            return "x-cairn-prefill-worker" in probe(agent).headers
+            body = {"model": "scripted", "messages": [{"role": "user", "content": words(150)}], "max_tokens": 1}
+            response = requests.post(f"{router.url}/v1/chat/completions", json=body)
+            assert response.ok
+            return "x-cairn-prefill-worker" in response.headers
 
         def stall():
             """Over TCP, a read needs its source to run."""

@@ -19,21 +19,20 @@ def asking(agent, tokens=40):
 @pytest.mark.smoke
 def test_a_long_prompt_is_handed_over_and_gives_a_cold_runs_probabilities(pair, router):
     agent = asking(pair.agent(router, 3000))
-    pair.settled()
     before = pair.decode.received(), pair.decode.computed(), pair.decode.metric("nixl_bytes_transferred_sum")
     response = probe(agent)
     usage = response.json()["usage"]
     assert response.headers["x-cairn-prefill-worker"] in pair.prefill.url
     assert usage["prompt_tokens_details"]["cached_tokens"] == 0
-    assert pair.decode.received() - before[0] >= usage["prompt_tokens"] - 1 - 300 > 2700  # less the shared tools
+    assert pair.decode.received() - before[0] >= usage["prompt_tokens"] - 1 > 3000
     assert pair.decode.computed() - before[1] <= 2 * UNIT
     assert pair.decode.metric("nixl_bytes_transferred_sum") > before[2]
     reference = cold(agent)
     assert "x-cairn-prefill-worker" not in reference.headers
     assert distance(response, reference) < ROUNDING[pair.kind]
 
-    # The comparison would notice: another first third of the context is far outside it.
-    agent.messages[0]["content"] = words(1000) + " " + agent.messages[0]["content"].split(" ", 1000)[-1]
+    # The comparison would notice: with the last third of the context kept, and the rest changed, it fails.
+    agent.messages[0]["content"] = words(2000) + " " + agent.messages[0]["content"].split(" ", 2000)[-1]
     print("rounding", distance(response, reference), "control", control := distance(probe(agent), reference))
     assert control > 2 * ROUNDING[pair.kind]
 

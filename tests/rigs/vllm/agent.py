@@ -8,7 +8,7 @@ from tests.rigs.script import CLOSE_CALL, END_THINK, OPEN_CALL
 THOUGHT = "Let me read the notes first, and then work out what they mean for the parser, one line after another."
 ANSWER = "The notes say that we understand nothing of it yet, so the next step is to write a small test for each case."
 
-_UNDERSTAND, _OFF_SCRIPT = 1044, 1030
+_UNDERSTAND, _OFF_SCRIPT = 1044, 30000
 # The hybrid computes in bfloat16.
 ROUNDING = {"dense": 0.005, "hybrid": 0.1}
 

@@ -1,0 +1,53 @@
+"""`make bench-vllm`: Cairn beside vllm-router in its prefill/decode mode, over one pair of real vLLM servers."""
+
+import argparse
+import asyncio
+from contextlib import contextmanager
+from functools import partial
+
+from cairn_bench.report import table
+from cairn_bench.workload import Workload
+from cairn_cli.processes import free_ports
+from tests.benchmarks.peers import Target, against_best_peer, pooled, run
+from tests.rigs.scripted_model import scripted_model
+from tests.rigs.services import service
+from tests.rigs.vllm.servers import route_over, settled, vllm_servers
+
+# On one core, a tool loop takes longer to prefill than the standard workload's 3 s.
+PAUSES_S = (3, 15)
+
+
+@contextmanager
+def peer(python, prefill, decode):
+    port, metrics_port = free_ports(2)
+    flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
+    flags += (
+        f" --worker-startup-check-interval 1 --vllm-pd-disaggregation --prefill {prefill.url} --decode {decode.url}"
+    )
+    with service([python, "-m", "vllm_router.launch_router", *flags.split()], port) as router:
+        yield router.wait_for("/readiness").wait_for("/v1/models")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm-router", required=True, metavar="PYTHON")
+    python = parser.parse_args().vllm_router
+    with vllm_servers("hybrid", "prefill", "decode", token="") as (prefill, decode):
+        contestants = {
+            "vllm-router, prefill/decode": partial(peer, python, prefill, decode),
+            "cairn route": partial(route_over, [decode], [prefill]),
+        }
+        for pause_s in PAUSES_S:
+            print(f"\nWith {pause_s} s between an answer and the next user turn:\n", flush=True)
+            workload, summaries = Workload(script=scripted_model().script, pause_s=pause_s), {}
+            for name, start in contestants.items():
+                settled(prefill, decode)
+                assert all(server.post("/reset_prefix_cache").ok for server in (prefill, decode))
+                with start() as router:
+                    target = Target(router.url, [prefill.url, decode.url])
+                    summaries[name] = pooled([asyncio.run(run(target, workload))])
+            print(table(summaries), "", *against_best_peer(summaries), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
