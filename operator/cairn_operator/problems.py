@@ -31,8 +31,8 @@ class Problem(NamedTuple):
 
 _SLOW_TRANSFERS = Problem(
     "SlowTransfers",
-    "Handing a prompt's state over takes longer than computing it, so turns go straight to decode workers. "
-    "Give the workers RDMA, or remove spec.prefill and raise spec.decode.replicas.",
+    "Handing a prompt's state over is slower than computing it, or fails, so turns go straight to decode workers. "
+    "/admin/workers says which. Give the workers RDMA, or remove spec.prefill and raise spec.decode.replicas.",
 )
 
 

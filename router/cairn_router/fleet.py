@@ -85,8 +85,8 @@ class Worker:
         """Why it takes no part in hand-overs."""
         if self.ready and self.entry.role == "prefill" and not self.engine.shares_state:
             return "It gets no work, because it cannot hand state over. That takes vLLM with the NIXL connector."
-        if slowness := self.load.slowness:
-            return f"Turns go straight to it, because a hand-over takes {slowness:.1f} times as long as computing."
+        if trouble := self.load.handover_trouble:
+            return f"Turns go straight to it, because {trouble}."
         return None
 
     def mark_down(self, cause: BaseException) -> None:
@@ -106,7 +106,7 @@ class Worker:
                     self.learning = True
                     self.finding = await templates.learn(self.deployment, self.entry, self.engine.renderer)
                 self.status, self.ready = status, True
-                if self.load.slowness:
+                if self.load.handover_trouble:
                     with suppress(StoreUnavailable):
                         await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.

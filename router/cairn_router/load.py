@@ -50,7 +50,7 @@ class Load:
         self.fetch_tokens_per_s = Rate(500, 0.01)
         self.seconds_per_request = Rate(2, 1)
         self._transfer_over_compute = Rate(0, 1e-6)
-        self._handovers = 0
+        self._handovers = self._failures_in_a_row = 0
         self._handed_over_at = 0.0
 
     @property
@@ -95,15 +95,20 @@ class Load:
         if report.handed_over:
             self._transfer_over_compute.observe(report.transfer_s, report.compute_s)
             self._handovers += 1
+        if report.handed_over or report.handover_failed:
+            self._failures_in_a_row = self._failures_in_a_row + 1 if report.handover_failed else 0
             self._handed_over_at = self._clock()
 
     @property
-    def slowness(self) -> float | None:
-        """How many times as long as computing a hand-over to this worker takes, if that is longer."""
-        ratio = self._transfer_over_compute.value
-        return ratio if self._handovers >= _LEAST_HANDOVERS and ratio > 1 else None
+    def handover_trouble(self) -> str | None:
+        """Why hand-overs to this worker do not pay."""
+        if self._failures_in_a_row >= _LEAST_HANDOVERS:
+            return f"the last {self._failures_in_a_row} hand-overs failed"
+        if self._handovers >= _LEAST_HANDOVERS and (ratio := self._transfer_over_compute.value) > 1:
+            return f"a hand-over takes {ratio:.1f} times as long as computing"
+        return None
 
     @property
     def handover_pays(self) -> bool:
-        """While hand-overs are slow, one is tried now and then, to notice a change."""
-        return not self.slowness or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S
+        """Despite trouble, one is tried now and then, to notice a change."""
+        return not self.handover_trouble or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S

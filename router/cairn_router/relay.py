@@ -59,7 +59,7 @@ class Relay:
         if not chunk:
             return None
         if chunk.get("error"):
-            raise ServerError.parse(502, payload)
+            raise ServerError.in_stream(payload)
         if amend:
             amend(chunk)
         if self._correct_usage(chunk) or amend:

@@ -78,6 +78,19 @@ def test_a_reply_that_is_not_streamed_leaves_the_queue_when_its_first_token_is_d
         assert (load.active, load.queued_tokens) == (1, 0)
 
 
+def test_hand_overs_that_keep_failing_are_only_tried_now_and_then():
+    now = [0]
+    load = Load(lambda: now[0])
+    for _ in range(3):
+        assert load.handover_pays
+        load.observe_transfers(Report(0, handover_failed=True))
+    assert (load.handover_pays, load.handover_trouble) == (False, "the last 3 hand-overs failed")
+    now[0] = 31
+    assert load.handover_pays
+    load.observe_transfers(Report(0, handed_over=True, compute_s=1))
+    assert load.handover_trouble is None
+
+
 def test_an_engines_own_queue_counts_whoever_sent_it():
     load = Load()
     assert load.slot_wait_s(Status("", running=4)) == 0

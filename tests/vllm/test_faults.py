@@ -8,12 +8,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import openai
 import pytest
 import requests
 
 from tests.rigs.agent import Agent, words
 from tests.rigs.services import eventually
 from tests.rigs.vllm.agent import probe, waited
+from tests.rigs.vllm.servers import route_over
 from tests.rigs.vllm.tap import Cut, handle_in, tap
 
 
@@ -93,7 +95,8 @@ def test_decode_fails_with_the_handle(pair, tapped, moment):
     assert_released(pair.prefill, before)
 
 
-def test_a_handle_expires_before_decode_reads_it(pair, tapped):
+@pytest.mark.parametrize("client", ["waits", pytest.param("leaves", marks=pytest.mark.only("hybrid"))])
+def test_a_handle_expires_before_decode_reads_it(pair, tapped, client):
     router, decode = tapped
     agent, before = long_question(pair, router), expired(pair.prefill)
 
@@ -105,9 +108,12 @@ def test_a_handle_expires_before_decode_reads_it(pair, tapped):
             pair.prefill.post("/v1/completions", {"prompt": words(300), "max_tokens": 1})
 
     decode.before_handle = once(stall)
-    response = probe(agent)
-    assert "its cache is no longer used" in router.output
-    pair.assert_right(agent, response)
+    if client == "waits":
+        pair.assert_right(agent, probe(agent))
+    else:
+        with pytest.raises(requests.Timeout):
+            requests.post(f"{router.url}/v1/chat/completions", json=Agent.request(agent), timeout=15)
+    eventually(lambda: "its cache is no longer used" in router.output)
     pair.assert_right(agent, probe(agent))
 
 
@@ -149,6 +155,29 @@ def test_prefill_hangs_before_it_computes(pair, router):
     with frozen(pair.prefill):
         response = probe(agent)
     pair.assert_right(agent, response)
+
+
+@pytest.mark.only("hybrid")
+def test_a_request_that_only_decodes_engine_refuses(pair, tapped):
+    router, _ = tapped
+    before = expired(pair.prefill)
+    for agent in (long_question(pair, router), Agent(router.url, "Be brief.")):
+        with pytest.raises(openai.BadRequestError, match="logprobs"):
+            agent.say(1, logprobs=True, top_logprobs=99)
+    assert_released(pair.prefill, before)
+
+
+@pytest.mark.only("hybrid")
+def test_a_turn_does_not_wait_for_the_job_of_a_worker_that_hangs(pair):
+    with route_over([pair.prefill, pair.decode]) as router:
+        agent = pair.agent(router)
+        agent.say(call=True)
+        last = agent.give_result(3000)
+        [home] = [server for server in (pair.prefill, pair.decode) if last.worker in server.url]
+        eventually(lambda: any("running" in router.redis().get(key) for key in router.redis().keys("*trail-job*")))
+        with frozen(home):
+            eventually(lambda: not all(worker["ready"] for worker in router.workers()))
+            assert agent.say().worker != last.worker
 
 
 def test_a_client_leaves_between_prefill_and_decode(pair, tapped):

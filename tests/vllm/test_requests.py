@@ -87,6 +87,16 @@ def test_a_prompt_with_an_image_is_handed_over(pair, router):
 
 
 @pytest.mark.only("hybrid")
+def test_a_text_part_with_a_null_image_is_handed_over_as_vllm_reads_it(pair, router):
+    agent = pair.agent(router)
+    agent.say(drift=True)
+    agent.messages.append({"role": "user", "content": [{"type": "text", "text": words(600), "image_url": None}]})
+    response = probe(agent)
+    assert "x-cairn-prefill-worker" in response.headers
+    pair.assert_right(agent, response)
+
+
+@pytest.mark.only("hybrid")
 def test_clients_neither_choose_a_salt_nor_see_what_is_for_the_router(pair):
     with tap(pair.decode) as decode, pair.route(decode) as router:
         agent = pair.agent(router, 600)

@@ -32,6 +32,12 @@ class ServerError(Exception):
             code = CONTEXT_EXCEEDED
         return cls(status, message, code if isinstance(code, str) else None)
 
+    @classmethod
+    def in_stream(cls, payload: bytes) -> Self:
+        """vLLM checks some fields only after it has answered 200, and then gives the status as the error's code."""
+        error = msgspec.json.decode(payload, type=dict[str, Any])["error"]
+        return cls.parse(400 if isinstance(error, dict) and error.get("code") == 400 else 502, payload)
+
 
 FAILURES = (aiohttp.ClientError, ServerError, msgspec.DecodeError, TimeoutError)
 """All that a call to another server can raise."""

@@ -76,7 +76,6 @@ def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | Non
     if capacity := spec.checkpoints.capacity_bytes:
         # --kv-offloading-size would silently replace NIXL.
         connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=capacity))
-    # A pipeline has steps in flight whatever the scheduling, so its prefill worker must count as a consumer too.
-    if len(connectors) > 1 or (role == "prefill" and spec.pool(role).pipeline > 1):
+    if len(connectors) > 1:
         return connector("MultiConnector", connectors=connectors)
     return next(iter(connectors), None)

@@ -22,7 +22,14 @@ from cairn_worker.wire import CHAT_PATH, Plan, Status
 _JOB_LEASE_S = 6
 _POLL_S = 0.02
 # Each of these needs the whole prompt computed or rendered by the server that answers.
-_NEEDS_ONE_SERVER = ("echo", "use_beam_search", "truncate_prompt_tokens", "prompt_embeds", "return_prompt_text")
+_NEEDS_ONE_SERVER = (
+    "echo",
+    "use_beam_search",
+    "truncate_prompt_tokens",
+    "prompt_embeds",
+    "return_prompt_text",
+    "suffix",
+)
 
 
 class VllmEngine:
@@ -89,7 +96,7 @@ class VllmEngine:
             if not await reached(max(journey.held.values())):
                 return 0
             # A checkpoint is left one token short of a prompt's end.
-            async with journey.to(prompt.cut(count + 1)) as stream:
+            async with server.while_answering(), journey.to(prompt.cut(count + 1)) as stream:
                 await stream.drain()
         return count
 

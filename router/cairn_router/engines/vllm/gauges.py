@@ -12,6 +12,8 @@ _SAMPLE = re.compile(
     re.MULTILINE,
 )
 _NUMBER_LABEL = re.compile(r'(\w+)="(\d+)"')
+# `block_size` is that of the smallest kind of cache, which may be far finer than a match.
+_UNIT_LABELS = ("prefix_match_unit", "effective_attention_block_size", "block_size")
 _DEFAULT_BLOCK_TOKENS = 16
 
 
@@ -43,7 +45,7 @@ class Gauges:
         return cls(
             has_nixl="nixl_xfer_time_seconds_count" in totals,
             started=str(totals["process_start_time_seconds"]),
-            unit=sizes.get("prefix_match_unit") or sizes.get("block_size") or _DEFAULT_BLOCK_TOKENS,
+            unit=next((sizes[name] for name in _UNIT_LABELS if name in sizes), _DEFAULT_BLOCK_TOKENS),
             hybrid='mamba_cache_mode="align"' in cache,
             running=round(totals["num_requests_running"]),
             waiting=round(totals["num_requests_waiting"]),

@@ -6,11 +6,11 @@ one call, sent once with that call, and never stored.
 """
 
 import asyncio
-import logging
+import math
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -21,12 +21,11 @@ from cairn_router.engines.vllm.stream import Stream, with_token_ids
 from cairn_worker.client import FAILURES, ServerError
 from cairn_worker.wire import COMPLETIONS_PATH
 
-log = logging.getLogger(__name__)
-
 # vLLM frees a handle's blocks when it has not heard from their reader for 30 s. The reader is not told.
 _SURE_LEASE_S = 20
 # vLLM sends a stream's headers before its engine has the request, which it needs in order to free the blocks.
 _ARRIVAL_S = 1
+_MOST_SENDING_S = 600
 
 _detached: set[asyncio.Task[None]] = set()
 
@@ -40,56 +39,86 @@ class Received:
     transfer_s: float
 
 
+@dataclass(frozen=True)
+class _Handle:
+    fields: Json
+    source: VllmServer
+    target: VllmServer
+    expired_before: float
+    made_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self.made_at
+
+    async def send(self, call: Call, team: str) -> aiohttp.ClientResponse:
+        return await self.target.open(call.path, with_token_ids(call.with_handle(self.fields)) | self.target.salt(team))
+
+    async def flush_if_wrong(self, *, misread: bool = False) -> bool:
+        if wrong := misread or await self._may_be_stale():
+            await self.target.flush()
+        return wrong
+
+    async def _may_be_stale(self) -> bool:
+        if self.age_s < _SURE_LEASE_S:
+            return False
+        with suppress(*FAILURES):
+            async with self.source.while_answering():
+                return (await self.source.read_gauges()).expired_handles != self.expired_before
+        return True
+
+    async def give_up(self, sending: asyncio.Task[aiohttp.ClientResponse]) -> None:
+        """Freeing blocks that the target may yet read would be worse than leaving them, so the target is aborted."""
+        with suppress(*FAILURES):
+            async with asyncio.timeout(_MOST_SENDING_S), await sending:
+                await asyncio.sleep(_ARRIVAL_S if self.age_s < _SURE_LEASE_S else 0)
+        await self.flush_if_wrong()
+
+
 @asynccontextmanager
 async def hand_over(
     source: VllmServer, compute: Call, target: VllmServer, call: Call, team: str
 ) -> AsyncIterator[Received]:
     """Enters once the target has output. Until then, a failure has shown the client nothing."""
     assert compute.tokens == call.tokens
-    started_at, before = time.monotonic(), source.gauges
-    async with source.while_answering():
-        reply = await source.call(compute.path, compute.with_handle({"do_remote_decode": True}) | source.salt(team))
-    handle, computed_at = reply.get(HANDLE_FIELD), time.monotonic()
-    if not handle:
-        raise ServerError(502, f"{source.url} gave no transfer handle.")
-    if (read_as(reply) or compute.tokens) != compute.tokens:
-        _detach(_release(handle, target))
-        raise ServerError(502, f"{source.url} renders the request otherwise than {target.url}.")
-
-    sending = asyncio.create_task(_send(handle, target, call, team))
-    try:
-        async with source.while_answering():
-            stream = Stream(await asyncio.shield(sending), shows_token_ids=bool(call.body.get("return_token_ids")))
-            tokens = await stream.begin()
-    except BaseException:
-        _detach(_hang_up(sending))
-        raise
-    waited_s = time.monotonic() - computed_at
+    started_at = time.monotonic()
+    handle = await _compute(source, compute, target, team)
+    stream, tokens = await _deliver(handle, call, team)
+    # The wait includes the target's queue, which its own measure of transfers does not.
+    transfer_s = min(handle.age_s, target.seconds_per_transfer or math.inf)
     async with stream.response:
-        late = waited_s > _SURE_LEASE_S
-        if tokens != call.tokens or (late and await _may_have_expired(source, before.expired_handles)):
-            await target.flush()
-            raise ServerError(502, f"{target.url} may have read the wrong state, so its cache is no longer used.")
-        # The wait includes the target's queue, which its own measure of transfers does not.
-        transfer_s = min(waited_s, target.seconds_per_transfer or waited_s)
-        yield Received(stream, handle.get("remote_prefill_cached_tokens") or 0, computed_at - started_at, transfer_s)
+        if await asyncio.shield(handle.flush_if_wrong(misread=tokens != call.tokens)):
+            raise ServerError(502, f"{target.url} may have read the wrong state.")
+        cached_tokens = handle.fields.get("remote_prefill_cached_tokens") or 0
+        yield Received(stream, cached_tokens, handle.made_at - started_at, transfer_s)
     if stream.handle:
         _detach(_release(stream.handle, source))
 
 
-async def _send(handle: Json, target: VllmServer, call: Call, team: str) -> aiohttp.ClientResponse:
+async def _compute(source: VllmServer, call: Call, target: VllmServer, team: str) -> _Handle:
+    async with source.while_answering():
+        reply = await source.call(call.path, call.with_handle({"do_remote_decode": True}) | source.salt(team))
+    if not reply.get(HANDLE_FIELD):
+        raise ServerError(502, f"{source.url} gave no transfer handle.")
+    if (read_as(reply) or call.tokens) != call.tokens:
+        _detach(_release(reply[HANDLE_FIELD], target))
+        raise ServerError(502, f"{source.url} renders the request otherwise than {target.url}.")
+    return _Handle(reply[HANDLE_FIELD], source, target, source.gauges.expired_handles)
+
+
+async def _deliver(handle: _Handle, call: Call, team: str) -> tuple[Stream, list[int] | None]:
+    sending = asyncio.create_task(handle.send(call, team))
     try:
-        return await target.open(call.path, with_token_ids(call.with_handle(handle)) | target.salt(team))
-    except FAILURES:
-        _detach(_release(handle, target))
+        async with handle.source.while_answering():
+            stream = Stream(await asyncio.shield(sending), shows_token_ids=bool(call.body.get("return_token_ids")))
+            return stream, await stream.begin()
+    except BaseException as error:
+        _detach(handle.give_up(sending))
+        if isinstance(error, ServerError | aiohttp.ClientError):
+            # The target has ended the request itself, perhaps before its engine saw the handle.
+            _detach(_release(handle.fields, handle.target))
+            await handle.flush_if_wrong()  # The caller goes on to use the target's cache.
         raise
-
-
-async def _hang_up(sending: asyncio.Task[aiohttp.ClientResponse]) -> None:
-    """A target frees the source's blocks when its request is aborted, so the request has to get there first."""
-    with suppress(*FAILURES):
-        async with asyncio.timeout(_SURE_LEASE_S), await sending:
-            await asyncio.sleep(_ARRIVAL_S)
 
 
 async def _release(handle: Json, peer: VllmServer) -> None:
@@ -101,13 +130,6 @@ async def _release(handle: Json, peer: VllmServer) -> None:
     with suppress(*FAILURES):
         async with asyncio.timeout(_SURE_LEASE_S):
             await peer.read(COMPLETIONS_PATH, {"model": "(releasing blocks)", "prompt": [0], HANDLE_FIELD: unread})
-
-
-async def _may_have_expired(source: VllmServer, expired_before: float) -> bool:
-    with suppress(*FAILURES):
-        async with source.while_answering():
-            return (await source.read_gauges()).expired_handles != expired_before
-    return True
 
 
 def _detach(work: Coroutine[None, None, None]) -> None:

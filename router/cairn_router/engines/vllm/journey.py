@@ -12,7 +12,7 @@ from cairn_router.engines.vllm.prompt import Call, Prompt
 from cairn_router.engines.vllm.server import VllmServer
 from cairn_router.engines.vllm.stream import Stream, with_token_ids
 from cairn_store.trails import Mark
-from cairn_worker.client import FAILURES
+from cairn_worker.client import FAILURES, ServerError
 from cairn_worker.wire import Plan, Report
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,11 @@ _OPENING_TOKENS = 8
 
 def salt_for(server: VllmServer, plan: Plan) -> dict[str, str]:
     return {"cache_salt": secrets.token_hex(16)} if plan.cold else server.salt(plan.team)
+
+
+def _cause(error: Exception) -> str:
+    """A refusal may quote the request, which no log holds."""
+    return f"status {error.status}" if isinstance(error, ServerError) and error.status < 500 else repr(error)
 
 
 class Journey:
@@ -66,8 +71,9 @@ class Journey:
             try:
                 stream = await self._with_help(call, stack)
             except FAILURES as error:
-                log.warning("%s computes for itself, because a hand-over failed: %r", self._decode.url, error)
-                self.waited_from(max(self.held.values()))
+                log.warning("%s computes for itself, because a hand-over failed: %s", self._decode.url, _cause(error))
+                refused = isinstance(error, ServerError) and error.status == 400
+                self.waited_from(max(self.held.values())).handover_failed = not refused
                 stream = None
             handed_over = stream is not None
             if stream is None:

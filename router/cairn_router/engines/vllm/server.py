@@ -1,6 +1,7 @@
 """The HTTP API of one vLLM server."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +11,7 @@ import msgspec
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts, digest
+from cairn_prompt.reasoning import FIELDS
 from cairn_router.engines.openai import ListedModel, listed_models
 from cairn_router.engines.vllm.gauges import Gauges
 from cairn_router.engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
@@ -18,7 +20,10 @@ from cairn_store.trails import Trails
 from cairn_worker.client import CONTEXT_EXCEEDED, Client, ServerError
 from cairn_worker.wire import CHAT_PATH
 
+log = logging.getLogger(__name__)
+
 _RENDER_PATH = CHAT_PATH + "/render"
+_TEXT_KEYS = {"type", "text", "cache_control"}
 
 
 class _Span(msgspec.Struct):
@@ -76,6 +81,7 @@ class VllmServer(Client):
 
     async def flush(self) -> None:
         """Its cache may hold wrong state. A new salt puts all of that out of reach, for every router."""
+        log.warning("%s may have read stale state, so its cache is no longer used", self.url)
         self._flushed_at = time.time_ns() // 10**6
         await self._share_flush()
 
@@ -143,7 +149,10 @@ class VllmServer(Client):
                 rendered = msgspec.json.decode(page, type=_Rendered)
                 return Prompt(CHAT_PATH, chat, rendered.token_ids, _is_text(chat), rendered.media)
         # This route reads fewer of a chat's fields, and does not tell where images are.
-        return Prompt(CHAT_PATH, chat, await self._tokenize(chat))
+        effort = chat.get("reasoning_effort")
+        settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        request = chat | {"chat_template_kwargs": settings | (chat.get("chat_template_kwargs") or {})}
+        return Prompt(CHAT_PATH, chat, await self._tokenize(request))
 
     async def _render_text(self, path: str, body: Json) -> Prompt:
         given = body["prompt"]
@@ -160,5 +169,8 @@ class VllmServer(Client):
 
 
 def _is_text(chat: Json) -> bool:
-    """Beside any other kind of content, vLLM silently ignores the tokens that it is given."""
-    return all(part["type"] == "text" for message in chat["messages"] for part in content_parts(message))
+    """vLLM silently ignores the tokens that it is given if a part has so much as a null under a medium's name."""
+    parts = (part for message in chat["messages"] for part in content_parts(message))
+    thoughts = (message.get(field) for message in chat["messages"] for field in FIELDS)
+    plain = all(part["type"] == "text" and part.keys() <= _TEXT_KEYS for part in parts)
+    return plain and not any(isinstance(thought, dict) for thought in thoughts)

@@ -36,7 +36,7 @@ class Stream:
         chunks = [msgspec.json.decode(payload, type=Json) for payload in self._first[:2] if payload != sse.DONE]
         for chunk, payload in zip(chunks, self._first, strict=False):
             if chunk.get("error"):
-                raise ServerError.parse(502, payload)
+                raise ServerError.in_stream(payload)
         return read_as(chunks[0])
 
     async def events(self) -> AsyncIterator[list[bytes]]:
@@ -62,5 +62,5 @@ class Stream:
                 if payload != sse.DONE:
                     chunk = msgspec.json.decode(payload, type=Json)
                     if chunk.get("error"):
-                        raise ServerError.parse(502, payload)
+                        raise ServerError.in_stream(payload)
                     self.take_from(chunk)
