@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from tests.rigs.agent import words
-from tests.rigs.vllm.agent import AGENTS, ROUNDING, cold, distance
+from tests.rigs.vllm.agent import AGENTS, ROUNDING, distance, from_nothing
 from tests.rigs.vllm.servers import Server, route_over, settled, vllm_servers
 
 MIN_TOKENS = 512
@@ -29,7 +29,7 @@ class Pair:
         return settled(self.prefill, self.decode)
 
     def assert_right(self, agent, response):
-        assert distance(response, cold(agent)) < ROUNDING[self.kind]
+        assert distance(response, from_nothing(self.decode, agent, response)) < ROUNDING[self.kind]
 
 
 @pytest.fixture(params=["hybrid", "dense"])

@@ -15,7 +15,7 @@ import requests
 from tests.rigs.agent import Agent, words
 from tests.rigs.services import eventually
 from tests.rigs.vllm.agent import probe, waited
-from tests.rigs.vllm.servers import route_over
+from tests.rigs.vllm.servers import route_over, runs_a_job
 from tests.rigs.vllm.tap import Cut, handle_in, tap
 
 
@@ -174,7 +174,7 @@ def test_a_turn_does_not_wait_for_the_job_of_a_worker_that_hangs(pair):
         agent.say(call=True)
         last = agent.give_result(3000)
         [home] = [server for server in (pair.prefill, pair.decode) if last.worker in server.url]
-        eventually(lambda: any("running" in router.redis().get(key) for key in router.redis().keys("*trail-job*")))
+        eventually(lambda: runs_a_job(router), every_s=0.01)
         with frozen(home):
             eventually(lambda: not all(worker["ready"] for worker in router.workers()))
             assert agent.say().worker != last.worker

@@ -8,7 +8,7 @@ import requests
 from tests.rigs.agent import FRAME, words
 from tests.rigs.services import eventually
 from tests.rigs.vllm.agent import ROUNDING, cold, distance, probe, waited
-from tests.rigs.vllm.servers import UNIT, route_over
+from tests.rigs.vllm.servers import UNIT, route_over, runs_a_job
 
 
 def asking(agent, tokens=40):
@@ -84,15 +84,12 @@ def test_a_turn_joins_the_job_that_is_running_and_counts_what_it_waited_for(pair
     agent.say(call=True)
     agent.give_result(1500)
     before = pair.prefill.computed() + pair.decode.computed()
-    while (
-        not pair.prefill.metric("num_requests_running") and pair.prefill.computed() + pair.decode.computed() == before
-    ):
-        pass
+    eventually(lambda: runs_a_job(router), every_s=0.01)
     response = probe(asking(agent))
     total = response.json()["usage"]["prompt_tokens"]
     assert pair.settled() - before < total + 4 * UNIT
     record = requests.get(f"{router.url}/admin/requests/{response.headers['x-request-id']}").json()
-    assert record["waited_tokens"] == waited(response)
+    assert record["waited_tokens"] == waited(response) > 1500
     pair.assert_right(agent, response)
 
 

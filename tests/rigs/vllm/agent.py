@@ -1,5 +1,7 @@
 """The coding agent, for either model on vLLM, and a way to tell whether two paths gave a model the same context."""
 
+import uuid
+
 import requests
 
 from tests.rigs.agent import Agent
@@ -9,8 +11,9 @@ THOUGHT = "Let me read the notes first, and then work out what they mean for the
 ANSWER = "The notes say that we understand nothing of it yet, so the next step is to write a small test for each case."
 
 _UNDERSTAND, _OFF_SCRIPT = 1044, 30000
+_PROBE = {"logit_bias": {str(_OFF_SCRIPT): 100}, "max_tokens": 8, "temperature": 0, "logprobs": True}
 # The hybrid computes in bfloat16.
-ROUNDING = {"dense": 0.005, "hybrid": 0.1}
+ROUNDING = {"dense": 0.001, "hybrid": 0.1}
 
 
 class DenseAgent(Agent):
@@ -28,7 +31,7 @@ AGENTS = {"dense": DenseAgent, "hybrid": Agent}
 
 def probe(agent, **headers):
     """The response to the agent's messages as they are, with the model held to a token that is off its script."""
-    body = Agent.request(agent, logit_bias={str(_OFF_SCRIPT): 100}, max_tokens=8, temperature=0, logprobs=True)
+    body = Agent.request(agent, **_PROBE, return_token_ids=True)
     return requests.post(f"{agent.url}/v1/chat/completions", json=body, headers=headers, timeout=600)
 
 
@@ -44,6 +47,15 @@ def distance(one, other):
 
 def cold(agent):
     return probe(agent, **{"x-cairn-cold": "1"})
+
+
+def from_nothing(server, agent, response):
+    """The same probe, straight to a server, with no cache. Unlike `cold`, it keeps any tokens that were spliced in."""
+    assert response.ok, response.text
+    tokens = response.json()["prompt_token_ids"]
+    assert server.post("/detokenize", {"tokens": tokens}).json()["prompt"] == agent.rendered()
+    fresh = {"cache_salt": uuid.uuid4().hex, "kv_transfer_params": {"prompt_token_ids": tokens}}
+    return server.post("/v1/chat/completions", Agent.request(agent, **_PROBE, **fresh))
 
 
 def waited(response):

@@ -62,6 +62,7 @@ def pod_process(deployment, role, token=TOKEN):
 @dataclass
 class Server:
     service: Service
+    own_tokens: int = 0
 
     @property
     def url(self):
@@ -72,13 +73,18 @@ class Server:
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{") and label in line)
 
     def computed(self):
-        return round(self.metric("prompt_tokens_by_source_total", "local_compute"))
+        return round(self.metric("prompt_tokens_by_source_total", "local_compute")) - self.own_tokens
 
     def received(self):
         return round(self.metric("prompt_tokens_by_source_total", "external_kv_transfer"))
 
     def post(self, path, body=None):
         return requests.post(self.url + path, json=body, headers=bearer(TOKEN))
+
+    def finish_step(self):
+        """Metrics change only between steps, and on a CPU a step can take many seconds."""
+        assert self.post("/v1/completions", {"prompt": [0], "max_tokens": 1}).ok
+        self.own_tokens += 1
 
     def signal(self, number):
         """To every process of it."""
@@ -114,13 +120,20 @@ def settled(*servers):
     """The prompt tokens that they have computed, once they have been idle for longer than any job is put off."""
 
     def state():
-        return sum(server.computed() for server in servers), sum(one.metric("kv_cache_usage_perc") for one in servers)
+        for server in servers:
+            server.finish_step()
+        return sum(server.computed() for server in servers), any(one.metric("kv_cache_usage_perc") for one in servers)
 
     while True:
         before = state()
-        time.sleep(2)
-        if before == state() and not any(server.metric("num_requests_running") for server in servers):
+        time.sleep(1.5)
+        if state() == before == (before[0], False):
             return before[0]
+
+
+def runs_a_job(router):
+    redis = router.redis()
+    return any("running" in (redis.get(key) or "") for key in redis.scan_iter("*:trail-job:*"))
 
 
 def route_over(decodes, prefills=(), *flags):
