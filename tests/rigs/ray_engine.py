@@ -3,6 +3,7 @@
 
 import argparse
 import asyncio
+import json
 import socket
 import time
 
@@ -11,6 +12,7 @@ from aiohttp import web
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 MODEL = "ray-engine"
+TOKENIZER_PATHS = ("/tokenize", "/detokenize")
 
 
 @ray.remote(num_cpus=0)
@@ -36,12 +38,19 @@ async def application():
         return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "cairn"}]})
 
     async def chat(request):
-        model = (await request.json()).get("model", MODEL)
+        body = await request.json()
+        model = body.get("model", MODEL)
         message = {"role": "assistant", "content": await hosts(node_ids)}
         head = {"id": "chatcmpl-ray", "object": "chat.completion", "created": int(time.time()), "model": model}
         usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-        choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        return web.json_response(head | {"choices": [choice], "usage": usage})
+        choice = {"index": 0, "delta" if body.get("stream") else "message": message, "finish_reason": "stop"}
+        reply = head | {"choices": [choice], "usage": usage}
+        if body.get("stream"):
+            return web.Response(text=f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+        return web.json_response(reply)
+
+    async def one_empty_token(_):
+        return web.json_response({"tokens": [0], "prompt": ""})
 
     async def finish(_):
         # Long enough for a launcher that does not wait to have taken a node away.
@@ -50,6 +59,8 @@ async def application():
 
     app = web.Application()
     app.add_routes([web.get("/health", health), web.get("/v1/models", models), web.post("/v1/chat/completions", chat)])
+    # The least that the router's vLLM adapter needs.
+    app.add_routes([web.get("/metrics", health), *(web.post(path, one_empty_token) for path in TOKENIZER_PATHS)])
     app.on_cleanup.append(finish)
     return app
 
