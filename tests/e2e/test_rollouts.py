@@ -97,7 +97,7 @@ def test_with_no_room_at_all_a_rollout_waits_for_max_unavailable(cairn, team, gp
     with steady_traffic(cairn.url, cairn.key):
         team.patch("scripted", engine={"args": ["--parallel", "3"]})
         assert "maxUnavailable" in team.condition("scripted", "Degraded", reason="RolloutBlocked")["message"]
-        assert len(cairn.workers(state="serving", ready=True)) == 2
+        soon(lambda: len(cairn.workers(state="serving", ready=True)) == 2)
         team.patch("scripted", rollout={"maxUnavailable": 1})
         second = team.settled("scripted", timeout_s=300)
     assert [worker["revision"] for worker in cairn.workers()] == [second] * 2

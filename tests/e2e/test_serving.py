@@ -158,7 +158,7 @@ def test_a_file_from_the_pod_template_s_volume_with_its_resources(cairn, team):
     [pod] = team.list("pods", "team=search")
     assert pod["spec"]["containers"][0]["resources"]["requests"] == {"cpu": "200m", "memory": "1Gi"}
     assert cairn.ask().headers["x-cairn-worker"] == pod["metadata"]["name"]
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, check=lambda error: error.code == "context_length_exceeded"):
         cairn.ask(extra_body={"messages": [{"role": "user", "content": "the " * 2000}]})
 
 
