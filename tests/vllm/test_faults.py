@@ -1,6 +1,7 @@
 """Whatever happens around a hand-over, the answer is right. It is compared with a cold run's."""
 
 import copy
+import json
 import signal
 import socket
 import threading
@@ -180,9 +181,10 @@ def test_a_turn_does_not_wait_for_the_job_of_a_worker_that_hangs(pair):
             assert agent.say().worker != last.worker
 
 
-def test_a_client_leaves_between_prefill_and_decode(pair, tapped):
+@pytest.mark.parametrize("fields", [{}, {"logprobs": True, "top_logprobs": 99}], ids=["sound", "refused by the engine"])
+def test_a_client_leaves_between_prefill_and_decode(pair, tapped, fields):
     router, decode = tapped
-    body = requests.Request("POST", router.url, json=Agent.request(long_question(pair, router))).prepare().body
+    body = json.dumps(Agent.request(long_question(pair, router), logit_bias={}, **fields)).encode()
     before, between = expired(pair.prefill), threading.Event()
     decode.before_handle = once(lambda: (between.set(), time.sleep(2)))
     with socket.create_connection(("127.0.0.1", int(router.url.rpartition(":")[2]))) as client:

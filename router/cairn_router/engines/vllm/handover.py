@@ -69,9 +69,15 @@ class _Handle:
 
     async def give_up(self, sending: asyncio.Task[aiohttp.ClientResponse]) -> None:
         """Freeing blocks that the target may yet read would be worse than leaving them, so the target is aborted."""
-        with suppress(*FAILURES):
-            async with asyncio.timeout(_MOST_SENDING_S), await sending:
-                await asyncio.sleep(_ARRIVAL_S if self.age_s < _SURE_LEASE_S else 0)
+        try:
+            async with asyncio.timeout(_MOST_SENDING_S), await sending as response:
+                async with asyncio.timeout(_ARRIVAL_S if self.age_s < _SURE_LEASE_S else 0):
+                    await Stream(response, shows_token_ids=False).begin()
+        except TimeoutError:
+            pass
+        except FAILURES:
+            # The target has ended the request itself, perhaps before its engine saw the handle.
+            await _release(self.fields, self.target)
         await self.flush_if_wrong()
 
 
@@ -115,8 +121,6 @@ async def _deliver(handle: _Handle, call: Call, team: str) -> tuple[Stream, list
     except BaseException as error:
         _detach(handle.give_up(sending))
         if isinstance(error, ServerError | aiohttp.ClientError):
-            # The target has ended the request itself, perhaps before its engine saw the handle.
-            _detach(_release(handle.fields, handle.target))
             await handle.flush_if_wrong()  # The caller goes on to use the target's cache.
         raise
 
