@@ -7,7 +7,6 @@ import itertools
 import json
 import logging
 import os
-import secrets
 import shlex
 import socket
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import click
 import platformdirs
 from filelock import FileLock
 
+from cairn_cli.key import new_key
 from cairn_router.health import POLICY_REFUSED
 from cairn_worker.client import FAILURES, Client, ServerError, new_session
 
@@ -35,13 +35,14 @@ class Endpoint:
     needs_key: bool
 
     @classmethod
-    def open(cls, host: str, port: int, no_auth: bool, state_dir: Path | None) -> Self:
+    def open(cls, host: str, port: int, no_auth: bool, state_dir: Path | None, *, has_teams: bool = False) -> Self:
         """The port is taken first, so that a clash shows before any download."""
         listener = _listen(host, port)
         state_dir = (state_dir or platformdirs.user_state_path("cairn")).absolute()
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        endpoint = cls(listener, state_dir, _admin_key(state_dir / "admin-key"), not (on_loopback or no_auth))
+        needs_key = (has_teams or not on_loopback) and not no_auth
+        endpoint = cls(listener, state_dir, _admin_key(state_dir / "admin-key"), needs_key)
         endpoint.folder.mkdir(mode=0o700, exist_ok=True)
         return endpoint
 
@@ -95,7 +96,7 @@ def _listen(host: str, port: int) -> socket.socket:
 def _admin_key(path: Path) -> str:
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            write_private(path, f"cairn-{secrets.token_urlsafe(32)}\n")
+            write_private(path, f"{new_key()}\n")
         key = path.read_text().strip()
     if not key:
         raise click.ClickException(f"{path} is empty. Write a key in it, or delete it to have one made.")

@@ -1,4 +1,4 @@
-"""A ModelDeployment as `cairn up` runs it: the manifest's own Secrets stand in for the cluster's."""
+"""ModelDeployments and Teams as `cairn up` runs them: the manifest's own Secrets stand in for the cluster's."""
 
 import os
 import shutil
@@ -11,6 +11,8 @@ from cairn_crds.engine import EnvVar
 from cairn_crds.manifest import Manifest, ManifestError, load_manifest
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import SecretKeyRef
+from cairn_operator.team_keys import judge_teams
+from cairn_store.catalog import TeamEntry
 from cairn_worker.weights import Weights
 from cairn_worker.weights.gguf_file import find_gguf, find_projector
 from cairn_worker.weights.sources import SourceError
@@ -36,16 +38,24 @@ class LocalDeployment:
             raise click.ClickException(str(error)) from error
 
 
-def read_deployments(file: Path) -> list[LocalDeployment]:
+def read_resources(file: Path) -> tuple[list[LocalDeployment], list[TeamEntry]]:
     try:
         manifest = load_manifest(file)
         if not any(deployment.spec.decode.replicas for deployment in manifest.deployments):
             raise ValueError("spec.decode.replicas is 0, so nothing would serve.")
-        return [_localise(deployment, manifest) for deployment in manifest.deployments]
+        return [_localise(deployment, manifest) for deployment in manifest.deployments], _teams(manifest)
     except ManifestError as error:
         raise click.ClickException(str(error)) from error
     except ValueError as error:
         raise click.ClickException(f"{file}: {error}") from error
+
+
+def _teams(manifest: Manifest) -> list[TeamEntry]:
+    standings = judge_teams(manifest.teams, {name: secret.values for name, secret in manifest.secrets.items()})
+    for entry, flaws in standings:
+        if flaws:
+            raise ValueError(f"Team {entry.name}: {flaws[0].message}")
+    return [standing.entry for standing in standings]
 
 
 def _localise(deployment: ModelDeployment, manifest: Manifest) -> LocalDeployment:

@@ -28,7 +28,7 @@ def _endpoint_options(command: Command) -> Command:
     options = [
         click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, requests need a key."),
         click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535)),
-        click.option("--no-auth", is_flag=True, help="Ask for no key, whatever the host."),
+        click.option("--no-auth", is_flag=True, help="Ask for no key, whatever the host and the Teams."),
         click.option(
             "--state-dir",
             type=click.Path(file_okay=False, path_type=Path),
@@ -44,13 +44,16 @@ def _endpoint_options(command: Command) -> Command:
 @click.argument("file", type=click.Path(path_type=Path))
 @_endpoint_options
 def up(file: Path, host: str, port: int, no_auth: bool, state_dir: Path | None) -> None:
-    """Serve the ModelDeployments in FILE, as local processes."""
+    """Serve the ModelDeployments in FILE, as local processes.
+
+    Once FILE has a Team, requests need a key.
+    """
     from cairn_cli.endpoint import Endpoint
-    from cairn_cli.local_deployment import read_deployments
+    from cairn_cli.local_deployment import read_resources
     from cairn_cli.up import run_up
 
-    deployments = read_deployments(file)
-    run_up(deployments, Endpoint.open(host, port, no_auth, state_dir))
+    deployments, teams = read_resources(file)
+    run_up(deployments, teams, Endpoint.open(host, port, no_auth, state_dir, has_teams=bool(teams)))
 
 
 @cairn.command()
@@ -128,6 +131,29 @@ def explain(request_id: str, url: str) -> None:
     from cairn_cli.explain import explain_request
 
     click.echo(explain_request(url, request_id))
+
+
+@cairn.group()
+def key() -> None:
+    """Make API keys."""
+
+
+@key.command()
+@click.argument("team")
+@click.option("--model", "models", multiple=True, help="A model that the team may use. Repeat it.  [default: all]")
+@click.option("--requests-per-minute", type=int, help="A limit, as are the next three.  [default: none]")
+@click.option("--uncached-input-tokens-per-minute", type=int)
+@click.option("--output-tokens-per-minute", type=int)
+@click.option("--concurrent-requests", type=int)
+@click.option("--namespace", "-n", help="Cairn's own, for a cluster.  [default: left to kubectl]")
+def new(team: str, models: tuple[str, ...], namespace: str | None, **limits: int | None) -> None:
+    """Print a Secret with a new key, and the Team named TEAM that holds it.
+
+    Give the output to `kubectl apply`, or add it to the file of `cairn up`. The key is stored nowhere else.
+    """
+    from cairn_cli.key import new_team_yaml
+
+    click.echo(new_team_yaml(team, models or ["*"], limits, namespace), nl=False)
 
 
 @cairn.group()

@@ -16,6 +16,7 @@ from cairn_router.auth import Gate
 from cairn_router.catalogs import Servers
 from cairn_router.server import serve
 from cairn_store.connection import Connection
+from cairn_worker.logs import log_as_json
 from cairn_worker.wire import TOKEN_VARIABLE
 
 
@@ -24,6 +25,7 @@ def run_route(
 ) -> None:
     servers = Servers(roles, os.environ.get(TOKEN_VARIABLE, ""), rules, min_tokens)
     gate = Gate(endpoint.admin_key if endpoint.needs_key else None)
+    log_as_json()
     if redis_url:
         asyncio.run(_check_redis(redis_url))
         run_until_signalled([], serve(endpoint.listener, redis_url, gate, servers), endpoint.announce_when_ready())

@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import click
+
 from cairn_cli.endpoint import Endpoint
 from cairn_cli.local_deployment import LocalDeployment
 from cairn_cli.machine import PYTHON, Machine
@@ -14,7 +16,7 @@ from cairn_cli.processes import Program, run_until_signalled, started
 from cairn_cli.redis_server import local_redis
 from cairn_crds.model_deployment import ROLES, ModelDeployment, Role
 from cairn_router.auth import ADMIN_KEY_VARIABLE
-from cairn_store.catalog import Catalog, Deployment, publish_catalog
+from cairn_store.catalog import Catalog, Deployment, TeamEntry, key_digest, publish_catalog
 from cairn_store.connection import URL_VARIABLE, Connection, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,10 @@ log = logging.getLogger(__name__)
 _PUBLISH_S = 1
 
 
-def run_up(deployments: Sequence[LocalDeployment], endpoint: Endpoint) -> None:
+def run_up(deployments: Sequence[LocalDeployment], teams: Sequence[TeamEntry], endpoint: Endpoint) -> None:
+    for team in teams:
+        if key_digest(endpoint.admin_key) in team.key_digests:
+            raise click.ClickException(f"Team {team.name}: one of its keys is the admin key. Give it a key of its own.")
     weights = [local.fetch_weights() for local in deployments]
     machine = Machine(endpoint.folder, sum(len(_members(local.resource)) for local in deployments))
     redis_port = machine.take_port()
@@ -39,7 +44,7 @@ def run_up(deployments: Sequence[LocalDeployment], endpoint: Endpoint) -> None:
     programs.append(_router(endpoint, redis.url))
 
     log.info("Starting %s. Their logs are in %s.", ", ".join(program.name for program in programs), endpoint.folder)
-    publishing = _keep_published(Catalog(tuple(entries)), redis.url, redis_port)
+    publishing = _keep_published(Catalog(tuple(entries), tuple(teams)), redis.url, redis_port)
     try:
         run_until_signalled(programs, publishing, endpoint.announce_when_ready())
     finally:

@@ -13,14 +13,19 @@ from pydantic_core import ErrorDetails
 from cairn_crds.checks import CHECK_ERROR
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.secret import Secret
+from cairn_crds.team import Team
 
 # What a ModelDeployment may need beside it in a cluster. They are for kubectl alone.
 _PASSED_OVER = ("Namespace", "PersistentVolume", "PersistentVolumeClaim", "ConfigMap", "ServiceAccount")
+_KINDS: dict[str, type[ModelDeployment | Team | Secret]] = {
+    kind.__name__: kind for kind in (ModelDeployment, Team, Secret)
+}
 
 
 @dataclass(frozen=True)
 class Manifest:
     deployments: list[ModelDeployment]
+    teams: list[Team]
     secrets: dict[str, Secret]
 
 
@@ -63,7 +68,8 @@ def load_manifest(path: Path) -> Manifest:
         documents = [document for document in yaml.load_all(path.read_bytes(), _Loader) if document is not None]
         resources = [_parse(document) for document in documents]
         deployments = [resource for resource in resources if isinstance(resource, ModelDeployment)]
-        _check_together(deployments)
+        teams = [resource for resource in resources if isinstance(resource, Team)]
+        _check_together(deployments, teams)
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -73,19 +79,19 @@ def load_manifest(path: Path) -> Manifest:
         raise ManifestError(f"{path}: not UTF-8 text ({error.reason}, at position {error.position})") from error
     except ValueError as error:
         raise ManifestError(f"{path}: {error}") from error
-    return Manifest(deployments, {one.metadata.name: one for one in resources if isinstance(one, Secret)})
+    return Manifest(deployments, teams, {one.metadata.name: one for one in resources if isinstance(one, Secret)})
 
 
-def _parse(document: object) -> ModelDeployment | Secret | None:
+def _parse(document: object) -> ModelDeployment | Team | Secret | None:
     if not isinstance(document, dict):
         raise ValueError("each document must be a mapping with apiVersion, kind, metadata and spec")
     kind = document.get("kind", "ModelDeployment")
     if kind in _PASSED_OVER:
         return None
-    if kind not in ("ModelDeployment", "Secret"):
-        raise ValueError(f"kind: {kind!r} is not supported; write ModelDeployment or Secret")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ValueError(f"kind: {kind!r} is not supported; write ModelDeployment, Team or Secret")
     try:
-        return (Secret if kind == "Secret" else ModelDeployment).model_validate(document)
+        return _KINDS[kind].model_validate(document)
     except ValidationError as error:
         raise ValueError(describe(error, show_values=kind != "Secret")) from error
 
@@ -103,6 +109,8 @@ def _describe(error: ErrorDetails, given: str) -> str:
             problem = str(error["ctx"]["error"])
         case "model_type" | "dict_type":
             problem = f"should be a mapping{given}"
+        case "list_type":
+            problem = f"should be a list{given}; put it in [brackets]"
         case "too_long" | "string_too_long":
             problem = f"should be at most {error['ctx']['max_length']} long, not {len(error['input'])}"
         case "string_type":
@@ -114,7 +122,7 @@ def _describe(error: ErrorDetails, given: str) -> str:
     return f"{place}: {problem}" if place else problem
 
 
-def _check_together(deployments: list[ModelDeployment]) -> None:
+def _check_together(deployments: list[ModelDeployment], teams: list[Team]) -> None:
     if not deployments:
         raise ValueError("holds no ModelDeployment")
     names = Counter(f"metadata.name {d.metadata.name!r}" for d in deployments)
@@ -122,3 +130,6 @@ def _check_together(deployments: list[ModelDeployment]) -> None:
     for name, count in names.items():
         if count > 1:
             raise ValueError(f"{name} is used by {count} ModelDeployments; give each its own")
+    for name, count in Counter(team.metadata.name for team in teams).items():
+        if count > 1:
+            raise ValueError(f"metadata.name {name!r} is used by {count} Teams; give each its own")

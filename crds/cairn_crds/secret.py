@@ -18,5 +18,9 @@ class Secret(OpenSection):
     data: dict[str, Base64Str] = Field(default_factory=dict)
     string_data: dict[str, str] = Field(default_factory=dict)
 
+    @property
+    def values(self) -> dict[str, str]:
+        return self.data | self.string_data
+
     def text(self, key: str) -> str | None:
-        return self.string_data.get(key, self.data.get(key))
+        return self.values.get(key)

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import logging
 import os
 import signal
 import socket
@@ -14,6 +13,7 @@ import uvloop
 from cairn_router.auth import ADMIN_KEY_VARIABLE, Gate
 from cairn_router.server import Replica, serve
 from cairn_store.connection import URL_VARIABLE
+from cairn_worker.logs import log_as_json
 
 
 async def serve_until_terminated(listener: socket.socket, gate: Gate, replica: Replica | None) -> None:
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--drain-s", type=int, default=600, help="How long a stopping replica finishes its streams.")
     parser.add_argument("--no-auth", action="store_true")
     arguments = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="router: %(message)s")
+    log_as_json()
     # A Secret that was made from a file ends with a newline, which no header can carry.
     gate = Gate(None if arguments.no_auth else os.environ.get(ADMIN_KEY_VARIABLE, "").strip())
     if gate.admin_key == "":

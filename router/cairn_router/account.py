@@ -2,21 +2,28 @@
 
 import time
 
-from cairn_router.causes import Diagnosis
+from cairn_router.causes import Diagnosis, unchanged_tokens
 from cairn_router.editor import Draft
-from cairn_router.lineage import Lineage
+from cairn_router.errors import ApiError
+from cairn_router.lineage import BYTES_PER_TOKEN, Kin, Lineage
 from cairn_router.reply import Reply
 from cairn_router.turn import Turn
-from cairn_store.requests import Change, RequestRecord
+from cairn_store.requests import Change, RequestRecord, TurnKind
 from cairn_worker.wire import Report
 
 CLIENT_LEFT = 499
+_FRAME_TOKENS = 12
 
 
 class Account:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        self._record = RequestRecord(turn.id, turn.time, turn.team, turn.deployment.model, CLIENT_LEFT)
+        kind: TurnKind = "first" if not turn.chain.replies else "tool" if turn.last_role == "tool" else "user"
+        self._record = RequestRecord(turn.id, turn.time, turn.team.name, turn.deployment.model, CLIENT_LEFT, kind)
+        self._lineage: Lineage | None = None
+        self._unchanged_tokens: int | None = None
+        self._reply: Reply | None = None
+        self._line_s = 0.0
         self._diagnosis: Diagnosis | None = None
         self._report: Report | None = None
         self._opened_at = time.monotonic()
@@ -32,6 +39,18 @@ class Account:
         }
         return {name: value for name, value in named.items() if value}
 
+    @property
+    def usage(self) -> tuple[int, int]:
+        """The uncached and the output tokens. A reply that was cut, or that has no counts, is estimated."""
+        record, lineage = self._record, self._lineage
+        if lineage is None or (self._reply is None and record.status != CLIENT_LEFT):
+            return 0, 0
+        uncached = lineage.tokens - lineage.shared_tokens if record.waited_tokens is None else record.waited_tokens
+        return uncached, record.completion_tokens or (self._reply.chunks if self._reply else 0)
+
+    def queued(self, seconds: float) -> None:
+        self._line_s += seconds
+
     def sent(self, worker: str, lineage: Lineage, draft: Draft, diagnosis: Diagnosis) -> None:
         """Another attempt starts it afresh. The time of those that failed counts as routing."""
         record = self._record
@@ -40,27 +59,38 @@ class Account:
         record.restored_messages = draft.restored_messages
         record.seconds.routing, record.seconds.first_token = self._elapsed_s(), None
         self._diagnosis, self._report = diagnosis, None
+        self._lineage, self._unchanged_tokens = lineage, unchanged_tokens(lineage, draft)
 
     def prefilled(self, report: Report, prefill_worker: str | None) -> None:
         self._report, self._record.prefill_worker = report, prefill_worker
+        self._record.transferred_tokens = report.transferred_tokens
         self._correct(report.cached_tokens)
 
-    def first_token(self) -> None:
+    def first_token(self, reply: Reply) -> None:
+        self._reply = reply
         self._record.seconds.first_token = self._record.seconds.first_token or self._elapsed_s()
 
     def replied(self, reply: Reply) -> None:
-        record = self._record
+        record, self._reply = self._record, reply
         record.prompt_tokens, record.completion_tokens = (
             reply.usage.get("prompt_tokens"),
             reply.usage.get("completion_tokens"),
         )
         if reply.cached_tokens is not None:
             record.waited_tokens = reply.computed_tokens
+            record.ahead_tokens = self._ahead_tokens(reply.cached_tokens)
             self._correct(reply.cached_tokens)
+        record.floor_tokens = record.prompt_tokens and self._floor_tokens(record.prompt_tokens)
+        record.status = 200
 
-    def closed(self, status: int) -> RequestRecord:
+    def failed(self, error: Exception) -> None:
+        self._record.status, self._record.limit = (
+            (error.status, error.limit) if isinstance(error, ApiError) else (500, None)
+        )
+
+    def closed(self) -> RequestRecord:
         record, seconds = self._record, self._record.seconds
-        record.status, seconds.total = status, self._elapsed_s()
+        seconds.total = self._elapsed_s()
         if diagnosis := self._diagnosis:
             record.cause, record.detail = diagnosis.cause, diagnosis.detail
             if diagnosis.changed is not None:
@@ -73,7 +103,27 @@ class Account:
             if report := self._report:
                 seconds.prefill, seconds.transfer = round(report.compute_s, 4), round(report.transfer_s, 4)
                 seconds.queue = round(max(0, at_worker_s - seconds.prefill - seconds.transfer), 4)
+            if self._line_s:
+                seconds.routing = round(seconds.routing - self._line_s, 4)
+                seconds.queue = round((seconds.queue or 0) + self._line_s, 4)
         return record
+
+    def _floor_tokens(self, prompt_tokens: int) -> int:
+        """Counted where the history is as its worker last saw it, and otherwise estimated from the new messages."""
+        chain = self._turn.chain
+        if not chain.replies:
+            return prompt_tokens
+        if self._unchanged_tokens and self._unchanged_tokens < prompt_tokens:
+            return prompt_tokens - self._unchanged_tokens
+        new_bytes = chain.tip.size - chain.links[chain.replies[-1]].size
+        return min(prompt_tokens, new_bytes // BYTES_PER_TOKEN + _FRAME_TOKENS)
+
+    def _ahead_tokens(self, cached_tokens: int) -> int:
+        lineage = self._lineage
+        if lineage is None or lineage.relative is None or lineage.kin is not Kin.NEXT:
+            return 0
+        missed = max(0, lineage.relative.held_tokens - cached_tokens)
+        return max(0, lineage.relative.ahead_tokens - missed)
 
     def _correct(self, cached_tokens: int) -> None:
         self._diagnosis = self._diagnosis and self._diagnosis.given(cached_tokens)

@@ -1,11 +1,14 @@
 """The routes that show what the router does."""
 
+import time
+from typing import Annotated, Literal
+
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from starlette.requests import empty_send
 
 from cairn_prompt import Json
-from cairn_router.auth import Gate
+from cairn_router.auth import ADMIN, Gate
 from cairn_router.downstream import Downstream
 from cairn_router.editor import Editor
 from cairn_router.errors import ApiError, blame_client, unavailable
@@ -13,8 +16,10 @@ from cairn_router.fleet import Fleet, Worker
 from cairn_router.inference import read_turn
 from cairn_router.planner import Planner
 from cairn_store.connection import Connection, StoreUnavailable
-from cairn_store.requests import read_request
+from cairn_store.requests import MOST_LISTED, list_requests, read_request
 from cairn_worker.client import FAILURES
+
+_NO_RECORDS = "Redis, which holds the records, does not answer."
 
 
 def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, connection: Connection) -> APIRouter:
@@ -22,7 +27,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
 
     @routes.get("/workers")
     async def workers(request: Request) -> list[Json]:
-        gate.admit(request.headers)
+        gate.admit_admin(request.headers, fleet)
         return [
             {
                 "name": entry.name,
@@ -38,22 +43,55 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
             for entry in deployment.workers
         ]
 
+    @routes.get("/teams")
+    async def teams(request: Request) -> Response:
+        caller = gate.admit(request.headers, fleet)
+        shown = [
+            {"name": team.name, "models": team.models, "limits": team.limits, "keys": len(team.key_digests)}
+            for team in (fleet.teams if caller is ADMIN else [caller])
+        ]
+        return _json({"caller": caller.name, "admin": caller is ADMIN, "teams": shown})
+
+    @routes.get("/requests")
+    async def records(
+        request: Request,
+        team: str | None = None,
+        since: Annotated[float, Query(gt=0, le=10**9)] = 3600,
+        order: Literal["newest", "slowest"] = "newest",
+        limit: Annotated[int, Query(ge=1, le=MOST_LISTED)] = 100,
+    ) -> Response:
+        caller = gate.admit(request.headers, fleet)
+        if team not in (None, caller.name):
+            gate.admit_admin(request.headers, fleet)
+        names = [one.name for one in (caller, *(fleet.teams if caller is ADMIN else ()))]
+        if team is not None and team not in names:
+            raise ApiError(404, f"There is no team {team[:200]!r}. These are: {', '.join(names)}.", "team_not_found")
+        most = limit if order == "newest" else MOST_LISTED
+        try:
+            found = await list_requests(connection, [team] if team else names, time.time() - since, most)
+        except StoreUnavailable as error:
+            raise unavailable(_NO_RECORDS) from error
+        if order == "slowest":
+            found.sort(key=lambda one: -(one.seconds.first_token or one.seconds.total or 0))
+        return _json(found[:limit])
+
     @routes.get("/requests/{request_id}")
     async def record(request: Request, request_id: str) -> Response:
-        team = gate.admit(request.headers)
+        team = gate.admit(request.headers, fleet)
         try:
             found = await read_request(connection, request_id)
         except StoreUnavailable as error:
-            raise unavailable("Redis, which holds the records, does not answer.") from error
-        if found is None or found.team != team:
+            raise unavailable(_NO_RECORDS) from error
+        if found is None or (team is not ADMIN and found.team != team.name):
             cause = (
                 f"There is no record of {request_id[:200]!r}. One is kept from a request's end, for checkpoints.ttl."
             )
             raise ApiError(404, cause, "request_not_found")
-        return Response(msgspec.json.encode(found), media_type="application/json")
+        return _json(found)
 
     @routes.post("/render")
     async def render(request: Request) -> Json:
+        gate.admit_admin(request.headers, fleet)
         turn = await read_turn(gate, fleet, request.scope, Downstream(request.receive, empty_send))
         lineage = await planner.recognise(turn)
         pool = await fleet.decode_pool(turn.deployment, turn.revision)
@@ -71,6 +109,10 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
         return {"prompt": prompt, "worker": worker.name, "policy": worker.policy(turn.deployment).summary}
 
     return routes
+
+
+def _json(document: object) -> Response:
+    return Response(msgspec.json.encode(document), media_type="application/json")
 
 
 def _remarks(worker: Worker) -> Json:

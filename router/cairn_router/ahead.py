@@ -11,12 +11,13 @@ from cairn_prompt import Json
 from cairn_router.editor import Draft, Editor
 from cairn_router.engines.engine import Order
 from cairn_router.fleet import Worker
+from cairn_router.metrics import count_ahead
 from cairn_router.planner import Planner
 from cairn_router.turn import Turn
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations
 from cairn_worker.client import FAILURES
-from cairn_worker.wire import Plan
+from cairn_worker.wire import Plan, Primed
 
 log = logging.getLogger(__name__)
 
@@ -81,14 +82,15 @@ class PrefillAhead:
             return
         _, handover = self._planner.offer_prefill(turn.deployment, worker)
         peers = self._planner.peer_urls(conversation, worker)
-        plan = Plan(turn.team, conversation.id, peers, handover, one_off=done.one_off)
+        plan = Plan(turn.team.name, conversation.id, peers, handover, one_off=done.one_off, request_id=turn.id)
         reached = partial(self._conversations.note_ahead, conversation)
-        seen, tokens = None, 0
+        seen, primed = None, Primed()
         try:
             following = await self._editor.following(turn, done.draft, done.reply, worker)
             order = Order(turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s)
-            seen, tokens = following.seen, await worker.engine.prefill_ahead(order, reached)
+            seen, primed = following.seen, await worker.engine.prefill_ahead(order, reached)
         except FAILURES as error:
             log.warning("prefill ahead on %s failed: %r", worker.name, error)
         finally:
-            await self._conversations.end_ahead(conversation, seen, tokens)
+            count_ahead(turn.deployment.model, primed.computed)
+            await self._conversations.end_ahead(conversation, seen, primed.tokens, primed.computed)

@@ -1,27 +1,49 @@
-"""Who may use the endpoint."""
+"""Who is calling, and what they may use."""
 
 import hmac
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cairn_router.errors import ApiError
+from cairn_router.errors import ApiError, unavailable
+from cairn_router.fleet import Fleet
+from cairn_store.catalog import TeamEntry, key_digest
 
 ADMIN_KEY_VARIABLE = "CAIRN_ADMIN_KEY"
-_ONLY_TEAM = "default"
+ADMIN = TeamEntry("_admin", models=("*",))
+"""No Team can have this name, so the admin shares no cache with one."""
+
+_ADMIN_HEADERS = ("x-cairn-cold", "x-cairn-revision")
 
 
 @dataclass(frozen=True)
 class Gate:
     admin_key: str | None
-    """None lets everyone in."""
+    """With None, whoever has no team's key is the admin."""
 
-    def admit(self, headers: Mapping[str, str]) -> str:
-        """Returns the caller's team."""
+    def admit(self, headers: Mapping[str, str], fleet: Fleet) -> TeamEntry:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both, with a key for another service in one of them.
+        given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        keys = list(filter(None, map(str.strip, given)))
+        for key in keys:
+            if self.admin_key and hmac.compare_digest(key.encode(), self.admin_key.encode()):
+                return ADMIN
+            if team := fleet.teams_by_key.get(key_digest(key)):
+                for name in filter(headers.get, _ADMIN_HEADERS):
+                    raise _forbidden(team, f"The header {name}")
+                return team
         if self.admin_key is None:
-            return _ONLY_TEAM
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
+            return ADMIN
+        if not keys:
             raise ApiError(401, "This endpoint needs a key: send `Authorization: Bearer KEY`.", "invalid_api_key")
-        if not hmac.compare_digest(key.strip().encode(), self.admin_key.encode()):
-            raise ApiError(401, "The API key is not valid.", "invalid_api_key")
-        return _ONLY_TEAM
+        if fleet.catalog is None:
+            raise unavailable("The router cannot check keys yet: it has no catalog.")
+        raise ApiError(401, "The API key is not valid.", "invalid_api_key")
+
+    def admit_admin(self, headers: Mapping[str, str], fleet: Fleet) -> None:
+        if (team := self.admit(headers, fleet)) is not ADMIN:
+            raise _forbidden(team, "This route")
+
+
+def _forbidden(team: TeamEntry, what: str) -> ApiError:
+    return ApiError(403, f"{what} needs the admin key, and this key is the team {team.name}'s.", "admin_only")

@@ -74,6 +74,14 @@ def diagnose(turn: Turn, lineage: Lineage, draft: Draft, whereabouts: Whereabout
     return Diagnosis("reasoning-stripped", index, _why_not_ahead(turn, draft, index, renders), least, relative.tokens)
 
 
+def unchanged_tokens(lineage: Lineage, draft: Draft) -> int | None:
+    """The tokens of the history, if the prompt starts with all that its worker was left with."""
+    relative, now = lineage.relative, draft.seen
+    if lineage.kin is Kin.NEXT and relative and relative.seen and now and relative.seen.thoughts == now.thoughts:
+        return relative.held_tokens if relative.ahead_tokens else relative.tokens
+    return None
+
+
 def _edited(turn: Turn, lineage: Lineage, before: Fingerprint, now: Fingerprint) -> int | None:
     """The position of the first rewritten message. What follows the request's last reply is new, and no edit."""
     shared = lineage.shared_messages

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, suppress
+import time
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import aiohttp
 
-from cairn_router.account import CLIENT_LEFT, Account
+from cairn_router.account import Account
+from cairn_router.admission import within_limits
 from cairn_router.ahead import Finished, PrefillAhead
 from cairn_router.causes import diagnose
 from cairn_router.downstream import Downstream
@@ -16,16 +18,19 @@ from cairn_router.engines.engine import Order
 from cairn_router.errors import ApiError, blame_client, unavailable
 from cairn_router.fleet import Worker
 from cairn_router.lineage import Lineage
+from cairn_router.metrics import count_request
 from cairn_router.planner import Planner, Route
 from cairn_router.relay import Relay
 from cairn_router.turn import Turn
 from cairn_store.connection import Connection, StoreUnavailable
+from cairn_store.quotas import Quotas
 from cairn_store.requests import save_request
 from cairn_worker.client import FAILURES, ServerError
 
 log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 3
+_LOGGED = ("team", "model", "status", "worker", "cause", "prompt_tokens", "waited_tokens", "seconds")
 
 
 @dataclass(frozen=True)
@@ -42,19 +47,37 @@ class _Call:
 class Dispatcher:
     def __init__(self, planner: Planner, editor: Editor, ahead: PrefillAhead, connection: Connection) -> None:
         self._planner, self._editor, self._ahead, self._connection = planner, editor, ahead, connection
+        self._quotas = Quotas(connection)
 
     async def serve(self, turn: Turn, client: Downstream) -> None:
-        account, status = Account(turn), CLIENT_LEFT
+        account = Account(turn)
         try:
-            relay = await self._attempts(_Call(turn, await self._planner.recognise(turn), client, account))
-            status = 200
-        except Exception as error:
-            status = error.status if isinstance(error, ApiError) else 500
+            async with within_limits(self._quotas, turn.team, turn.id, account):
+                relay = await self._admitted(turn, client, account)
+        except ApiError as error:
+            account.failed(error)
             raise
         finally:
-            with suppress(StoreUnavailable):
-                await save_request(self._connection, account.closed(status), turn.deployment.ttl_s)
+            await self._close(account, turn)
         await relay.finish()
+
+    async def _admitted(self, turn: Turn, client: Downstream, account: Account) -> Relay:
+        keeping_alive = asyncio.create_task(client.keep_alive()) if turn.stream else None
+        try:
+            return await self._attempts(_Call(turn, await self._planner.recognise(turn), client, account))
+        except Exception as error:
+            account.failed(error)
+            raise
+        finally:
+            if keeping_alive:
+                keeping_alive.cancel()
+
+    async def _close(self, account: Account, turn: Turn) -> None:
+        record = account.closed()
+        count_request(record)
+        log.info("request ended", extra={"fields": {name: getattr(record, name) for name in _LOGGED}})
+        with suppress(StoreUnavailable):
+            await save_request(self._connection, record, turn.deployment.ttl_s)
 
     async def _attempts(self, call: _Call) -> Relay:
         turn, lineage = call.turn, call.lineage
@@ -62,7 +85,7 @@ class Dispatcher:
             self._ahead.withdraw(lineage.succeeds.id)
         failed: list[Worker] = []
         cause = f"No decode worker of {turn.deployment.model} is ready."
-        while not call.client.started and len(failed) < _MOST_ATTEMPTS:
+        while not call.client.committed and len(failed) < _MOST_ATTEMPTS:
             route = await self._planner.route(turn, lineage, failed)
             if route is None:
                 break
@@ -77,7 +100,7 @@ class Dispatcher:
                 elif route.prefill:
                     # The prefill worker may hold the new tokens now, but the client has waited for them.
                     call.cached_limits.append(lineage.shared_tokens)
-                log.warning("request %s failed on %s: %r", turn.id, route.worker.name, error)
+                log.warning("the request failed on %s: %r", route.worker.name, error)
                 detail = error.message if isinstance(error, ServerError) else "Its connection was lost."
                 cause = f"The worker {route.worker.name} failed. {detail}"
                 failed.append(route.worker)
@@ -89,9 +112,14 @@ class Dispatcher:
 
         def on_output() -> None:
             load.first_token(ticket)
-            account.first_token()
+            account.first_token(relay.reply)
 
-        with load.carrying(route.expected_tokens, watched=turn.stream) as ticket, ExitStack() as prefilling:
+        async with AsyncExitStack() as attempt:
+            ticket = attempt.enter_context(load.carrying(route.expected_tokens, watched=turn.stream))
+            queued_at = time.monotonic()
+            await attempt.enter_async_context(worker.line.place(turn.team.name))
+            account.queued(time.monotonic() - queued_at)
+            prefilling = attempt.enter_context(ExitStack())
             if route.prefill and route.expected_tokens >= deployment.min_tokens:
                 prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
             draft = await self._editor.draft(turn, lineage, worker)

@@ -1,5 +1,6 @@
 """The client's side of a request, on raw ASGI."""
 
+import asyncio
 import uuid
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from cairn_router.errors import ApiError
 from cairn_worker import sse
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_KEEP_ALIVE_S = 15
 
 
 def new_request_id() -> str:
@@ -28,6 +30,8 @@ class Downstream:
         self.headers: Mapping[str, str] = {}
         """More headers for the response. They can change until it has started."""
         self.started = False
+        self.committed = False
+        """The client has had part of a reply, so no other worker can give it one."""
         self.finished = False
 
     async def read_body(self, declared_bytes: int) -> bytes:
@@ -46,7 +50,18 @@ class Downstream:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
+    async def keep_alive(self) -> None:
+        """While a stream waits for its first token, so that no proxy takes it for dead."""
+        await asyncio.sleep(_KEEP_ALIVE_S)
+        while not self.committed:
+            if not self.started:
+                self.headers = {}  # A retry would make them untrue.
+                await self._start(200, _STREAM_HEADERS)
+            await self._write(b": waiting\n\n", last=False)
+            await asyncio.sleep(_KEEP_ALIVE_S)
+
     async def send_events(self, payloads: list[bytes], *, last: bool = False) -> None:
+        self.committed = True
         if not self.started:
             await self._start(200, _STREAM_HEADERS)
         await self._write(b"".join(map(sse.event, payloads)), last=last)

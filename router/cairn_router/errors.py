@@ -1,5 +1,7 @@
 """Errors as clients see them."""
 
+import math
+
 from cairn_prompt import Json
 from cairn_worker.client import ServerError
 
@@ -11,21 +13,30 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | int | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.code = status, message, code
+        self.retry_after_s = _RETRY_AFTER_S
+        self.limit: str | None = None
 
     @property
     def body(self) -> Json:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.limit else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"retry-after": str(_RETRY_AFTER_S)} if self.status == 503 else {}
+        return {"retry-after": str(self.retry_after_s)} if self.status in (429, 503) else {}
 
 
 def blame_client(error: Exception) -> None:
     """Raises an engine's refusal as the client's error, if another worker would refuse it too."""
     if isinstance(error, ServerError) and error.status in _CLIENT_FAULTS:
         raise ApiError(error.status, error.message, error.code) from error
+
+
+def over_limit(cause: str, limit: str, wait_s: float) -> ApiError:
+    seconds = math.ceil(wait_s)
+    error = ApiError(429, f"{cause} Try again in {seconds} s.", "rate_limit_exceeded")
+    error.limit, error.retry_after_s = limit, seconds
+    return error
 
 
 def unavailable(message: str) -> ApiError:

@@ -17,10 +17,11 @@ from cairn_router.engines.openai import OpenAiEngine
 from cairn_router.engines.vllm.engine import VllmEngine
 from cairn_router.engines.vllm.server import VllmServer
 from cairn_router.errors import ApiError, unavailable
-from cairn_router.load import Load
+from cairn_router.line import Line
+from cairn_router.load import Load, places
 from cairn_router.placement import Candidate
 from cairn_router.templates import Finding, Templates
-from cairn_store.catalog import Catalog, Deployment, WorkerEntry
+from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.seats import Seats
 from cairn_store.trails import Trails
@@ -43,6 +44,7 @@ class Worker:
     deployment: Deployment
     engine: Engine
     load: Load = field(default_factory=Load)
+    line: Line = field(default_factory=Line)
     status: Status = _SILENT
     """The last that it gave."""
     finding: Finding | None = None
@@ -106,6 +108,7 @@ class Worker:
                     self.learning = True
                     self.finding = await templates.learn(self.deployment, self.entry, self.engine.renderer)
                 self.status, self.ready = status, True
+                self.line.resize(places(status, self.line.served))
                 if self.load.handover_trouble:
                     with suppress(StoreUnavailable):
                         await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
@@ -120,6 +123,7 @@ class Fleet:
         self._session, self._connection = session, connection
         self._templates = Templates(connection)
         self.catalog: Catalog | None = None
+        self.teams_by_key: dict[str, TeamEntry] = {}
         self.awaited: list[str] = []
         """Servers that belong in the catalog, and have not yet said what they serve."""
         self._workers: dict[str, Worker] = {}
@@ -141,6 +145,7 @@ class Fleet:
                 workers[entry.name] = worker
         self.close()
         self.catalog, self._workers, self._watches = catalog, workers, watches
+        self.teams_by_key = {digest: team for team in catalog.teams for digest in team.key_digests}
 
     def close(self) -> None:
         for watch in self._watches.values():
@@ -150,14 +155,26 @@ class Fleet:
     def deployments(self) -> tuple[Deployment, ...]:
         return self.catalog.deployments if self.catalog else ()
 
-    def deployment(self, model: str) -> Deployment:
-        for deployment in self.deployments:
+    @property
+    def teams(self) -> tuple[TeamEntry, ...]:
+        return self.catalog.teams if self.catalog else ()
+
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._workers.values())
+
+    def deployment(self, model: str, team: TeamEntry) -> Deployment:
+        """To a team, a model that is not its own does not exist."""
+        usable = list(filter(team.may_use, self.deployments))
+        for deployment in usable:
             if model == deployment.model or model in deployment.aliases:
                 return deployment
         if not self.deployments and (self.catalog is None or self.awaited):
             raise unavailable(f"The router is not ready: {self.not_ready()}.")
-        served = ", ".join(deployment.model for deployment in self.deployments) or "none"
-        raise ApiError(404, f"The model {model[:200]!r} is not served here. These are: {served}.", "model_not_found")
+        served = ", ".join(deployment.model for deployment in usable) or "none"
+        raise ApiError(
+            404, f"The model {model[:200]!r} is not served for this key. These are: {served}.", "model_not_found"
+        )
 
     def worker(self, name: str) -> Worker | None:
         return self._workers.get(name)

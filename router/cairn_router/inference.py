@@ -12,6 +12,7 @@ from cairn_router.downstream import ClientLeft, Downstream
 from cairn_router.errors import ApiError, unavailable
 from cairn_router.fleet import Fleet
 from cairn_router.turn import Turn
+from cairn_worker import logs
 from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
 log = logging.getLogger(__name__)
@@ -19,11 +20,11 @@ log = logging.getLogger(__name__)
 
 async def read_turn(gate: Gate, fleet: Fleet, scope: Scope, client: Downstream) -> Turn:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    team = gate.admit(headers)
+    team = gate.admit(headers, fleet)
     raw = await client.read_body(int(headers.get("content-length", 0)))
     path = COMPLETIONS_PATH if scope["path"] == COMPLETIONS_PATH else CHAT_PATH
     body = parse_body(raw, chat=path == CHAT_PATH)
-    return Turn.read(client.request_id, path, headers, body, team, fleet.deployment(body["model"]))
+    return Turn.read(client.request_id, path, headers, body, team, fleet.deployment(body["model"], team))
 
 
 class Inference:
@@ -33,6 +34,7 @@ class Inference:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = Downstream(receive, send)
         request_id = client.request_id
+        logs.request_id.set(request_id)
         try:
             await self._serve_while_wanted(await read_turn(self._gate, self._fleet, scope, client), client)
         except ClientLeft:
@@ -42,7 +44,7 @@ class Inference:
         except asyncio.CancelledError:
             await client.send_error(unavailable("The router is stopping."))
         except Exception:
-            log.exception("request %s failed", request_id)
+            log.exception("the request failed")
             await client.send_error(
                 ApiError(500, f"The router failed. Its log has the cause, under {request_id}.", 503)
             )

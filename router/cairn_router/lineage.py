@@ -9,7 +9,7 @@ from cairn_router.turn import Turn
 from cairn_store.conversations import Conversation
 from cairn_worker.wire import LIVE_S
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 _NAMED_REPLIES = 4
 
 
@@ -60,7 +60,7 @@ def names_to_look_up(turn: Turn) -> list[str]:
 def trace(turn: Turn, found: tuple[str, Conversation] | None) -> Lineage:
     chain = turn.chain
     if found is None:
-        return Lineage(Kin.NEW, turn.id, None, chain.tip.size // _BYTES_PER_TOKEN, one_off=turn.one_off)
+        return Lineage(Kin.NEW, turn.id, None, chain.tip.size // BYTES_PER_TOKEN, one_off=turn.one_off)
     name, relative = found
     linked = next((position + 1 for position, link in enumerate(chain.links) if link.digest == name), 0)
     kin = _kin(turn, name, relative, linked)
@@ -70,10 +70,10 @@ def trace(turn: Turn, found: tuple[str, Conversation] | None) -> Lineage:
 
     shared_size = (chain.system, *chain.links)[shared].size if relative.head == chain.system.digest else 0
     counted = relative.tokens and relative.size and kin not in (Kin.NEW, Kin.ASIDE)
-    per_byte = relative.tokens / relative.size if counted else 1 / _BYTES_PER_TOKEN
+    per_byte = relative.tokens / relative.size if counted else 1 / BYTES_PER_TOKEN
     # Only the shared part is priced at the counted rate, which includes reasoning that canonical bytes leave out.
     shared_tokens = round(shared_size * per_byte)
-    tokens = shared_tokens + (chain.tip.size - shared_size) // _BYTES_PER_TOKEN
+    tokens = shared_tokens + (chain.tip.size - shared_size) // BYTES_PER_TOKEN
 
     aside_until = _aside_until(turn, kin, relative)
     one_off = turn.one_off or kin is Kin.ASIDE or turn.time < aside_until

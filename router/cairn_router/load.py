@@ -13,6 +13,17 @@ _DECAY = 0.8
 _LEAST_TIMED_TOKENS = 128
 _HANDOVER_RETRY_S = 30
 _LEAST_HANDOVERS = 3
+# Enough in an engine's own queue to keep it busy until its next status, and few enough to stay fair.
+_ENGINE_QUEUE, _LEAST_GROWTH = 8, 32
+
+
+def places(status: Status, served: int) -> float:
+    """How many requests this router may have on a worker, where it now has `served`."""
+    if status.slots:
+        return status.slots
+    if status.free_tokens is None:
+        return math.inf  # It tells nothing of its load.
+    return max(1, served + (_ENGINE_QUEUE - status.waiting if status.waiting else max(_LEAST_GROWTH, status.running)))
 
 
 @dataclass

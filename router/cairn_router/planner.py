@@ -65,12 +65,13 @@ class Planner:
             worker is holder and lineage.kin is Kin.NEXT and turn.last_role == "tool" and worker.status.keeps_replies
         )
         plan = Plan(
-            team=turn.team,
+            team=turn.team.name,
             conversation=lineage.conversation,
             peers=self.peer_urls(lineage.relative, worker) if lineage.relative and not local else (),
             handover=handover,
             cold=turn.cold,
             parent=lineage.succeeds.id if lineage.succeeds else None,
+            request_id=turn.id,
             edited=lineage.kin is Kin.EDIT,
             one_off=lineage.one_off,
         )

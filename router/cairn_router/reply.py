@@ -11,9 +11,11 @@ class Reply:
         self._chat = chat
         self._envelope: Json = {}
         self._choices: dict[int, Json] = {}
+        self.chunks = 0
 
     def add(self, chunk: Json) -> None:
         """Takes a stream's chunk, or a whole reply."""
+        self.chunks += 1
         self._envelope.update((name, value) for name, value in chunk.items() if value is not None)
         for choice in chunk.get("choices") or ():
             _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)

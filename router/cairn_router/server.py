@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import uvicorn
 from fastapi import FastAPI
+from prometheus_client import REGISTRY
 
 from cairn_router.admin import admin_routes
 from cairn_router.ahead import PrefillAhead
@@ -19,6 +20,7 @@ from cairn_router.editor import Editor
 from cairn_router.fleet import Fleet
 from cairn_router.health import health_routes
 from cairn_router.inference import Inference
+from cairn_router.metrics import FleetGauges
 from cairn_router.planner import Planner
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
@@ -83,6 +85,7 @@ async def serve(
         app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, editor, ahead, connection)))
         app.include_router(admin_routes(gate, fleet, planner, editor, connection))
         server = _Server(app)
+        REGISTRY.register(FleetGauges(fleet, connection))
 
         async def accept() -> None:
             await _settled(fleet)

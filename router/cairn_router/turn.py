@@ -9,7 +9,7 @@ from cairn_prompt import Json
 from cairn_prompt.chain import Chain, chat_chain, text_chain
 from cairn_prompt.system_messages import without_billing_line
 from cairn_router.errors import ApiError
-from cairn_store.catalog import Deployment
+from cairn_store.catalog import Deployment, TeamEntry
 from cairn_worker.wire import CHAT_PATH
 
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
@@ -20,7 +20,7 @@ class Turn:
     id: str
     path: str
     body: Json
-    team: str
+    team: TeamEntry
     deployment: Deployment
     chain: Chain
     session: str | None
@@ -32,14 +32,14 @@ class Turn:
 
     @classmethod
     def read(
-        cls, request_id: str, path: str, headers: Mapping[str, str], body: Json, team: str, deployment: Deployment
+        cls, request_id: str, path: str, headers: Mapping[str, str], body: Json, team: TeamEntry, deployment: Deployment
     ) -> Self:
         model = deployment.model
         if path == CHAT_PATH:
             body = body | {"messages": without_billing_line(body["messages"])}
-            chain = chat_chain(team, model, body)
+            chain = chat_chain(team.name, model, body)
         else:
-            chain = text_chain(team, model, body["prompt"])
+            chain = text_chain(team.name, model, body["prompt"])
         session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
         session = chain.session(str(session_id)) if session_id else None
         cold = headers.get("x-cairn-cold", "").lower() in ("1", "true")

@@ -1,5 +1,6 @@
 """The catalog: what is served, and by which workers. It is one document, replaced whole."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
@@ -50,8 +51,31 @@ class Deployment(msgspec.Struct, frozen=True):
         )
 
 
+class Limits(msgspec.Struct, frozen=True, rename="camel"):
+    requests_per_minute: int | None = None
+    uncached_input_tokens_per_minute: int | None = None
+    output_tokens_per_minute: int | None = None
+    concurrent_requests: int | None = None
+
+
+class TeamEntry(msgspec.Struct, frozen=True):
+    name: str
+    key_digests: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    limits: Limits = Limits()
+
+    def may_use(self, deployment: Deployment) -> bool:
+        return any(name in self.models for name in ("*", deployment.model, *deployment.aliases))
+
+
 class Catalog(msgspec.Struct, frozen=True):
     deployments: tuple[Deployment, ...]
+    teams: tuple[TeamEntry, ...] = ()
+
+
+def key_digest(key: str) -> str:
+    """A Secret that was made from a file ends with a newline, which no header can carry."""
+    return hashlib.sha256(key.strip().encode()).hexdigest()
 
 
 async def publish_catalog(connection: Connection, catalog: Catalog) -> None:

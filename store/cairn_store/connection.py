@@ -39,6 +39,10 @@ class Connection:
         self.redis = Redis.from_pool(pool)
         self._failed_at: float | None = None
 
+    @property
+    def is_up(self) -> bool:
+        return self._failed_at is None
+
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Wraps every call. After a failure the next ones fail at once for a while, so few requests wait on Redis."""

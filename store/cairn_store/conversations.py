@@ -36,6 +36,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """Of what the worker holds: the newest request and its reply, or the prefix that was computed ahead."""
     held_tokens: int = 0
     """How much of that the next turn is sure to find, unless it was evicted."""
+    ahead_tokens: int = 0
+    """The last so many of those were computed by prefill ahead."""
     anchor_tokens: int = 0
     """The tokens up to the newest user message, which stripping the reasoning after it leaves as they are."""
     aside_until: float = 0
@@ -153,9 +155,10 @@ class Conversations:
         """Record how far a prefill-ahead job is. False if the next turn has begun."""
         return await self._note(conversation, "ahead", tokens)
 
-    async def end_ahead(self, conversation: Conversation, seen: Fingerprint | None, tokens: int) -> None:
+    async def end_ahead(self, conversation: Conversation, seen: Fingerprint | None, tokens: int, computed: int) -> None:
         """With no tokens, the job failed, and the worker holds what it did before."""
-        await self._note(conversation, *(("seen", msgspec.json.encode(seen), "held_tokens", tokens) if tokens else ()))
+        fields = ("seen", msgspec.json.encode(seen), "held_tokens", tokens, "ahead_tokens", computed)
+        await self._note(conversation, *(fields if tokens else ()))
 
     async def _note(self, conversation: Conversation, *fields: str | bytes | int) -> bool:
         with self._connection.attempt():

@@ -1,5 +1,6 @@
 """Request records: what each request waited for, and why. They hold none of its text."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -7,6 +8,10 @@ import msgspec
 from cairn_store.connection import PREFIX, Connection
 
 _REQUEST = PREFIX + "request:"
+_RECENT = PREFIX + "requests:"
+
+MOST_LISTED = 10_000
+"""Of each team. Older records are found only by their id."""
 
 Cause = Literal[
     "first-turn",
@@ -21,6 +26,7 @@ Cause = Literal[
     "reasoning-stripped",
     "hit",
 ]
+TurnKind = Literal["first", "user", "tool"]
 Detail = Literal["dropped-by-client", "ahead-off", "ahead-unsupported", "ahead-skipped", "ahead-late"]
 """Why the reasoning was stripped and its prefix not computed ahead."""
 
@@ -49,6 +55,9 @@ class RequestRecord(msgspec.Struct):
     team: str
     model: str
     status: int
+    turn: TurnKind = "first"
+    limit: str | None = None
+    """The one that a 429 named."""
     conversation: str | None = None
     worker: str | None = None
     prefill_worker: str | None = None
@@ -59,13 +68,35 @@ class RequestRecord(msgspec.Struct):
     restored_messages: int = 0
     prompt_tokens: int | None = None
     waited_tokens: int | None = None
+    floor_tokens: int | None = None
+    ahead_tokens: int = 0
+    transferred_tokens: int = 0
     completion_tokens: int | None = None
     seconds: Phases = msgspec.field(default_factory=Phases)
 
 
 async def save_request(connection: Connection, record: RequestRecord, ttl_s: int) -> None:
+    pipeline, recent = connection.redis.pipeline(transaction=False), _RECENT + record.team
+    pipeline.set(_REQUEST + record.id, msgspec.json.encode(record), ex=ttl_s)
+    # A client that retries refusals without pause would push all else off the list.
+    if record.limit is None:
+        pipeline.zadd(recent, {record.id: record.time})
+        pipeline.zremrangebyrank(recent, 0, -MOST_LISTED - 1)
+        pipeline.expire(recent, ttl_s, nx=True)
+        pipeline.expire(recent, ttl_s, gt=True)
     with connection.attempt():
-        await connection.redis.set(_REQUEST + record.id, msgspec.json.encode(record), ex=ttl_s)
+        await pipeline.execute()
+
+
+async def list_requests(connection: Connection, teams: Iterable[str], since: float, most: int) -> list[RequestRecord]:
+    """The newest first."""
+    pipeline = connection.redis.pipeline(transaction=False)
+    for team in teams:
+        pipeline.zrevrangebyscore(_RECENT + team, "+inf", since, start=0, num=most, withscores=True)
+    with connection.attempt():
+        found = sorted((pair for listed in await pipeline.execute() for pair in listed), key=lambda pair: -pair[1])
+        documents = await connection.redis.mget([_REQUEST + name for name, _ in found[:most]]) if found else []
+    return [msgspec.json.decode(document, type=RequestRecord) for document in documents if document]
 
 
 async def read_request(connection: Connection, request_id: str) -> RequestRecord | None:

@@ -111,7 +111,7 @@ def test_the_list_of_workers(up_with_prefill):
 @pytest.mark.parametrize(
     ("change", "status", "code", "cause"),
     [
-        ({"model": "gpt-9"}, 404, "model_not_found", "'gpt-9' is not served here. These are: scripted"),
+        ({"model": "gpt-9"}, 404, "model_not_found", "'gpt-9' is not served for this key. These are: scripted"),
         ({"messages": "hi"}, 400, None, "$.messages"),
         ({"messages": [{"role": "system", "content": "a"}]}, 400, None, "No user query found"),
         ({"messages": [{"role": "user", "content": "the " * 17_000}]}, 400, "context_length_exceeded", "16384"),

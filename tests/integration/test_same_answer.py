@@ -57,7 +57,7 @@ def assert_like_a_cold_run(up, messages, response):
 
 
 def ask_worker(up, worker, messages, **plan):
-    plan = json.dumps({"team": "default", "conversation": "c"} | plan)
+    plan = json.dumps({"team": "_admin", "conversation": "c"} | plan)
     return post(worker["url"], messages, wire.bearer(up.worker_token) | {wire.PLAN_HEADER: plan})
 
 

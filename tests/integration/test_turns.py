@@ -14,7 +14,7 @@ from cairn_router.lineage import Kin
 from cairn_router.planner import Planner
 from cairn_router.reply import Reply
 from cairn_router.turn import Turn
-from cairn_store.catalog import Deployment
+from cairn_store.catalog import Deployment, TeamEntry
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
 from cairn_store.replies import Replies
@@ -46,7 +46,7 @@ async def router(redis_url):
         async def ask(messages, reply=None, headers=None, restore=True):
             deployment = Deployment("m", (), "", rules=Rules(history, restore))
             body = {"messages": messages, "tools": [READ_TOOL]}
-            turn = Turn.read(uuid4().hex, CHAT_PATH, headers or {}, body, team, deployment)
+            turn = Turn.read(uuid4().hex, CHAT_PATH, headers or {}, body, TeamEntry(team), deployment)
             lineage = await planner.recognise(turn)
             draft = await editor.draft(turn, lineage, worker)
             if reply:

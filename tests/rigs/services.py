@@ -14,6 +14,7 @@ import psutil
 import redis
 import requests
 import yaml
+from pydantic.alias_generators import to_camel
 
 from cairn_cli.processes import free_ports
 from cairn_cli.redis_server import local_redis
@@ -66,8 +67,12 @@ class Service:
                     return child
         return None
 
+    @property
+    def admin_key(self):
+        return (self.folder / "state/admin-key").read_text().strip()
+
     def workers(self):
-        return requests.get(f"{self.url}/admin/workers").json()
+        return requests.get(f"{self.url}/admin/workers", headers={"x-api-key": self.admin_key}).json()
 
     def redis(self):
         """The Redis that this command started."""
@@ -108,6 +113,16 @@ def manifest(name="scripted", **spec):
     spec = {"model": model, "engine": {"type": "llamacpp"}, "decode": {"replicas": 2}} | spec
     head = {"apiVersion": "serving.cairn.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": name}}
     return head | {"spec": spec}
+
+
+def team(name, *keys, models=("*",), **limits):
+    """Its Secret and itself: `cairn_up(manifest(), *team("a", "key"))`. Limits are in camelCase or snake_case."""
+    values = {f"key-{n}": key for n, key in enumerate(keys)}
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": f"{name}-keys"}, "stringData": values}
+    limits = {to_camel(limit): value for limit, value in limits.items()}
+    spec = {"keysSecretRef": {"name": f"{name}-keys"}, "models": list(models), "limits": limits}
+    head = {"apiVersion": "serving.cairn.dev/v1alpha1", "kind": "Team", "metadata": {"name": name}}
+    return [secret, head | {"spec": spec}]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from cairn_prompt.history import History
 from cairn_prompt.policy import Policy, Rules
 from cairn_router.lineage import Kin, names_to_look_up, trace
 from cairn_router.turn import Turn
-from cairn_store.catalog import Deployment
+from cairn_store.catalog import Deployment, TeamEntry
 from cairn_store.conversations import Conversation
 from cairn_worker.wire import CHAT_PATH, LIVE_S
 
@@ -22,7 +22,7 @@ SESSION = {"x-session-id": "s"}
 
 def turn(*messages, headers=None):
     body = {"messages": list(messages), "tools": [{"type": "function"}]}
-    return Turn.read("new", CHAT_PATH, headers or {}, body, "t", Deployment("m", (), ""))
+    return Turn.read("new", CHAT_PATH, headers or {}, body, TeamEntry("t"), Deployment("m", (), ""))
 
 
 def after(first, reply, following, **fields):

@@ -7,6 +7,7 @@ from cairn_crds.quantities import to_bytes, to_number, to_seconds
 
 HEAD = "apiVersion: serving.cairn.dev/v1alpha1\nkind: ModelDeployment\nmetadata: {name: flash}\n"
 LEAST = HEAD + "spec:\n  model: {source: 'hf://org/repo'}\n"
+TEAM = "---\n" + HEAD.replace("ModelDeployment", "Team") + "spec:\n  keysSecretRef: {name: keys}\n"
 
 
 @pytest.fixture
@@ -42,6 +43,7 @@ def test_every_example_loads():
         (LEAST + "  prefill:\n  decode:\n    replicas:\n", "utf-8"),
         (LEAST + "  checkpoints: {prefillAhead: yes}\n", "utf-8"),
         (LEAST.replace("name: flash", "name: flash, uid: x, generation: 2") + "status: {revision: r}\n", "utf-8"),
+        (LEAST + TEAM + "  models: ['*']\n", "utf-8"),
         (LEAST + "---\n{apiVersion: v1, kind: PersistentVolumeClaim}\n", "utf-8"),
     ],
 )
@@ -76,6 +78,13 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, text, encoding):
         ),
         (LEAST.replace("flash", "Flash_1"), "metadata.name: 'Flash_1' must be"),
         (LEAST.replace("ModelDeployment", "Pod"), "kind: 'Pod' is not supported"),
+        (LEAST.replace("ModelDeployment", "[]"), "kind: [] is not supported"),
+        (LEAST + TEAM, "spec.models is required"),
+        (LEAST + TEAM + "  models: []", "spec.models: [] names no model"),
+        (LEAST + TEAM + "  models: '*'", "spec.models: should be a list, not '*'; put it in [brackets]"),
+        (LEAST + TEAM + "  models: [a]\n  limits: {requestsPerMin: 1}", "did you mean requestsPerMinute?"),
+        (LEAST + TEAM + "  models: [a]\n  limits: {concurrentRequests: 0}", "greater than or equal to 1"),
+        (LEAST + (TEAM + "  models: [a]\n") * 2, "'flash' is used by 2 Teams"),
         (LEAST.replace("v1alpha1", "v2"), "apiVersion: should be 'serving.cairn.dev/v1alpha1'"),
         (f"{LEAST}---\n{LEAST.replace('flash', 'b').replace('{source', '{aliases: [flash], source')}", "name 'flash'"),
     ],

@@ -14,6 +14,7 @@ from cairn_worker.client import new_session
 from cairn_worker.command import Settings, parse_settings
 from cairn_worker.embedded import start_server
 from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.logs import log_as_json
 from cairn_worker.peers import Peers
 from cairn_worker.prompts import Prompts
 from cairn_worker.server import Worker
@@ -59,7 +60,7 @@ async def _keep_swept(store: SnapshotStore) -> None:
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_as_json()
     token, engine_key = os.environ.get(TOKEN_VARIABLE), secrets.token_hex()
     if not token:
         sys.exit(f"Set {TOKEN_VARIABLE} to the deployment's token.")

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from cairn_prompt import Json
-from cairn_worker import sse, wire
+from cairn_worker import logs, sse, wire
 from cairn_worker.client import ServerError
 from cairn_worker.command import Settings
 from cairn_worker.llamacpp import RENDERER_ROUTES, LlamaCpp
@@ -105,13 +105,15 @@ class Worker:
         finally:
             self._rendering_ahead.discard(plan.conversation)
         if overtaken or not prompt.boundaries:
-            return web.json_response(0)
-        async with self._prefiller.prefilled(plan, prompt, self._prefiller.jobs.arrive(), background=True):
-            return web.json_response(len(prompt.tokens))
+            return _json(wire.Primed())
+        arrival, tokens = self._prefiller.jobs.arrive(), len(prompt.tokens)
+        async with self._prefiller.prefilled(plan, prompt, arrival, background=True) as (_, report):
+            return _json(wire.Primed(tokens, max(0, tokens - report.cached_tokens)))
 
     async def _prefill(self, request: web.Request) -> web.StreamResponse:
         arrival = self._prefiller.jobs.arrive()
         order = _decode(await request.read(), wire.PrefillOrder)
+        logs.request_id.set(order.plan.request_id)
         self._check_revision(order.revision)
         team, packed = order.plan.team, pack(order.prompt.tokens)
         with self._store.needing(team, packed):
@@ -134,7 +136,7 @@ class Worker:
         status = wire.Status(
             settings.served_name, settings.revision, self._boot, settings.parallel, self._store.stored_bytes
         )
-        return web.Response(body=msgspec.json.encode(status), content_type="application/json")
+        return _json(status)
 
     async def _pass_on(self, request: web.Request) -> web.Response:
         body = msgspec.Raw(await request.read()) if request.method == "POST" else None
@@ -173,7 +175,13 @@ async def _send(request: web.Request, snapshot: Snapshot, headers: dict[str, str
 def _plan(request: web.Request) -> Plan:
     if wire.PLAN_HEADER not in request.headers:
         raise ServerError(400, f"The {wire.PLAN_HEADER} header is missing. Send requests through Cairn's router.")
-    return _decode(request.headers[wire.PLAN_HEADER], Plan)
+    plan = _decode(request.headers[wire.PLAN_HEADER], Plan)
+    logs.request_id.set(plan.request_id)
+    return plan
+
+
+def _json(document: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(document), content_type="application/json")
 
 
 def _choices(body: Json) -> int:

@@ -65,6 +65,7 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """The client has rewritten its history, and may do so again."""
     one_off: bool = False
     """It is a side request, or no turn is expected to follow, so its state should push out no conversation's."""
+    request_id: str | None = None
 
 
 class Report(msgspec.Struct, omit_defaults=True):
@@ -76,6 +77,13 @@ class Report(msgspec.Struct, omit_defaults=True):
     transfer_s: float = 0
     """The time that snapshots spent travelling between workers."""
     transferred_tokens: int = 0
+
+
+class Primed(msgspec.Struct, frozen=True):
+    """What a prefill-ahead job left. With no tokens, it was not finished."""
+
+    tokens: int = 0
+    computed: int = 0
 
 
 class Prompt(msgspec.Struct, frozen=True):

@@ -29,9 +29,9 @@ class CairnEngine:
         async with await self._client.open(order.path, for_generating(order.body), _plan_header(order)) as response:
             yield Answer(response, msgspec.json.decode(response.headers.get(wire.REPORT_HEADER, ""), type=wire.Report))
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+    async def prefill_ahead(self, order: Order, reached: Reached) -> wire.Primed:
         async with await self._client.open(wire.AHEAD_PATH, order.body, _plan_header(order)) as response:
-            return msgspec.json.decode(await response.read(), type=int)
+            return msgspec.json.decode(await response.read(), type=wire.Primed)
 
 
 def _plan_header(order: Order) -> dict[str, str]:

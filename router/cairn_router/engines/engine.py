@@ -8,7 +8,7 @@ from typing import Protocol
 import aiohttp
 
 from cairn_prompt import Json
-from cairn_worker.wire import Plan, Report, Status
+from cairn_worker.wire import Plan, Primed, Report, Status
 
 Reached = Callable[[int], Awaitable[bool]]
 """For an engine that cannot tell a turn what it waited for: records how far a job is. False means stop."""
@@ -59,5 +59,5 @@ class Engine(Protocol):
     def decode(self, order: Order) -> AbstractAsyncContextManager[Answer]:
         """Leaving the context early cancels the work."""
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
-        """Compute the stable prefix of the order's history. Returns its tokens, or 0 if it was not finished."""
+    async def prefill_ahead(self, order: Order, reached: Reached) -> Primed:
+        """Compute the stable prefix of the order's history."""

@@ -20,7 +20,7 @@ from cairn_store.seats import Seat, Seats
 from cairn_worker.client import ServerError
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.media import media_of
-from cairn_worker.wire import CHAT_PATH, LIVE_S, Status
+from cairn_worker.wire import CHAT_PATH, LIVE_S, Primed, Status
 
 # Short, and renewed, so that a router that dies does not keep a slot from the others for long.
 _LEASE_S = 6
@@ -69,21 +69,21 @@ class LlamaCppEngine:
             async with response:
                 yield Answer(response)
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+    async def prefill_ahead(self, order: Order, reached: Reached) -> Primed:
         tokens = await stable_prefix(order.body, self._server.render)
         if not await reached(0):
-            return 0
+            return Primed()
         # The seat is not leased, so that the conversation's next turn can take it, and go on from where this stops.
         while (seat := await self._take(order, _left_s(order))) is None:
             await asyncio.sleep(_POLL_S)
             if not await reached(0):
-                return 0
+                return Primed()
         async with aclosing(self._server.prefill(seat.slot, tokens, media_of(order.body))) as progress:
             async with self._launching(order, seat):
-                held = await anext(progress, None)
+                held = reused = await anext(progress, None)
             while held is not None and await reached(held):
                 held = await anext(progress, None)
-        return len(tokens) if held is None else 0
+        return Primed(len(tokens), max(0, len(tokens) - (reused or 0))) if held is None else Primed()
 
     async def _open(self, path: str, body: Json) -> aiohttp.ClientResponse:
         try:

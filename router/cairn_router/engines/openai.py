@@ -8,7 +8,7 @@ import msgspec
 from cairn_prompt import Json
 from cairn_router.engines.engine import Answer, Order, Reached
 from cairn_worker.client import Client, ServerError
-from cairn_worker.wire import Status
+from cairn_worker.wire import Primed, Status
 
 
 class ListedModel(msgspec.Struct):
@@ -49,6 +49,6 @@ class OpenAiEngine:
         async with await self._client.open(order.path, body) as response:
             yield Answer(response)
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+    async def prefill_ahead(self, order: Order, reached: Reached) -> Primed:
         """The OpenAI API has no way to render a prompt, so the stable prefix cannot be known."""
-        return 0
+        return Primed()

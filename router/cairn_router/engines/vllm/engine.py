@@ -16,7 +16,7 @@ from cairn_router.engines.vllm.prompt import Prompt
 from cairn_router.engines.vllm.server import VllmServer
 from cairn_store.connection import StoreUnavailable
 from cairn_store.trails import Job, Trail, Trails
-from cairn_worker.wire import CHAT_PATH, Plan, Status
+from cairn_worker.wire import CHAT_PATH, Plan, Primed, Status
 
 # Short, and renewed, so that no turn waits long for the job of a router that died.
 _JOB_LEASE_S = 6
@@ -77,10 +77,10 @@ class VllmEngine:
             sampled = Sampled.of(rendered.tokens, stream.sampled) if rendered.exact and order.may_keep_text else None
             await self._save(order, Trail(journey.marks, splices, sampled))
 
-    async def prefill_ahead(self, order: Order, reached: Reached) -> int:
+    async def prefill_ahead(self, order: Order, reached: Reached) -> Primed:
         server, plan = self._server, order.plan
         if _needs_one_server(order.body):
-            return 0
+            return Primed()
         trail, _ = await self._read(plan.conversation)
         rendered, other = [await server.render(CHAT_PATH, request) for request in next_requests(order.body)]
         stable = common_prefix_length(rendered.tokens, other.tokens)
@@ -89,16 +89,17 @@ class VllmEngine:
         journey = self._journey(prompt, plan)
         journey.consider(trail.marks)
         if journey.held[server] >= count:
-            return count
+            return Primed(count)
         if not prompt.can_cut(count + 1):
-            return 0
+            return Primed()
+        reused = max(journey.held.values())
         async with self._running(order, Prefix.of(prompt.identity[:count]), journey):
-            if not await reached(max(journey.held.values())):
-                return 0
+            if not await reached(reused):
+                return Primed()
             # A checkpoint is left one token short of a prompt's end.
             async with server.while_answering(), journey.to(prompt.cut(count + 1)) as stream:
                 await stream.drain()
-        return count
+        return Primed(count, max(0, count - reused))
 
     def _journey(self, prompt: Prompt, plan: Plan) -> Journey:
         prefill = self._servers.get(plan.handover.prefill_url) if plan.handover else None

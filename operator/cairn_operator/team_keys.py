@@ -1,0 +1,63 @@
+"""Teams and their Secrets in, catalog entries out. The operator and `cairn up` decide alike which keys count."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cairn_crds.team import Team
+from cairn_store.catalog import Limits, TeamEntry, key_digest
+
+Values = Mapping[str, str]
+"""A Secret's content, by the names of its values."""
+
+
+class Flaw(NamedTuple):
+    reason: str
+    message: str
+    """It names a value, and never quotes one."""
+
+
+class Standing(NamedTuple):
+    entry: TeamEntry
+    flaws: list[Flaw]
+
+
+def judge_teams(teams: Sequence[Team], secrets: Mapping[str, Values], admin_key: str = "") -> list[Standing]:
+    """A flawed key is left out, and the team's others still work. A key that teams share works for none of them."""
+    holders: defaultdict[str, set[str]] = defaultdict(set)
+    for team in teams:
+        for key in secrets.get(team.spec.keys_secret_ref.name, {}).values():
+            holders[key.strip()].add(team.metadata.name)
+    return [_judge(team, secrets.get(team.spec.keys_secret_ref.name), holders, admin_key.strip()) for team in teams]
+
+
+def _judge(team: Team, values: Values | None, holders: Mapping[str, set[str]], admin_key: str) -> Standing:
+    name, secret = team.metadata.name, team.spec.keys_secret_ref.name
+    flaws, digests = list(_flaws_of_secret(secret, values)), set()
+    for label, key in sorted((values or {}).items()):
+        place = f"The value {label} of the Secret {secret}"
+        if flaw := _flaw_of_key(place, key.strip(), holders[key.strip()] - {name}, admin_key):
+            flaws.append(flaw)
+        else:
+            digests.add(key_digest(key))
+    limits = Limits(**team.spec.limits.model_dump())
+    return Standing(TeamEntry(name, tuple(sorted(digests)), tuple(team.spec.models), limits), flaws)
+
+
+def _flaws_of_secret(name: str, values: Values | None) -> Iterator[Flaw]:
+    if values is None:
+        yield Flaw("SecretMissing", f"The Secret {name} is missing. Add it beside the Team, with a key in each value.")
+    elif not values:
+        yield Flaw("NoKeys", f"The Secret {name} has no values. Add a key to it.")
+
+
+def _flaw_of_key(place: str, key: str, others: set[str], admin_key: str) -> Flaw | None:
+    if not key:
+        return Flaw("KeyInvalid", f"{place} is empty. Write a key in it, or remove it.")
+    if not (key.isascii() and key.isprintable()):
+        return Flaw("KeyInvalid", f"{place} does not fit in a header. Write one key in it, as one line of ASCII.")
+    if key == admin_key:
+        return Flaw("KeyShared", f"{place} is the admin key, which no limit holds. Give the team a key of its own.")
+    if others:
+        return Flaw("KeyShared", f"{place} is also a key of the Team {min(others)}. Give each team keys of its own.")
+    return None

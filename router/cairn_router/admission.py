@@ -1,0 +1,36 @@
+"""Holding a request to its team's limits, from its arrival to its last token."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+
+from cairn_router.account import Account
+from cairn_router.errors import over_limit
+from cairn_store.catalog import Limits, TeamEntry
+from cairn_store.quotas import LEASE_S, Quotas
+
+_NO_LIMITS = Limits()
+
+
+@asynccontextmanager
+async def within_limits(quotas: Quotas, team: TeamEntry, request_id: str, account: Account) -> AsyncIterator[None]:
+    if team.limits == _NO_LIMITS:
+        yield
+        return
+    if refusal := await quotas.begin(team, request_id):
+        value = msgspec.to_builtins(team.limits)[refusal.limit]
+        raise over_limit(f"The team {team.name} has reached its limit {refusal.limit}, of {value}.", *refusal)
+
+    async def renew() -> None:
+        while team.limits.concurrent_requests:
+            await asyncio.sleep(LEASE_S / 3)
+            await quotas.renew(team, request_id)
+
+    renewing = asyncio.create_task(renew())
+    try:
+        yield
+    finally:
+        renewing.cancel()
+        await asyncio.shield(quotas.end(team, request_id, *account.usage))

@@ -1,0 +1,64 @@
+"""The requests that wait for a place on one worker. An engine's own queue would serve a flood first."""
+
+import asyncio
+import math
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from cairn_router.errors import over_limit
+
+MOST_WAITING = 128
+"""Of each team, so that no team can fill the line against another."""
+
+
+class Line:
+    def __init__(self) -> None:
+        self._places: float = math.inf
+        self._served: Counter[str] = Counter()
+        # A team goes to the back each time that it is served.
+        self._waiting: dict[str, deque[asyncio.Event]] = {}
+
+    @property
+    def served(self) -> int:
+        return self._served.total()
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def resize(self, places: float) -> None:
+        self._places = places
+        self._call_next()
+
+    @asynccontextmanager
+    async def place(self, team: str) -> AsyncIterator[None]:
+        """A free place goes to the team that holds the fewest, and among equals to each in turn."""
+        if len(self._waiting.get(team, ())) >= MOST_WAITING:
+            cause = f"The workers are full, and the team {team} has {MOST_WAITING} requests in one's queue."
+            raise over_limit(cause, "queue", 1)
+        called = asyncio.Event()
+        self._waiting.setdefault(team, deque()).append(called)
+        self._call_next()
+        try:
+            await called.wait()
+            yield
+        finally:
+            if called.is_set():
+                self._served[team] -= 1
+                self._call_next()
+            else:
+                self._waiting[team].remove(called)
+                self._forget_if_gone(team)
+
+    def _call_next(self) -> None:
+        while self._waiting and self.served < self._places:
+            team = min(self._waiting, key=self._served.__getitem__)
+            self._waiting[team] = self._waiting.pop(team)
+            self._waiting[team].popleft().set()
+            self._served[team] += 1
+            self._forget_if_gone(team)
+
+    def _forget_if_gone(self, team: str) -> None:
+        if not self._waiting[team]:
+            del self._waiting[team]

@@ -1,0 +1,89 @@
+"""The router's metrics. Every label's values come from the catalog or from a fixed list, never from a request."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from cairn_router.fleet import Fleet, Worker
+from cairn_store.connection import Connection
+from cairn_store.requests import RequestRecord
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_USAGE, _BY_TURN = ["model", "team"], ["model", "team", "turn"]
+
+_requests = Counter("cairn_requests", "Requests that ended, by status.", [*_USAGE, "status"])
+_refusals = Counter("cairn_refusals", "Requests refused with a 429, by the limit reached.", [*_USAGE, "limit"])
+_causes = Counter("cairn_cache_causes", "Answered requests, by their x-cairn-cache.", [*_USAGE, "cause"])
+_prompt = Counter("cairn_prompt_tokens", "Prompt tokens, cached or not.", _BY_TURN)
+_waited = Counter("cairn_waited_tokens", "Prompt tokens computed while a client waited.", _BY_TURN)
+_floor = Counter("cairn_floor_tokens", "Prompt tokens that were new in their request.", _BY_TURN)
+_output = Counter("cairn_output_tokens", "Tokens generated.", _USAGE)
+_ahead = Counter("cairn_ahead_computed_tokens", "Tokens that prefill ahead computed.", ["model"])
+_ahead_used = Counter("cairn_ahead_used_tokens", "Those that a turn then reused. The rest were wasted.", ["model"])
+_transferred = Counter("cairn_transferred_tokens", "Tokens whose state moved while a client waited.", ["model"])
+_first_token = Histogram("cairn_first_token_seconds", "Time to first token.", _BY_TURN, buckets=_SECONDS)
+_queue = Histogram("cairn_queue_seconds", "Time spent waiting for a worker.", _USAGE, buckets=_SECONDS)
+_transfer = Histogram(
+    "cairn_transfer_seconds", "Time that a request's state spent moving.", ["model"], buckets=_SECONDS
+)
+
+
+def count_request(record: RequestRecord) -> None:
+    model, seconds = record.model, record.seconds
+    usage, by_turn = (model, record.team), (model, record.team, record.turn)
+    _requests.labels(*usage, record.status).inc()
+    if record.limit:
+        _refusals.labels(*usage, record.limit).inc()
+    if record.status == 200:
+        _causes.labels(*usage, record.cause).inc()
+    _prompt.labels(*by_turn).inc(record.prompt_tokens or 0)
+    _output.labels(*usage).inc(record.completion_tokens or 0)
+    if record.waited_tokens is not None:
+        _waited.labels(*by_turn).inc(record.waited_tokens)
+        _floor.labels(*by_turn).inc(record.floor_tokens or 0)
+    _ahead_used.labels(model).inc(record.ahead_tokens)
+    _transferred.labels(model).inc(record.transferred_tokens)
+    if seconds.first_token is not None:
+        _first_token.labels(*by_turn).observe(seconds.first_token)
+        _queue.labels(*usage).observe(seconds.queue or 0)
+    if seconds.transfer:
+        _transfer.labels(model).observe(seconds.transfer)
+
+
+def count_ahead(model: str, tokens: int) -> None:
+    _ahead.labels(model).inc(tokens)
+
+
+class FleetGauges(Collector):
+    """As this router sees the workers, at the moment of a scrape."""
+
+    def __init__(self, fleet: Fleet, connection: Connection) -> None:
+        self._fleet, self._connection = fleet, connection
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        yield GaugeMetricFamily("cairn_redis_up", "Whether Redis answered its last call.", self._connection.is_up)
+        gauges = {
+            "ready": "Whether it answers probes.",
+            "active_requests": "This router's requests that it is serving.",
+            "queued_requests": "This router's requests that wait for a place on it.",
+            "engine_queued_requests": "Requests in the engine's own queue, from any router.",
+            "slow_transfers": "Whether hand-overs to it are off, for being slower than computing.",
+        }
+        labels = ["model", "role", "worker"]
+        families = [GaugeMetricFamily(f"cairn_worker_{name}", text, labels=labels) for name, text in gauges.items()]
+        for worker in self._fleet.workers:
+            for family, value in zip(families, _readings(worker), strict=True):
+                family.add_metric([worker.deployment.model, worker.entry.role, worker.name], value)
+        yield from families
+
+
+def _readings(worker: Worker) -> tuple[int, ...]:
+    return (
+        worker.ready,
+        worker.line.served,
+        worker.line.waiting,
+        worker.status.waiting,
+        bool(worker.load.handover_trouble),
+    )

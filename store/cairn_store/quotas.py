@@ -1,0 +1,119 @@
+"""Teams' quotas, shared by all routers. While Redis does not answer, each router counts for itself.
+
+A limit for a minute is a bucket that holds a minute's worth and refills evenly. All that is stored of one is the
+time at which it will be full again. Tokens are charged once they are known, so a bucket can go into debt.
+"""
+
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from cairn_store.catalog import TeamEntry
+from cairn_store.connection import PREFIX, Connection, StoreUnavailable
+
+Meter = Literal["requestsPerMinute", "uncachedInputTokensPerMinute", "outputTokensPerMinute"]
+Limit = Meter | Literal["concurrentRequests"]
+
+LEASE_S = 9
+"""A request stops counting as concurrent this long after its router last renewed it."""
+_MINUTE_S = 60
+
+_NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
+_CHARGE = """
+local function charge(meter, seconds)
+  local full_at = math.max(now, tonumber(redis.call('HGET', KEYS[1], meter) or 0)) + seconds
+  redis.call('HSET', KEYS[1], meter, string.format('%.6f', full_at))
+  redis.call('EXPIRE', KEYS[1], math.max(redis.call('TTL', KEYS[1]), math.ceil(full_at - now) + 1))
+end
+"""
+_LEASE = f"""
+redis.call('ZADD', KEYS[2], now + {LEASE_S}, ARGV[1])
+redis.call('EXPIRE', KEYS[2], {LEASE_S})
+"""
+_BEGIN = f"""{_NOW}{_CHARGE}
+local most = tonumber(ARGV[2])
+for at = 3, #ARGV, 2 do
+  local full_at = tonumber(redis.call('HGET', KEYS[1], ARGV[at]) or 0)
+  local wait = full_at + ARGV[at + 1] - now - {_MINUTE_S}
+  if wait > 0 then return {{ARGV[at], tostring(wait)}} end
+end
+if most > 0 then
+  redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
+  if redis.call('ZCARD', KEYS[2]) >= most then return {{'concurrentRequests', '1'}} end
+  {_LEASE}
+end
+if ARGV[3] == 'requestsPerMinute' then charge(ARGV[3], ARGV[4]) end
+"""
+_END = f"""{_NOW}{_CHARGE}
+redis.call('ZREM', KEYS[2], ARGV[1])
+for at = 2, #ARGV, 2 do charge(ARGV[at], ARGV[at + 1]) end
+"""
+
+
+class Refusal(NamedTuple):
+    limit: Limit
+    wait_s: float
+
+
+class Quotas:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._begin, self._renew, self._end = map(connection.redis.register_script, (_BEGIN, _NOW + _LEASE, _END))
+        self._full_at: defaultdict[tuple[str, Meter], float] = defaultdict(float)
+        self._running: defaultdict[str, set[str]] = defaultdict(set)
+
+    async def begin(self, team: TeamEntry, request_id: str) -> Refusal | None:
+        """A request needs room for itself, and for one token of each kind. One that is refused costs nothing."""
+        needs = _costs(team, requestsPerMinute=1, uncachedInputTokensPerMinute=1, outputTokensPerMinute=1)
+        try:
+            with self._connection.attempt():
+                arguments = [request_id, team.limits.concurrent_requests or 0, *_flat(needs)]
+                answer = await self._begin(_keys(team), arguments)  # type: ignore[arg-type]  # a list is invariant
+            refusal = Refusal(answer[0], float(answer[1])) if answer else None
+        except StoreUnavailable:
+            refusal = self._refusal_here(team, needs)
+        if refusal is None:
+            self._running[team.name].add(request_id)
+            self._charge_here(team, _costs(team, requestsPerMinute=1))
+        return refusal
+
+    async def renew(self, team: TeamEntry, request_id: str) -> None:
+        with suppress(StoreUnavailable), self._connection.attempt():
+            await self._renew(_keys(team), [request_id])
+
+    async def end(self, team: TeamEntry, request_id: str, uncached_tokens: int, output_tokens: int) -> None:
+        costs = _costs(team, uncachedInputTokensPerMinute=uncached_tokens, outputTokensPerMinute=output_tokens)
+        self._running[team.name].discard(request_id)
+        self._charge_here(team, costs)
+        with suppress(StoreUnavailable), self._connection.attempt():
+            await self._end(_keys(team), [request_id, *_flat(costs)])
+
+    def _refusal_here(self, team: TeamEntry, needs: dict[Meter, float]) -> Refusal | None:
+        for meter, seconds in needs.items():
+            if (wait_s := self._full_at[team.name, meter] + seconds - time.monotonic() - _MINUTE_S) > 0:
+                return Refusal(meter, wait_s)
+        most = team.limits.concurrent_requests
+        return Refusal("concurrentRequests", 1) if most and len(self._running[team.name]) >= most else None
+
+    def _charge_here(self, team: TeamEntry, costs: dict[Meter, float]) -> None:
+        for meter, seconds in costs.items():
+            self._full_at[team.name, meter] = max(time.monotonic(), self._full_at[team.name, meter]) + seconds
+
+
+def _costs(team: TeamEntry, **amounts: int) -> dict[Meter, float]:
+    """For each meter that has a limit, the seconds in which its bucket refills by that amount."""
+    limits: dict[Meter, int | None] = {
+        "requestsPerMinute": team.limits.requests_per_minute,
+        "uncachedInputTokensPerMinute": team.limits.uncached_input_tokens_per_minute,
+        "outputTokensPerMinute": team.limits.output_tokens_per_minute,
+    }
+    return {meter: amounts[meter] * _MINUTE_S / limit for meter, limit in limits.items() if limit and meter in amounts}
+
+
+def _flat(costs: dict[Meter, float]) -> list[str]:
+    return [str(part) for pair in costs.items() for part in pair]
+
+
+def _keys(team: TeamEntry) -> list[str]:
+    return [f"{PREFIX}quota:{team.name}", f"{PREFIX}running:{team.name}"]

@@ -1,0 +1,55 @@
+"""The same limits hold in Redis, and in a router that has lost it."""
+
+import pytest
+
+from cairn_cli.processes import free_ports
+from cairn_store.catalog import Limits, TeamEntry
+from cairn_store.connection import Connection
+from cairn_store.quotas import Quotas
+from tests.rigs.services import redis_server
+
+
+@pytest.fixture(scope="module")
+def redis_url():
+    with redis_server() as url:
+        yield url
+
+
+@pytest.fixture(params=["shared", "alone"])
+async def quotas(request, redis_url):
+    connection = Connection(redis_url if request.param == "shared" else f"redis://127.0.0.1:{free_ports(1)[0]}")
+    yield Quotas(connection)
+    await connection.close()
+
+
+async def test_requests_a_minute(quotas):
+    team = TeamEntry("requests", limits=Limits(requests_per_minute=7))
+    assert [await quotas.begin(team, str(number)) for number in range(7)] == [None] * 7
+    for _ in range(2):  # A refusal costs nothing.
+        limit, wait_s = await quotas.begin(team, "more")
+        assert (limit, 5 < wait_s <= 60 / 7) == ("requestsPerMinute", True)
+    assert await quotas.begin(TeamEntry("another", limits=team.limits), "its own") is None
+
+
+async def test_the_least_limit_lets_one_request_in(quotas):
+    team = TeamEntry("least", limits=Limits(1, 1, 1, 1))
+    assert await quotas.begin(team, "first") is None
+    assert await quotas.begin(team, "second")
+
+
+@pytest.mark.parametrize(
+    ("limit", "used"), [("uncachedInputTokensPerMinute", (300, 10)), ("outputTokensPerMinute", (10, 300))]
+)
+async def test_tokens_are_a_debt(quotas, limit, used):
+    team = TeamEntry(limit, limits=Limits(uncached_input_tokens_per_minute=200, output_tokens_per_minute=200))
+    assert await quotas.begin(team, "first") is None
+    await quotas.end(team, "first", *used)
+    refusal = await quotas.begin(team, "second")
+    assert (refusal.limit, 25 < refusal.wait_s < 31) == (limit, True)
+
+
+async def test_concurrency(quotas):
+    team = TeamEntry("concurrent", limits=Limits(concurrent_requests=2))
+    assert [await quotas.begin(team, name) for name in "abc"] == [None, None, ("concurrentRequests", 1)]
+    await quotas.end(team, "a", 0, 0)
+    assert await quotas.begin(team, "c") is None
