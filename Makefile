@@ -47,7 +47,8 @@ bench-vllm: .venv/dev .cache/vllm-router-0.1.17/installed
 	$(BIN)/python -m tests.benchmarks.vllm_peers --vllm-router .cache/vllm-router-0.1.17/bin/python
 
 crds: .venv/dev
-	$(BIN)/python -m cairn_crds.definition | tee crds/modeldeployments.yaml > charts/cairn/templates/crds.yaml
+	$(BIN)/python -m cairn_crds.definition > charts/cairn/templates/crds.yaml
+	for kind in modeldeployments teams; do $(BIN)/python -m cairn_crds.definition $$kind > crds/$$kind.yaml; done
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -1038,7 +1038,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, ModelReady, Progressing or Degraded.
+                      description: Which condition it is, like Ready.
                       type: string
                     status:
                       description: Whether it holds.

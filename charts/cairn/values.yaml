@@ -63,3 +63,28 @@ httpRoute:
   # For example: [{name: public, namespace: gateways}]
   parentRefs: []
   hostnames: []
+
+monitoring:
+  # Put on the monitors and the rules, for a Prometheus that selects them by label. For example: {release: prometheus}
+  labels: {}
+  # PodMonitors for the routers and the operator. These and the alerts need the Prometheus operator.
+  monitors:
+    enabled: false
+    interval: 30s
+    # ModelDeployments whose workers are scraped too, in namespaces that exist: [{namespace: models, name: flash}]
+    workers: []
+    # The pods that a NetworkPolicy then admits to those workers.
+    prometheus:
+      namespace: monitoring
+      podLabels: {app.kubernetes.io/name: prometheus}
+  # A PrometheusRule, from files/alerts.yaml.
+  alerts:
+    enabled: false
+    # Names of alerts to leave out.
+    disabled: []
+  # A ConfigMap for Grafana's sidecar, from files/dashboard.json.
+  dashboard:
+    enabled: false
+    # Empty means the release's.
+    namespace: ""
+    labels: {grafana_dashboard: "1"}

@@ -1,5 +1,7 @@
-"""The CustomResourceDefinition, generated from the models. `make crds` writes it to crds/ and to the chart."""
+"""The CustomResourceDefinitions, generated from the models. `make crds` writes them to crds/ and to the chart."""
 
+import sys
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,25 +10,63 @@ from cairn_crds.checks import cel_match
 from cairn_crds.manifest import dump_yaml
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import DNS_LABEL, GROUP, LABEL_ADVICE, VERSION
-from cairn_crds.status import Status
+from cairn_crds.status import Status, TeamStatus
+from cairn_crds.team import Team
 
 Schema = dict[str, Any]
 
-PLURAL = "modeldeployments"
 
-_COLUMNS = (
+@dataclass(frozen=True)
+class Kind:
+    model: type[BaseModel]
+    status: type[BaseModel]
+    columns: tuple[tuple[str, str, str, int], ...]
+    short_names: tuple[str, ...] = ()
+    scale: Schema | None = None
+
+
+_READINESS = (
     ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status', 0),
     ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason', 0),
-    ("Prefill", "integer", ".status.prefill.readyReplicas", 0),
-    ("Decode", "integer", ".status.decode.readyReplicas", 0),
-    ("Revision", "string", ".status.revision", 0),
-    ("Age", "date", ".metadata.creationTimestamp", 0),
-    ("Source", "string", ".spec.model.source", 1),
 )
+_AGE = ("Age", "date", ".metadata.creationTimestamp", 0)
+
+KINDS = {
+    "modeldeployments": Kind(
+        ModelDeployment,
+        Status,
+        columns=(
+            *_READINESS,
+            ("Prefill", "integer", ".status.prefill.readyReplicas", 0),
+            ("Decode", "integer", ".status.decode.readyReplicas", 0),
+            ("Revision", "string", ".status.revision", 0),
+            _AGE,
+            ("Source", "string", ".spec.model.source", 1),
+        ),
+        short_names=("mdep",),
+        scale={
+            "specReplicasPath": ".spec.decode.replicas",
+            "statusReplicasPath": ".status.decode.replicas",
+            "labelSelectorPath": ".status.decode.selector",
+        },
+    ),
+    "teams": Kind(
+        Team,
+        TeamStatus,
+        columns=(
+            *_READINESS,
+            ("Keys", "integer", ".status.keys", 0),
+            ("Models", "string", ".spec.models", 0),
+            _AGE,
+            ("Secret", "string", ".spec.keysSecretRef.name", 1),
+        ),
+    ),
+}
 
 
-def definition() -> Schema:
-    resource = _schema(ModelDeployment)
+def definition(plural: str) -> Schema:
+    kind = KINDS[plural]
+    resource = _schema(kind.model)
     name_rule = {"rule": f"self.metadata.name.{cel_match(DNS_LABEL)}", "message": f"metadata.name {LABEL_ADVICE}"}
     root = {
         "description": resource["description"],
@@ -37,47 +77,43 @@ def definition() -> Schema:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
             "spec": resource["properties"]["spec"],
-            "status": _schema(Status) | {"description": "What the operator has seen."},
+            "status": _schema(kind.status) | {"description": "What the operator has seen."},
         },
         "x-kubernetes-validations": [name_rule],
-    }
-    scale = {
-        "specReplicasPath": ".spec.decode.replicas",
-        "statusReplicasPath": ".status.decode.replicas",
-        "labelSelectorPath": ".status.decode.selector",
     }
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
         "additionalPrinterColumns": [
-            dict(zip(("name", "type", "jsonPath", "priority"), column, strict=True)) for column in _COLUMNS
+            dict(zip(("name", "type", "jsonPath", "priority"), column, strict=True)) for column in kind.columns
         ],
-        "subresources": {"status": {}, "scale": scale},
+        "subresources": {"status": {}} | ({"scale": kind.scale} if kind.scale else {}),
         "schema": {"openAPIV3Schema": root},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         # Without the annotation, `helm uninstall` would delete the definition, and every resource with it.
-        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "metadata": {"name": f"{plural}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
             "names": {
-                "kind": "ModelDeployment",
-                "plural": PLURAL,
-                "singular": "modeldeployment",
-                "shortNames": ["mdep"],
+                "kind": kind.model.__name__,
+                "plural": plural,
+                "singular": kind.model.__name__.lower(),
+                **({"shortNames": list(kind.short_names)} if kind.short_names else {}),
             },
             "versions": [version],
         },
     }
 
 
-def definition_yaml() -> str:
+def definition_yaml(*plurals: str) -> str:
+    """With none named, all."""
     heading = "# Generated by `make crds` from the models in crds/cairn_crds. Do not edit.\n"
-    return heading + dump_yaml([definition()])
+    return heading + dump_yaml(map(definition, plurals or KINDS))
 
 
 def _schema(model: type[BaseModel]) -> Schema:
@@ -110,4 +146,4 @@ def _filled(section: Schema) -> Schema:
 
 
 if __name__ == "__main__":
-    print(definition_yaml(), end="")
+    print(definition_yaml(*sys.argv[1:]), end="")

@@ -1,6 +1,6 @@
 """`status`: what the operator reports, and all that it remembers."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -13,7 +13,7 @@ class _Report(Section):
 
 
 class Condition(_Report):
-    type: str = Field(description="Ready, ModelReady, Progressing or Degraded.")
+    type: str = Field(description="Which condition it is, like Ready.")
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: str = Field(description="The cause, in one word.")
     message: str = Field(description="The cause, in plain words.")
@@ -36,13 +36,20 @@ class ReasoningStatus(_Report):
     switches: list[str] = Field(default_factory=list, description="What the router sets, like preserve_thinking=false.")
 
 
+def _conditions(description: str) -> Any:
+    by_type: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    return Field(default_factory=list, description=description, json_schema_extra=by_type)
+
+
+class TeamStatus(_Report):
+    observed_generation: int = Field(0, description="The generation of the spec that this is about.")
+    conditions: list[Condition] = _conditions("Ready: every value of the Secret is a key that the routers accept.")
+    keys: int = Field(0, description="How many keys count.")
+
+
 class Status(_Report):
     observed_generation: int = Field(0, description="The generation of the spec that this is about.")
-    conditions: list[Condition] = Field(
-        default_factory=list,
-        description="Ready, ModelReady, Progressing and Degraded.",
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
+    conditions: list[Condition] = _conditions("Ready, ModelReady, Progressing and Degraded.")
     revision: str = Field("", description="The spec's revision: a digest of everything that restarts a worker.")
     serving_revisions: list[str] = Field(default_factory=list, description="The revisions that take traffic.")
     served_names: list[str] = Field(default_factory=list, description="The names that this resource holds.")

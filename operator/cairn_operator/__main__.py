@@ -1,55 +1,60 @@
-"""The operator's process. kopf watches; every event only calls for a pass over the ModelDeployment that it concerns."""
+"""The operator's process. kopf watches; every event only calls for a pass over the resource that it concerns."""
 
 import argparse
 import asyncio
-import logging
 import os
 import sys
 from typing import Any
 
 import kopf
 
-from cairn_crds.definition import PLURAL
 from cairn_crds.resource import GROUP, VERSION
 from cairn_operator import naming
 from cairn_operator.directory import Directory, Key
 from cairn_operator.installation import Installation
 from cairn_operator.kube import OWNED_KINDS, ApiError, Kube
+from cairn_operator.metrics import health_port
 from cairn_operator.passes import Passes
 from cairn_operator.reconciler import Reconciler
 from cairn_operator.secret_values import made_once
+from cairn_operator.teams import TeamReconciler, teams_of
 from cairn_store.connection import URL_VARIABLE, Connection
+from cairn_worker.logs import log_as_json
 
 
 async def run(arguments: argparse.Namespace) -> None:
     namespace = arguments.namespace
     installation = Installation(namespace, arguments.llamacpp_image, arguments.vllm_image, arguments.image_pull_policy)
     kube = Kube()
-    await made_once(kube, namespace, arguments.admin_key_secret, "key")
+    admin_key = await made_once(kube, namespace, arguments.admin_key_secret, "key")
     password = await made_once(kube, namespace, arguments.redis_secret, "password") if arguments.redis_secret else None
 
     # The oldest first, so that it has the first call on a name.
     resources = sorted(await kube.list("ModelDeployment"), key=lambda one: one["metadata"]["creationTimestamp"])
     names = {Key.of(resource): resource.get("status", {}).get("servedNames", []) for resource in resources}
     directory = Directory(Connection(os.environ[URL_VARIABLE], password), names)
-    passes = Passes(Reconciler(kube, directory, installation).reconcile)
+    # With a definition or a right missing, no catalog could ever be published.
+    await kube.list("Team", namespace)
+    # Teams have connections of their own, so that a revocation does not wait behind every ModelDeployment.
+    deployments, teams = (
+        Reconciler(kube, directory, installation),
+        TeamReconciler(Kube(), directory, namespace, admin_key),
+    )
+    passes, team_passes = Passes("ModelDeployment", deployments.reconcile), Passes("Team", teams.reconcile)
+    team_passes.call_for(teams_of(namespace))
     for key in names:
         passes.call_for(key)
     publishing = asyncio.create_task(directory.keep_published())
-    registry, settings = _watches(passes)
+    registry, settings = _watches(passes, team_passes)
+    conditions = {"ModelDeployment": deployments.conditions, "Team": teams.conditions}
     try:
-        await kopf.operator(
-            registry=registry,
-            settings=settings,
-            standalone=True,
-            clusterwide=True,
-            liveness_endpoint=f"http://{arguments.host}:{arguments.health_port}/healthz",
-        )
+        async with health_port(arguments.host, arguments.health_port, directory, conditions):
+            await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
     finally:
         publishing.cancel()
 
 
-def _watches(passes: Passes) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
+def _watches(passes: Passes, team_passes: Passes) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
     """Only `on.event`: kopf's other handlers put finalizers and annotations on their objects."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
@@ -62,9 +67,13 @@ def _watches(passes: Passes) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettin
     def login(**arguments: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_via_client(**arguments)
 
-    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    @kopf.on.event(GROUP, VERSION, "modeldeployments", registry=registry)
     async def resource_changed(body: kopf.Body, **_: Any) -> None:
         passes.call_for(Key.of(body))
+
+    @kopf.on.event(GROUP, VERSION, "teams", registry=registry)
+    async def team_changed(body: kopf.Body, **_: Any) -> None:
+        team_passes.call_for(teams_of(body["metadata"]["namespace"]))
 
     async def part_changed(body: kopf.Body, **_: Any) -> None:
         passes.call_for(Key(body["metadata"]["namespace"], body["metadata"]["labels"][naming.DEPLOYMENT]))
@@ -87,8 +96,7 @@ def main() -> None:
     parser.add_argument("--llamacpp-image", default=defaults.llamacpp_image)
     parser.add_argument("--vllm-image", default=defaults.vllm_image)
     parser.add_argument("--image-pull-policy", default=defaults.image_pull_policy)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("cairn_operator").setLevel(logging.INFO)
+    log_as_json()
     try:
         asyncio.run(run(parser.parse_args()))
     except ApiError as error:

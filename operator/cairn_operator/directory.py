@@ -1,12 +1,12 @@
-"""All ModelDeployments together: which holds each served name, and the catalog that they make."""
+"""All resources together: which ModelDeployment holds each served name, and the catalog that they make."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cairn_prompt.policy import Policy
-from cairn_store.catalog import Catalog, Deployment, publish_catalog, read_catalog
+from cairn_store.catalog import Catalog, Deployment, TeamEntry, publish_catalog, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.templates import read_template, template_key
 from cairn_store.transfers import has_slow_transfers
@@ -34,11 +34,13 @@ class Directory:
         self._connection = connection
         self._names = dict(names)
         self._entries: dict[Key, Deployment] = {}
-        # A catalog that lacked any of these would take a running model off the routers.
+        self._teams: tuple[TeamEntry, ...] | None = None
+        # A catalog that lacked any of these would take a running model off the routers, and one without the Teams
+        # would have good keys refused.
         self._awaited = set(names)
         self._complete = asyncio.Event()
         self._writing = asyncio.Lock()
-        self._stop_awaiting(None)
+        self.published = False
 
     def taken(self, key: Key, wanted: Sequence[str]) -> dict[str, str]:
         """A name stays with whoever has it."""
@@ -66,9 +68,13 @@ class Directory:
             self._entries.pop(key, None)
             self._names.pop(key, None)
         self._stop_awaiting(key)
-        published = await self._publish()
-        await asyncio.sleep(_UPTAKE_S if published and changed else 0)
-        return published
+        return await self._tell_routers(changed)
+
+    async def put_teams(self, entries: Iterable[TeamEntry]) -> bool:
+        """True once the routers have had time to see them."""
+        before, self._teams = self._teams, tuple(sorted(entries, key=lambda entry: entry.name))
+        self._stop_awaiting(None)
+        return await self._tell_routers(self._teams != before)
 
     async def policy(self, entry: Deployment | None, revision: str) -> Policy | None:
         """None until a router has probed the revision."""
@@ -90,16 +96,23 @@ class Directory:
 
     def _stop_awaiting(self, key: Key | None) -> None:
         self._awaited -= {key}
-        if not self._awaited:
+        if not self._awaited and self._teams is not None:
             self._complete.set()
+
+    async def _tell_routers(self, changed: bool) -> bool:
+        published = await self._publish()
+        await asyncio.sleep(_UPTAKE_S if published and changed else 0)
+        return published
 
     async def _publish(self) -> bool:
         await self._complete.wait()
         async with self._writing:
-            catalog = Catalog(tuple(entry for _, entry in sorted(self._entries.items())))
+            catalog = Catalog(tuple(entry for _, entry in sorted(self._entries.items())), self._teams or ())
             try:
                 if await read_catalog(self._connection) != catalog:
                     await publish_catalog(self._connection, catalog)
             except StoreUnavailable:
-                return False
-        return True
+                self.published = False
+            else:
+                self.published = True
+            return self.published

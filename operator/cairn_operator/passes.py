@@ -1,12 +1,14 @@
-"""When each ModelDeployment is reconciled: one pass at a time, and one more for all that happened meanwhile."""
+"""When each resource is reconciled: one pass at a time, and one more for all that happened meanwhile."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from cairn_operator.directory import Key
 from cairn_operator.kube import ApiError
+from cairn_operator.metrics import PassMeter, Result
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +16,8 @@ _RETRY_S = 5
 
 
 class Passes:
-    def __init__(self, reconcile: Callable[[Key], Awaitable[float | None]]) -> None:
-        self._reconcile = reconcile
+    def __init__(self, kind: str, reconcile: Callable[[Key], Awaitable[float | None]]) -> None:
+        self._reconcile, self._meter = reconcile, PassMeter(kind)
         self._followers: set[asyncio.Task[None]] = set()
         self._due: dict[Key, asyncio.Event] = {}
 
@@ -40,10 +42,15 @@ class Passes:
                     await due.wait()
 
     async def _attempt(self, key: Key) -> float | None:
+        started_at = time.monotonic()
+        result: Result
         try:
-            return await self._reconcile(key)
+            wait_s, result = await self._reconcile(key), "ok"
         except ApiError as error:
             log.warning("%s: %s", key, error)
+            wait_s, result = _RETRY_S, "api_error"
         except Exception:  # One resource must not stop the others.
             log.exception("%s: the pass failed", key)
-        return _RETRY_S
+            wait_s, result = _RETRY_S, "failed"
+        self._meter.count(result, time.monotonic() - started_at)
+        return wait_s

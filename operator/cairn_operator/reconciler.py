@@ -3,13 +3,12 @@
 import logging
 import time
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
 from cairn_crds.manifest import describe
 from cairn_crds.model_deployment import ModelDeployment
-from cairn_crds.status import Status
+from cairn_crds.status import Condition, Status
 from cairn_operator import naming
 from cairn_operator.directory import Directory, Key
 from cairn_operator.installation import Installation
@@ -21,7 +20,7 @@ from cairn_operator.plan import Plan, make_plan
 from cairn_operator.problems import Problem, find_problems
 from cairn_operator.secret_values import new_secret_text, secret_text
 from cairn_operator.situation import is_shedding
-from cairn_operator.status import REDIS_UNAVAILABLE, derive_status, events, unreadable_status
+from cairn_operator.status import REDIS_UNAVAILABLE, derive_status, events, timestamp, unreadable_status
 from cairn_worker.revision import revision
 
 log = logging.getLogger(__name__)
@@ -38,6 +37,7 @@ class Reconciler:
         self._kube, self._directory, self._installation = kube, directory, installation
         self._started_at = time.monotonic()
         self._shed_at: dict[Key, float] = {}
+        self.conditions: dict[Key, list[Condition]] = {}
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, if nothing calls for one before. None for a deleted resource."""
@@ -54,6 +54,7 @@ class Reconciler:
         resource = await self._kube.get("ModelDeployment", *key)
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self._shed_at.pop(key, None)
+            self.conditions.pop(key, None)
             await self._directory.put(key, None)
             return None
         before, generation = Status.model_validate(resource.get("status", {})), resource["metadata"]["generation"]
@@ -61,7 +62,7 @@ class Reconciler:
             deployment = ModelDeployment.model_validate(resource | {"metadata": key._asdict()})
         except ValidationError as error:
             await self._directory.carry_over(key)
-            await self._report(resource, before, unreadable_status(before, describe(error), generation, _now()))
+            await self._report(resource, before, unreadable_status(before, describe(error), generation, timestamp()))
             return _LATER_S
 
         observed = await observe(self._kube, key.namespace, deployment, before)
@@ -84,7 +85,9 @@ class Reconciler:
         )
         observed = replace(observed, policy=policy, slow_transfers=slow_transfers)
         problems = [*find_problems(deployment, observed, plan), *refusals, *([] if published else [REDIS_UNAVAILABLE])]
-        await self._report(resource, before, derive_status(deployment, observed, plan, problems, generation, _now()))
+        await self._report(
+            resource, before, derive_status(deployment, observed, plan, problems, generation, timestamp())
+        )
         crowded = any(pool.crowded for pool in plan.situation.pools.values())
         unprobed = observed.policy is None and any(one.ready and one.role == "decode" for one in observed.workers)
         waits = crowded or unprobed or observed.stalled or any(worker.draining for worker in observed.workers)
@@ -112,6 +115,7 @@ class Reconciler:
 
     async def _report(self, resource: Object, before: Status, status: Status) -> None:
         """The one writer of status."""
+        self.conditions[Key.of(resource)] = status.conditions
         if status == before:
             return
         await self._kube.write_status(resource, status.model_dump(by_alias=True))
@@ -123,7 +127,7 @@ class Reconciler:
                 "metadata": {"generateName": f"{name}-", "namespace": namespace},
                 "involvedObject": _reference(resource) | {"namespace": namespace},
                 "source": {"component": "cairn-operator"},
-                **dict.fromkeys(("firstTimestamp", "lastTimestamp"), _now()),
+                **dict.fromkeys(("firstTimestamp", "lastTimestamp"), timestamp()),
                 **event._asdict(),
             }
             await self._kube.create(body)
@@ -141,7 +145,3 @@ def _reference(resource: Object) -> Object:
         "name": metadata["name"],
         "uid": metadata["uid"],
     }
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -12,6 +12,12 @@ def secret_text(secret: Object | None, key: str) -> str | None:
     return base64.b64decode(encoded).decode() if encoded else None
 
 
+def secret_values(secret: Object) -> dict[str, str]:
+    """A value need not be text."""
+    data = secret.get("data") or {}
+    return {name: base64.b64decode(encoded or "").decode(errors="replace") for name, encoded in data.items()}
+
+
 def new_secret_text() -> str:
     """Fit for a URL or a command line."""
     return secrets.token_hex(24)

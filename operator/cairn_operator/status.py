@@ -1,22 +1,25 @@
-"""A ModelDeployment's status, and the Events that mark its changes."""
+"""The status of a ModelDeployment, with the Events that mark its changes, and of a Team."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pydantic.alias_generators import to_camel
 
 from cairn_crds.model_deployment import ModelDeployment, Role
-from cairn_crds.status import Condition, PoolStatus, ReasoningStatus, Status
+from cairn_crds.status import Condition, PoolStatus, ReasoningStatus, Status, TeamStatus
 from cairn_operator import naming
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
 from cairn_operator.problems import Problem, last_words
+from cairn_operator.team_keys import Flaw
 from cairn_operator.workers import Worker, holds
 from cairn_worker.revision import revision
 
 _ABOUT_THE_MODEL = ("SecretMissing", "ClaimMissing", "DownloadFailed")
+_MOST_FLAWS = 5
 _NEVER_READY = ("NameTaken", "PreserveImpossible")
 REDIS_UNAVAILABLE = Problem(
     "RedisUnavailable", "Redis does not answer, so routers keep the workers that they know, and no worker is replaced."
@@ -66,6 +69,20 @@ def unreadable_status(before: Status, cause: str, generation: int, now: str) -> 
     verdicts = {"Ready": Verdict(False, "InvalidSpec", cause), "Degraded": Verdict(True, "InvalidSpec", cause)}
     conditions = _conditions(verdicts, before, generation, now)
     return before.model_copy(update={"observed_generation": generation, "conditions": conditions})
+
+
+def team_status(before: TeamStatus, keys: int, flaws: Sequence[Flaw], generation: int, now: str) -> TeamStatus:
+    ready = Verdict(True, "Active", f"Keys that count: {keys}.")
+    if flaws:
+        ready = Verdict(
+            False, flaws[0].reason, " ".join([*(flaw.message for flaw in flaws[:_MOST_FLAWS]), ready.message])
+        )
+    conditions = _conditions({"Ready": ready}, before, generation, now)
+    return TeamStatus.model_validate({"observedGeneration": generation, "conditions": conditions, "keys": keys})
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def events(before: Status, after: Status) -> Iterator[Event]:
@@ -141,7 +158,9 @@ def _degraded(problems: Sequence[Problem]) -> Verdict:
     return Verdict(True, problems[0].reason, " ".join(problem.message for problem in problems))
 
 
-def _conditions(verdicts: dict[str, Verdict], before: Status, generation: int, now: str) -> list[Condition]:
+def _conditions(
+    verdicts: dict[str, Verdict], before: Status | TeamStatus, generation: int, now: str
+) -> list[Condition]:
     since = {(one.type, str(one.status)): one.last_transition_time for one in before.conditions}
     return [
         Condition.model_validate(

@@ -1,33 +1,41 @@
 """The router's metrics. Every label's values come from the catalog or from a fixed list, never from a request."""
 
 from collections.abc import Iterator
+from functools import cache, partial
+from typing import get_args
 
-from prometheus_client import Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cairn_router.auth import ADMIN
 from cairn_router.fleet import Fleet, Worker
 from cairn_store.connection import Connection
-from cairn_store.requests import RequestRecord
+from cairn_store.quotas import Meter
+from cairn_store.requests import Cause, RequestRecord, TurnKind
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _USAGE, _BY_TURN = ["model", "team"], ["model", "team", "turn"]
+_STATUSES = (200, 400, 429, 499, 500, 503)
+_LIMITS = (*get_args(Meter), "concurrentRequests", "queue")
 
-_requests = Counter("cairn_requests", "Requests that ended, by status.", [*_USAGE, "status"])
-_refusals = Counter("cairn_refusals", "Requests refused with a 429, by the limit reached.", [*_USAGE, "limit"])
-_causes = Counter("cairn_cache_causes", "Answered requests, by their x-cairn-cache.", [*_USAGE, "cause"])
-_prompt = Counter("cairn_prompt_tokens", "Prompt tokens, cached or not.", _BY_TURN)
-_waited = Counter("cairn_waited_tokens", "Prompt tokens computed while a client waited.", _BY_TURN)
-_floor = Counter("cairn_floor_tokens", "Prompt tokens that were new in their request.", _BY_TURN)
-_output = Counter("cairn_output_tokens", "Tokens generated.", _USAGE)
-_ahead = Counter("cairn_ahead_computed_tokens", "Tokens that prefill ahead computed.", ["model"])
-_ahead_used = Counter("cairn_ahead_used_tokens", "Those that a turn then reused. The rest were wasted.", ["model"])
-_transferred = Counter("cairn_transferred_tokens", "Tokens whose state moved while a client waited.", ["model"])
-_first_token = Histogram("cairn_first_token_seconds", "Time to first token.", _BY_TURN, buckets=_SECONDS)
-_queue = Histogram("cairn_queue_seconds", "Time spent waiting for a worker.", _USAGE, buckets=_SECONDS)
-_transfer = Histogram(
-    "cairn_transfer_seconds", "Time that a request's state spent moving.", ["model"], buckets=_SECONDS
-)
+disable_created_metrics()  # type: ignore[no-untyped-call]
+_OWN = CollectorRegistry()
+_counter, _histogram = partial(Counter, registry=_OWN), partial(Histogram, registry=_OWN, buckets=_SECONDS)
+
+_requests = _counter("cairn_requests", "Requests that ended, by status.", [*_USAGE, "status"])
+_refusals = _counter("cairn_refusals", "Requests refused with a 429, by the limit reached.", [*_USAGE, "limit"])
+_causes = _counter("cairn_cache_causes", "Answered requests, by their x-cairn-cache.", [*_USAGE, "cause"])
+_prompt = _counter("cairn_prompt_tokens", "Prompt tokens, cached or not.", _BY_TURN)
+_waited = _counter("cairn_waited_tokens", "Prompt tokens computed while a client waited.", _BY_TURN)
+_floor = _counter("cairn_floor_tokens", "Prompt tokens that were new in their request.", _BY_TURN)
+_output = _counter("cairn_output_tokens", "Tokens generated.", _USAGE)
+_ahead = _counter("cairn_ahead_computed_tokens", "Tokens that prefill ahead computed.", ["model"])
+_ahead_used = _counter("cairn_ahead_used_tokens", "Those that a turn then reused. The rest were wasted.", ["model"])
+_transferred = _counter("cairn_transferred_tokens", "Tokens whose state moved while a client waited.", ["model"])
+_first_token = _histogram("cairn_first_token_seconds", "Time to first token.", _BY_TURN)
+_queue = _histogram("cairn_queue_seconds", "Time spent waiting for a worker.", _USAGE)
+_transfer = _histogram("cairn_transfer_seconds", "Time that a request's state spent moving.", ["model"])
 
 
 def count_request(record: RequestRecord) -> None:
@@ -56,13 +64,33 @@ def count_ahead(model: str, tokens: int) -> None:
     _ahead.labels(model).inc(tokens)
 
 
+@cache
+def _start_at_zero(model: str, team: str) -> None:
+    """rate() cannot see the step from no series to its first value, which for a rare error is all that there is.
+
+    The histograms by team are left to their first observation: they would triple the series of an idle team.
+    """
+    by_turn = dict.fromkeys((_prompt, _waited, _floor), get_args(TurnKind))
+    for counter, values in {_requests: _STATUSES, _refusals: _LIMITS, _causes: get_args(Cause), **by_turn}.items():
+        for value in values:
+            counter.labels(model, team, value)
+    _output.labels(model, team)
+    for metric in (_ahead, _ahead_used, _transferred, _transfer):
+        metric.labels(model)
+
+
 class FleetGauges(Collector):
-    """As this router sees the workers, at the moment of a scrape."""
+    """The counters of all that the catalog allows, and the workers as this router sees them, at a scrape."""
 
     def __init__(self, fleet: Fleet, connection: Connection) -> None:
         self._fleet, self._connection = fleet, connection
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
+        for deployment in self._fleet.deployments:
+            for team in (ADMIN, *self._fleet.teams):
+                if team.may_use(deployment):
+                    _start_at_zero(deployment.model, team.name)
+        yield from _OWN.collect()
         yield GaugeMetricFamily("cairn_redis_up", "Whether Redis answered its last call.", self._connection.is_up)
         gauges = {
             "ready": "Whether it answers probes.",

@@ -29,7 +29,7 @@ def api_server(tmp_path_factory):
             run(*script, "up")
             system = restricted_namespace("cairn")
             run("helm", "install", "cairn", CHART, "--namespace=cairn")
-            system.kubectl("wait", "--for=condition=Established", "crd/modeldeployments.serving.cairn.dev")
+            system.kubectl("wait", "--for=condition=Established", "crd", "--all")
             yield system
         finally:
             run(*script, "down")
@@ -56,11 +56,13 @@ class Installation:
                 print(operator.output[-5000:])
             assert "Traceback" not in operator.output
 
+    def catalog_text(self):
+        with redis.Redis.from_url(self.redis_url, decode_responses=True) as client:
+            return client.get("cairn:v1:catalog") or '{"deployments": [], "teams": []}'
+
     def catalog(self):
         """By served name."""
-        with redis.Redis.from_url(self.redis_url) as client:
-            document = json.loads(client.get("cairn:v1:catalog") or '{"deployments": []}')
-        return {deployment["model"]: deployment for deployment in document["deployments"]}
+        return {deployment["model"]: deployment for deployment in json.loads(self.catalog_text())["deployments"]}
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """The operator against a real API server and scheduler. The tests play the kubelet."""
 
 import json
-import re
 import time
 
 import pytest
@@ -9,7 +8,19 @@ import pytest
 from cairn_cli.processes import free_ports
 from cairn_store.connection import Connection
 from cairn_store.transfers import publish_slow_transfers
-from tests.rigs.kube import CHART, GPU, OWNED, model_deployment, names, resource, run, scratch_namespace, set_gpus, soon
+from tests.rigs.kube import (
+    CHART,
+    GPU,
+    OWNED,
+    model_deployment,
+    names,
+    resource,
+    run,
+    scratch_namespace,
+    set_gpus,
+    soon,
+    writes,
+)
 
 LLAMACPP = {"type": "llamacpp"}
 CLAIM = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
@@ -46,13 +57,6 @@ def placed(team, name, count):
         return len(found) == count and found
 
     return soon(pods)
-
-
-def writes():
-    """The API server's own count of writes to the kinds that the operator may write, failed ones too."""
-    kinds = "modeldeployments|deployments|statefulsets|jobs|services|secrets|poddisruptionbudgets|networkpolicies"
-    line = rf'apiserver_request_total{{.*resource="({kinds})".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*}} (\d+)'
-    return sum(int(count) for _, count in re.findall(line, run("kubectl", "get", "--raw", "/metrics")))
 
 
 @pytest.mark.smoke

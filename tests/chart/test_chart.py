@@ -10,8 +10,10 @@ import pytest
 import yaml
 
 from cairn_crds.manifest import load_manifest
+from cairn_operator import render as operator
 from cairn_operator.installation import Installation
 from cairn_operator.objects import network_policy
+from tests.rigs.prometheus import ALERTS, DASHBOARD, promtool
 
 pytestmark = pytest.mark.smoke
 
@@ -95,6 +97,10 @@ def test_the_chart_and_its_images_have_the_version_of_the_package(default):
         ({"redis": {"external": {"url": "cache:6379"}}}, "url"),
         ({"redis": {"external": {"url": "redis://cache", "secretName": "cache"}}}, "only one of"),
         ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs"),
+        ({"monitoring": {"monitors": {"interval": "30"}}}, "interval"),
+        ({"monitoring": {"monitors": {"enabled": True, "workers": [{"name": "m"}]}}}, "namespace"),
+        ({"monitoring": {"monitors": {"workers": [{"namespace": "a", "name": "m"}]}}}, "monitors.enabled"),
+        ({"monitoring": {"alerts": {"enabled": True, "disabled": ["CairnTypo"]}}}, "no alert CairnTypo"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(values, named):
@@ -136,6 +142,7 @@ def test_the_operator_has_no_wildcard_and_cannot_list_secrets(default):
     rules = default["ClusterRole/cairn-operator"]["rules"]
     assert "*" not in json.dumps(rules)
     assert [rule["verbs"] for rule in rules if "secrets" in rule["resources"]] == [["get", "create"]]
+    assert [rule["verbs"] for rule in rules if "teams" in rule["resources"]] == [["list", "watch"]]
 
 
 def test_placement_and_pull_secrets_reach_every_pod():
@@ -262,3 +269,70 @@ def test_the_route_has_no_time_limit():
         "hostnames": ["llm.example"],
         "rules": [{"backendRefs": [{"name": "cairn", "port": 80}], "timeouts": {"request": "0s"}}],
     }
+
+
+def test_there_is_no_monitoring_by_default(default):
+    assert not [name for name in default if name.startswith(("PodMonitor/", "PrometheusRule/", "ConfigMap/"))]
+
+
+def test_the_monitor_finds_the_metrics_ports_of_the_routers_and_the_operator():
+    objects = render({"monitoring": {"labels": {"release": "stack"}, "monitors": {"enabled": True}}})
+    monitor = objects["PodMonitor/cairn"]
+    assert monitor["metadata"]["labels"]["release"] == "stack"
+    selector, [endpoint] = monitor["spec"]["selector"], monitor["spec"]["podMetricsEndpoints"]
+    [either] = selector["matchExpressions"]
+    found = [selected(objects, selector["matchLabels"] | {either["key"]: value}) for value in either["values"]]
+    assert found == [["operator"], ["router"]]
+    for [component] in found:
+        assert {"name": endpoint["port"], "containerPort": 9090} in container(objects, component)["ports"]
+
+
+@pytest.mark.parametrize("name", ["7", "m" * 33, "m" * 34, "m" * 63])
+def test_a_monitor_of_workers_has_their_token_and_a_way_in(name):
+    [deployment] = load_manifest(ROOT / "examples/local.yaml").deployments
+    deployment = deployment.model_copy(update={"metadata": deployment.metadata.model_copy(update={"name": name})})
+    secret, *_, workload = operator.render(deployment, Installation())
+    worker = workload["spec"]["template"]
+    objects = render({"monitoring": {"monitors": {"enabled": True, "workers": [{"namespace": "a", "name": name}]}}})
+    monitor, policy = sorted(
+        (one for one in objects.values() if one["metadata"].get("namespace") == "a"), key=lambda one: one["apiVersion"]
+    )
+    for selector in (monitor["spec"]["selector"], policy["spec"]["podSelector"]):
+        assert selector["matchLabels"].items() <= worker["metadata"]["labels"].items()
+    [endpoint], [rule] = monitor["spec"]["podMetricsEndpoints"], policy["spec"]["ingress"]
+    assert endpoint["authorization"]["credentials"] == {"name": secret["metadata"]["name"], "key": "token"}
+    assert {"name": endpoint["port"], "containerPort": rule["ports"][0]["port"]} in worker["spec"]["containers"][0][
+        "ports"
+    ]
+    [source] = rule["from"]
+    assert source["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "monitoring"}
+    assert source["podSelector"]["matchLabels"] == {"app.kubernetes.io/name": "prometheus"}
+
+
+def alert_names(rules):
+    return {rule["alert"] for group in rules["groups"] for rule in group["rules"]}
+
+
+def test_promtool_passes_the_rendered_rules_and_a_test_of_each(tmp_path):
+    rules = render({"monitoring": {"alerts": {"enabled": True}}})["PrometheusRule/cairn"]["spec"]
+    (tmp_path / "alerts.yaml").write_text(yaml.safe_dump(rules))
+    tests = Path(shutil.copy(Path(__file__).with_name("alert_tests.yaml"), tmp_path))
+    promtool("check", "rules", tmp_path / "alerts.yaml")
+    promtool("test", "rules", tests)
+    checks = [check for test in yaml.safe_load(tests.read_text())["tests"] for check in test["alert_rule_test"]]
+    for fires in (True, False):
+        assert {check["alertname"] for check in checks if ("exp_alerts" in check) == fires} == alert_names(rules)
+
+
+def test_an_alert_can_be_left_out():
+    objects = render({"monitoring": {"alerts": {"enabled": True, "disabled": ["CairnTeamRefused"]}}})
+    left_out = alert_names(yaml.safe_load(ALERTS.read_text())) - alert_names(objects["PrometheusRule/cairn"]["spec"])
+    assert left_out == {"CairnTeamRefused"}
+
+
+def test_the_dashboard_is_where_grafana_looks():
+    found = render({"monitoring": {"dashboard": {"enabled": True, "namespace": "grafana"}}})[
+        "ConfigMap/cairn-dashboard"
+    ]
+    assert (found["metadata"]["namespace"], found["metadata"]["labels"]["grafana_dashboard"]) == ("grafana", "1")
+    assert json.loads(found["data"]["cairn.json"]) == json.loads(DASHBOARD.read_text())

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import uuid
 from contextlib import contextmanager
@@ -123,6 +124,13 @@ def set_gpus(node, count):
     """A number for the scheduler. Pods get no device."""
     status = {"status": {part: {GPU: str(count)} for part in ("capacity", "allocatable")}}
     run("kubectl", "patch", "node", node, "--subresource=status", "--type=merge", "--patch", json.dumps(status))
+
+
+def writes():
+    """The API server's own count of writes to the kinds that the operator may write, failed ones too."""
+    kinds = "modeldeployments|teams|deployments|statefulsets|jobs|services|secrets|poddisruptionbudgets|networkpolicies"
+    line = rf'apiserver_request_total{{.*resource="({kinds})".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*}} (\d+)'
+    return sum(int(count) for _, count in re.findall(line, run("kubectl", "get", "--raw", "/metrics")))
 
 
 def names(objects):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cairn_crds.definition import definition_yaml
+from cairn_crds.definition import KINDS, definition_yaml
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_operator.base_pod import literal
 from cairn_operator.installation import Installation
@@ -35,9 +35,10 @@ class Pool:
         self.engine_model = self.command[self.command.index("serve") + 1] if "serve" in self.command else None
 
 
-@pytest.mark.parametrize("file", ["crds/modeldeployments.yaml", "charts/cairn/templates/crds.yaml"])
-def test_the_definition_is_current(file):
-    assert (ROOT / file).read_text() == definition_yaml(), "run `make crds`"
+def test_the_definitions_are_current():
+    for plural in KINDS:
+        assert (ROOT / f"crds/{plural}.yaml").read_text() == definition_yaml(plural), "run `make crds`"
+    assert (ROOT / "charts/cairn/templates/crds.yaml").read_text() == definition_yaml(), "run `make crds`"
     assert "{{" not in definition_yaml(), "Helm would read it as its own"
 
 

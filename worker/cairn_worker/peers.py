@@ -23,6 +23,8 @@ _TRANSFER_FAILURES = (*FAILURES, BadSnapshot, OSError)
 class Peers:
     def __init__(self, session: aiohttp.ClientSession, store: SnapshotStore, token: str, revision: str) -> None:
         self._session, self._store, self._token, self._revision = session, store, token, revision
+        self.transfers = {(kind, result): 0 for kind in ("fetch", "handover") for result in ("ok", "failed")}
+        self.received_bytes = 0
 
     async def fetch(self, url: str, plan: Plan, tokens: list[int], longer_than: int, report: Report) -> None:
         query = wire.SnapshotQuery(self._revision, plan.team, tokens, longer_than)
@@ -32,8 +34,10 @@ class Peers:
             async with response:
                 if response.status != 204:
                     await self._receive(response, plan, tokens, report)
+                    self.transfers["fetch", "ok"] += 1
         except _TRANSFER_FAILURES as error:
             log.warning("could not fetch a snapshot from %s: %r", url, error)
+            self.transfers["fetch", "failed"] += 1
 
     async def hand_over(self, handover: Handover, plan: Plan, prompt: Prompt, report: Report) -> None:
         """Have a prefill worker compute the prompt, from this worker's checkpoint if that is the longest."""
@@ -46,7 +50,9 @@ class Peers:
                 await self._receive(response, plan, prompt.tokens, report)
         except _TRANSFER_FAILURES as error:
             log.warning("the hand-over from %s failed: %r", handover.prefill_url, error)
+            self.transfers["handover", "failed"] += 1
             return
+        self.transfers["handover", "ok"] += 1
         report.handed_over = True
         report.cached_tokens = min(report.cached_tokens, theirs.cached_tokens)
         report.compute_s += theirs.compute_s
@@ -69,6 +75,7 @@ class Peers:
             self._store.add(snapshot, plan)
         report.transfer_s += time.monotonic() - started
         report.transferred_tokens += len(snapshot)
+        self.received_bytes += snapshot.size_bytes
 
 
 async def _next_block(response: aiohttp.ClientResponse) -> bytes:

@@ -14,6 +14,7 @@ from cairn_worker import logs, sse, wire
 from cairn_worker.client import ServerError
 from cairn_worker.command import Settings
 from cairn_worker.llamacpp import RENDERER_ROUTES, LlamaCpp
+from cairn_worker.metrics import WorkerMetrics
 from cairn_worker.peers import Peers
 from cairn_worker.prefill import Prefiller
 from cairn_worker.prompts import Prompts
@@ -38,6 +39,7 @@ class Worker:
         self._boot = uuid.uuid4().hex[:12]
         self._slots = Slots(engine, store, settings.parallel)
         self._prefiller = Prefiller(engine, store, self._slots, peers)
+        self._metrics = WorkerMetrics(store, self._slots, peers)
         self._rendering_ahead: set[str] = set()
 
     def application(self) -> web.Application:
@@ -48,7 +50,8 @@ class Worker:
         app.router.add_post(wire.PREFILL_PATH, self._prefill)
         app.router.add_post(wire.SNAPSHOT_PATH, self._snapshot)
         app.router.add_get(wire.STATUS_PATH, self._status)
-        for path, method in {**RENDERER_ROUTES, "/metrics": "GET"}.items():
+        app.router.add_get("/metrics", self._metrics_page)
+        for path, method in RENDERER_ROUTES.items():
             app.router.add_route(method, path, self._pass_on)
         return app
 
@@ -137,6 +140,9 @@ class Worker:
             settings.served_name, settings.revision, self._boot, settings.parallel, self._store.stored_bytes
         )
         return _json(status)
+
+    async def _metrics_page(self, _: web.Request) -> web.Response:
+        return web.Response(body=await self._engine.read("/metrics") + self._metrics.page(), content_type="text/plain")
 
     async def _pass_on(self, request: web.Request) -> web.Response:
         body = msgspec.Raw(await request.read()) if request.method == "POST" else None

@@ -29,6 +29,11 @@ class Slots:
         self._free = [Slot(number) for number in range(count)]
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
+        self.waiting = 0
+
+    @property
+    def busy(self) -> int:
+        return self.count - len(self._free)
 
     @asynccontextmanager
     async def lease(self, team: str, packed: bytes, *, alone: bool = False) -> AsyncIterator[Slot]:
@@ -36,7 +41,7 @@ class Slots:
 
         `alone` is for a request with several choices, for which the engine takes more slots as it likes.
         """
-        async with self._queue:
+        async with self._in_line():
             while len(self._free) < (self.count if alone else 1):
                 self._freed.clear()
                 await self._freed.wait()
@@ -52,6 +57,15 @@ class Slots:
         finally:
             self._free += leased
             self._freed.set()
+
+    @asynccontextmanager
+    async def _in_line(self) -> AsyncIterator[None]:
+        self.waiting += 1
+        try:
+            async with self._queue:
+                yield
+        finally:
+            self.waiting -= 1
 
     async def resume(self, slot: Slot, plan: Plan, packed: bytes) -> int:
         """Put the longest sound snapshot of this prompt in the slot, or else nothing. Returns its tokens."""

@@ -34,11 +34,12 @@ class SnapshotStore:
     def __init__(
         self, folder: Path, capacity_bytes: int, ttl_s: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._folder, self._capacity_bytes, self._ttl_s, self._clock = folder, capacity_bytes, ttl_s, clock
+        self._folder, self.capacity_bytes, self._ttl_s, self._clock = folder, capacity_bytes, ttl_s, clock
         self._used_at: dict[Snapshot, float] = {}
         self._conversations: dict[tuple[str, str], _Conversation] = {}
         self._needed: list[tuple[str, bytes]] = []
         self._being_written: set[Path] = set()
+        self.evictions = dict.fromkeys(_Worth, 0)
         folder.mkdir(parents=True, exist_ok=True)
         self.sweep()
 
@@ -106,7 +107,7 @@ class SnapshotStore:
 
     def _evict(self) -> None:
         """From the least to the most valuable, until the store fits."""
-        excess_bytes = self.stored_bytes - self._capacity_bytes
+        excess_bytes = self.stored_bytes - self.capacity_bytes
         if excess_bytes <= 0 and not any(map(self._expired, self._used_at)):
             return
         worth = self._worth()
@@ -117,6 +118,7 @@ class SnapshotStore:
                 excess_bytes -= snapshot.size_bytes
                 if snapshot not in spared:
                     self.remove(snapshot)
+                    self.evictions[worth[snapshot]] += 1
 
     def _expired(self, snapshot: Snapshot) -> bool:
         return self._used_at[snapshot] + self._ttl_s < self._clock()

@@ -70,3 +70,8 @@ seccompProfile: {type: RuntimeDefault}
   valueFrom:
     secretKeyRef: {name: {{ include "cairn.name" . }}-redis, key: password}
 {{- end }}
+
+{{/* What the names of a ModelDeployment's objects start with, for its name. The operator shortens it likewise. */}}
+{{- define "cairn.stem" -}}
+{{ ternary (print (trunc 27 .) (toJson . | sha256sum | trunc 6)) . (gt (len .) 33) }}
+{{- end }}

@@ -1038,7 +1038,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, ModelReady, Progressing or Degraded.
+                      description: Which condition it is, like Ready.
                       type: string
                     status:
                       description: Whether it holds.
@@ -1148,6 +1148,173 @@ spec:
                     type: string
                 type: object
                 description: The decode pool.
+            type: object
+            description: What the operator has seen.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches(r'(?s)^(?:[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)$')
+          message: metadata.name must be at most 63 lower-case letters, digits and inner hyphens
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: teams.serving.cairn.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: serving.cairn.dev
+  scope: Namespaced
+  names:
+    kind: Team
+    plural: teams
+    singular: team
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      priority: 0
+    - name: Keys
+      type: integer
+      jsonPath: .status.keys
+      priority: 0
+    - name: Models
+      type: string
+      jsonPath: .spec.models
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Secret
+      type: string
+      jsonPath: .spec.keysSecretRef.name
+      priority: 1
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        description: A holder of API keys, with its own models, limits and cache. It counts only in Cairn's own namespace.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              keysSecretRef:
+                properties:
+                  name:
+                    description: The Secret's name, in this namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: is not an object's name; write lower-case letters, digits, hyphens and dots
+                      rule: self.matches(r'(?s)^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                required:
+                - name
+                type: object
+                description: Every value of this Secret is one of the team's API keys.
+              models:
+                description: The served names or aliases that the team may use, which need not exist yet. "*" is all.
+                items:
+                  maxLength: 253
+                  minLength: 1
+                  type: string
+                maxItems: 256
+                type: array
+                x-kubernetes-validations:
+                - message: names no model; write served names, or "*" for all
+                  rule: size(self) > 0
+              limits:
+                properties:
+                  requestsPerMinute:
+                    maximum: 1000000000000
+                    minimum: 1
+                    type: integer
+                    description: Requests that start in a minute.
+                  uncachedInputTokensPerMinute:
+                    maximum: 1000000000000
+                    minimum: 1
+                    type: integer
+                    description: Prompt tokens in a minute, but for cached ones.
+                  outputTokensPerMinute:
+                    maximum: 1000000000000
+                    minimum: 1
+                    type: integer
+                    description: Tokens generated in a minute.
+                  concurrentRequests:
+                    maximum: 1000000000000
+                    minimum: 1
+                    type: integer
+                    description: Requests under way at once.
+                type: object
+                description: Shared by all routers. One that is left out is no limit.
+                default: {}
+            required:
+            - keysSecretRef
+            - models
+            type: object
+            description: The team's keys, and what they may do.
+          status:
+            properties:
+              observedGeneration:
+                description: The generation of the spec that this is about.
+                type: integer
+                default: 0
+              conditions:
+                description: 'Ready: every value of the Secret is a key that the routers accept.'
+                items:
+                  properties:
+                    type:
+                      description: Which condition it is, like Ready.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      description: The cause, in plain words.
+                      type: string
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this is about.
+                      type: integer
+                      default: 0
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              keys:
+                description: How many keys count.
+                type: integer
+                default: 0
             type: object
             description: What the operator has seen.
         x-kubernetes-validations:

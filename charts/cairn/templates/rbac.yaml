@@ -14,7 +14,9 @@ metadata:
   labels: {{- include "cairn.labels" $operator | nindent 4 }}
 rules:
   - {apiGroups: [serving.cairn.dev], resources: [modeldeployments], verbs: [get, list, watch]}
-  - {apiGroups: [serving.cairn.dev], resources: [modeldeployments/status], verbs: [patch]}
+  - {apiGroups: [serving.cairn.dev], resources: [modeldeployments/status, teams/status], verbs: [patch]}
+  # In every namespace, to say so in the status of one that does not count.
+  - {apiGroups: [serving.cairn.dev], resources: [teams], verbs: [list, watch]}
   # What a ModelDeployment owns.
   - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, patch, delete]}

@@ -1,0 +1,183 @@
+"""Teams on a real API server, with the operator, and a real router that checks keys against what it publishes."""
+
+import base64
+import json
+import sys
+
+import pytest
+import redis
+import requests
+from click.testing import CliRunner
+
+from cairn_cli.main import cairn
+from cairn_cli.processes import free_ports
+from tests.rigs.kube import Refused, model_deployment, run, soon, writes
+from tests.rigs.prometheus import page
+from tests.rigs.services import service
+from tests.rigs.services import team as team_documents
+
+WITHIN_S = 15
+
+
+@pytest.fixture
+def system(api_server):
+    yield api_server
+    api_server.kubectl("delete", "teams", "--all", "--wait=false")
+    secrets = api_server.kubectl("get", "secrets", "--output=name").split()
+    if ours := [name for name in secrets if name.endswith("-keys")]:
+        api_server.kubectl("delete", "--wait=false", *ours)
+
+
+@pytest.fixture(scope="module")
+def caller(installation):
+    """Who a router takes a key for, or the status of its refusal."""
+    port, health_port = free_ports(2)
+    command = [
+        sys.executable,
+        "-m",
+        "cairn_router",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        f"--health-port={health_port}",
+    ]
+    environment = {"CAIRN_REDIS_URL": installation.redis_url, "CAIRN_ADMIN_KEY": "unused"}
+
+    def caller(key):
+        answer = requests.get(f"http://127.0.0.1:{port}/admin/teams", headers={"x-api-key": key})
+        return answer.json()["caller"] if answer.ok else answer.status_code
+
+    with service(command, health_port, environment=environment) as router:
+        router.wait_for("/healthz")
+        yield caller
+
+
+def readiness(namespace, name, reason):
+    """Waits for the reason, and returns the message."""
+
+    def message():
+        conditions = namespace.get("team", name).get("status", {}).get("conditions", [])
+        return next((one["message"] for one in conditions if one["reason"] == reason), None)
+
+    return soon(message, WITHIN_S)
+
+
+def set_values(namespace, secret, **values):
+    data = {name: None if value is None else base64.b64encode(value).decode() for name, value in values.items()}
+    namespace.kubectl("patch", "secret", secret, "--type=merge", "--patch", json.dumps({"data": data}))
+
+
+@pytest.mark.smoke
+def test_a_new_key_works_is_rotated_and_is_revoked(system, operator, installation, caller):
+    printed = CliRunner().invoke(cairn, ["key", "new", "search", "-n", "cairn", "--concurrent-requests=3"]).output
+    run("kubectl", "apply", "--filename=-", given=printed)
+    system.kubectl("wait", "--for=condition=Ready", "team/search")
+    [name] = system.get("secret", "search-keys")["data"]
+    old = system.secret("search-keys", name)
+    assert (caller(old), caller("new-key")) == ("search", 401)
+    assert system.kubectl("get", "teams", "--no-headers").split()[:5] == ["search", "True", "Active", "1", '["*"]']
+    assert json.loads(installation.catalog_text())["teams"][0]["limits"]["concurrentRequests"] == 3
+
+    system.kubectl("patch", "secret", "search-keys", "--patch-file", "/dev/stdin", given="stringData: {next: new-key}")
+    system.kubectl("wait", "--for=jsonpath={.status.keys}=2", "team/search", f"--timeout={WITHIN_S}s")
+    assert (caller(old), caller("new-key")) == ("search", "search")
+    set_values(system, "search-keys", **{name: None})
+    soon(lambda: caller(old) == 401, WITHIN_S)
+    assert caller("new-key") == "search"
+    for key in (old, "new-key"):
+        assert key not in installation.catalog_text() + operator.output + json.dumps(system.get("teams"))
+
+    system.kubectl("delete", "secret", "search-keys")
+    assert "search-keys is missing" in readiness(system, "search", "SecretMissing")
+    assert caller("new-key") == 401
+    system.apply(team_documents("search", "new-key")[0])
+    soon(lambda: caller("new-key") == "search", WITHIN_S)
+    system.kubectl("delete", "team", "search")
+    soon(lambda: caller("new-key") == 401, WITHIN_S)
+    assert all(json.loads(line)["level"] == "info" for line in operator.output.splitlines())
+
+
+def test_a_flawed_key_counts_for_nobody_and_the_others_still_do(system, operator, caller):
+    system.apply(*team_documents("a", "a-key", "both"), *team_documents("b", "b-key", "both"), *team_documents("c"))
+    assert "key-1 of the Secret a-keys is also a key of the Team b" in readiness(system, "a", "KeyShared")
+    readiness(system, "b", "KeyShared")
+    assert [caller(key) for key in ("a-key", "b-key", "both")] == ["a", "b", 401]
+    readiness(system, "c", "NoKeys")
+
+    admin_key = system.secret("cairn-admin-key", "key")
+    set_values(system, "c-keys", a=b"", b=b"\xff\xfe", c=admin_key.encode(), d=b"c-key\n")
+    message = readiness(system, "c", "KeyInvalid")
+    for part in ("a of the Secret c-keys is empty", "does not fit in a header", "is the admin key", "count: 1."):
+        assert part in message
+    assert (caller("c-key"), caller(admin_key)) == ("c", 401)
+
+
+def test_a_team_in_another_namespace_is_told_so_and_takes_nothing_from_the_real_one(system, team, operator, caller):
+    system.apply(*team_documents("a", "a-key"))
+    team.apply(*team_documents("a", "stray-key"), *team_documents("b", "a-key"))
+    for name in "ab":
+        assert "Move it and its Secret to cairn." in readiness(team, name, "WrongNamespace")
+    readiness(system, "a", "Active")
+    assert (caller("a-key"), caller("stray-key")) == ("a", 401)
+
+
+def test_a_restart_refuses_no_good_key_and_writes_nothing(system, team, installation, caller):
+    system.apply(*(one for n in range(30) for one in team_documents(f"t{n}", f"key-{n}")))
+    team.apply(*team_documents("stray", "stray-key"))
+    with installation.operator():
+        system.kubectl("wait", "--for=condition=Ready", "teams", "--all")
+        readiness(team, "stray", "WrongNamespace")
+    with redis.Redis.from_url(installation.redis_url) as client:
+
+        def all_writes():
+            return writes(), client.info("commandstats")["cmdstat_set"]["calls"]
+
+        before = all_writes()
+        with installation.operator() as restarted:
+            soon(lambda: page(restarted.url)("cairn_operator_passes_total", kind="Team", result="ok")[0] >= 4)
+            assert (all_writes(), restarted.output, caller("key-29")) == (before, "", "t29")
+
+
+def test_a_team_is_not_ready_while_routers_cannot_be_told(system, installation):
+    system.apply(*team_documents("a", "a-key"))
+    with installation.operator(redis_url=f"redis://127.0.0.1:{free_ports(1)[0]}") as operator:
+        readiness(system, "a", "RedisUnavailable")
+        assert page(operator.url)("cairn_operator_catalog_published") == [0]
+
+
+def test_metrics_follow_the_resources(system, team, operator):
+    def conditions(**labels):
+        return page(operator.url)("cairn_operator_condition", **labels)
+
+    system.apply(team_documents("a")[1])
+    team.apply(model_deployment("m"))
+    soon(lambda: conditions(resource=f"{team.name}/m", condition="Degraded", reason="NoBlackwellNode") == [1])
+    soon(lambda: conditions(kind="Team", resource="cairn/a", condition="Ready", reason="SecretMissing") == [0])
+    read = page(operator.url)
+    assert read("cairn_operator_catalog_published") == [1]
+    assert read("cairn_operator_passes_total", result="failed") == [0, 0]
+    system.kubectl("delete", "team", "a")
+    team.kubectl("delete", "mdep", "m")
+    soon(lambda: not conditions())
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [
+        ({"models": []}, "names no model"),
+        ({"models": None}, "models"),
+        ({"models": "*"}, "models"),
+        ({"keysSecretRef": {"name": "Keys"}}, "is not an object's name"),
+        ({"limits": {"concurrentRequests": 0}}, "concurrentRequests"),
+        ({"limits": {"requestsPerHour": 1}}, "requestsPerHour"),
+    ],
+)
+def test_the_api_server_and_a_file_refuse_the_same_teams(api_server, tmp_path, spec, named):
+    _, document = team_documents("a")
+    document["spec"] |= spec
+    with pytest.raises(Refused, match=named):
+        api_server.apply(document, flags=["--dry-run=server"])
+    (tmp_path / "m.yaml").write_text(f"{json.dumps(model_deployment('m'))}\n---\n{json.dumps(document)}")
+    rendered = CliRunner().invoke(cairn, ["render", str(tmp_path / "m.yaml")])
+    assert rendered.exit_code == 1
+    assert named in rendered.output
