@@ -121,16 +121,24 @@ def render(file: Path) -> None:
 
 
 @cairn.command()
-@click.argument("request_id")
+@click.argument("request_id", required=False)
+@click.option("--team", metavar="NAME", help="List only this team's turns.  [default: all that the key may see]")
+@click.option("--since", metavar="DURATION", help="List the turns of the last 90s, 10m, 1h30m...  [default: 1h]")
 @click.option("--url", default="http://127.0.0.1:8000", show_default=True, type=ServerUrl(), help="The endpoint.")
-def explain(request_id: str, url: str) -> None:
-    """Say why a request waited, and what to change.
+def explain(request_id: str | None, team: str | None, since: str | None, url: str) -> None:
+    """Say why a request waited, and what to change. With no REQUEST_ID, list the slowest turns and their causes.
 
     REQUEST_ID is the response's x-request-id. If the endpoint needs a key, put it in CAIRN_API_KEY.
     """
     from cairn_cli.explain import explain_request
+    from cairn_cli.slowest import explain_slowest
 
-    click.echo(explain_request(url, request_id))
+    if request_id is None:
+        click.echo(explain_slowest(url, team, "1h" if since is None else since))
+    elif (team, since) != (None, None):
+        raise click.UsageError("--team and --since choose the turns to list, so give them without a REQUEST_ID.")
+    else:
+        click.echo(explain_request(url, request_id))
 
 
 @cairn.group()

@@ -43,6 +43,13 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
             for entry in deployment.workers
         ]
 
+    @routes.get("/models")
+    async def models(request: Request) -> list[Json]:
+        return [
+            {"name": deployment.model, "aliases": deployment.aliases, "ready": bool(fleet.pool(deployment, "decode"))}
+            for deployment in filter(gate.admit(request.headers, fleet).may_use, fleet.deployments)
+        ]
+
     @routes.get("/teams")
     async def teams(request: Request) -> Response:
         caller = gate.admit(request.headers, fleet)

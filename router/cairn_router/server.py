@@ -22,6 +22,7 @@ from cairn_router.health import health_routes
 from cairn_router.inference import Inference
 from cairn_router.metrics import FleetGauges
 from cairn_router.planner import Planner
+from cairn_router.ui.routes import ui_routes
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
 from cairn_store.replies import Replies
@@ -84,6 +85,7 @@ async def serve(
         ahead = PrefillAhead(planner, editor, conversations)
         app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, editor, ahead, connection)))
         app.include_router(admin_routes(gate, fleet, planner, editor, connection))
+        app.include_router(ui_routes())
         server = _Server(app)
         REGISTRY.register(FleetGauges(fleet, connection))
 

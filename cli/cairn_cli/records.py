@@ -1,0 +1,30 @@
+"""Reading request records from an endpoint."""
+
+import asyncio
+import os
+from typing import TypeVar
+
+import click
+import msgspec
+
+from cairn_worker.client import FAILURES, Client, ServerError, new_session
+
+Shape = TypeVar("Shape")
+
+_TIMEOUT_S = 30
+_KEY_VARIABLE = "CAIRN_API_KEY"
+
+
+def read_records(url: str, suffix: str, shape: type[Shape]) -> Shape:
+    async def read() -> bytes:
+        async with new_session() as session, asyncio.timeout(_TIMEOUT_S):
+            router = Client(session, url, os.environ.get(_KEY_VARIABLE, "").strip())
+            return await router.read(f"/admin/requests{suffix}")
+
+    try:
+        return msgspec.json.decode(asyncio.run(read()), type=shape)
+    except ServerError as error:
+        advice = f" Put the key in {_KEY_VARIABLE}." if error.status == 401 else ""
+        raise click.ClickException(error.message + advice) from error
+    except FAILURES as error:
+        raise click.ClickException(f"Cannot read records from {url}: {str(error) or 'no answer'}") from error

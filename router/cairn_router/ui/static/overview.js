@@ -1,0 +1,108 @@
+// The panels at the top: headline figures, models with their workers, and teams. `records` is null when unknown.
+
+import { h } from "./dom.js";
+import { failed, firstTokenQuantile, missed, partsOf, peakUsage, waitedOverFloor } from "./figures.js";
+import { ADMIN, compact, count, dotted, percent, plural, ratio, seconds, teamName } from "./format.js";
+import { badge, bar, empty, fill } from "./widgets.js";
+
+const NEAR_LIMIT = 0.8;
+const LIMITS = [
+  ["requestsPerMinute", "Requests"],
+  ["uncachedInputTokensPerMinute", "Uncached input"],
+  ["outputTokensPerMinute", "Output tokens"],
+  ["concurrentRequests", "At once"],
+];
+
+export function summary(records) {
+  const known = records ?? [];
+  const parts = partsOf(known);
+  const misses = known.filter(missed).length;
+  const tile = (title, value, note) =>
+    h("div.card", {}, h("dt", {}, title), h("dd.figure", {}, value), h("dd.quiet", {}, note));
+  return [
+    tile(
+      "Requests",
+      count(records?.length),
+      records && `${count(misses)} missed the cache, ${count(known.filter(failed).length)} failed`,
+    ),
+    tile(
+      "Prompt tokens not waited for",
+      percent(parts && 1 - parts.waited / parts.prompt),
+      parts && `${compact(parts.reused)} reused, ${compact(parts.ahead)} prefilled ahead`,
+    ),
+    tile("Waited ÷ floor", ratio(waitedOverFloor(known)), "At 1.00, turns wait only for new tokens"),
+    tile(
+      "Median time to first token",
+      seconds(firstTokenQuantile(known, 0.5)),
+      known.length > 0 && `95% within ${seconds(firstTokenQuantile(known, 0.95))}`,
+    ),
+  ];
+}
+
+export function models({ models, workers, admin }, records) {
+  if (!models.length) {
+    return admin
+      ? empty("No model is served", "Apply a ModelDeployment.")
+      : empty("No model is served for this team", "Its Team's spec.models names those that it may use.");
+  }
+  const requests = (matches) => records && plural(records.filter(matches).length, "request");
+  const workerRow = (worker) =>
+    h("li.worker", { "data-key": worker.name },
+      h("span", { title: `${worker.url} ${worker.revision}` },
+        worker.name,
+        h("small.quiet", {}, dotted(worker.role, requests((record) => ranOn(record, worker)))),
+      ),
+      workerState(worker),
+      worker.note && h("p.quiet", {}, worker.note),
+    );
+  const modelRow = (model) =>
+    h("li.model", { "data-key": model.name },
+      h("div", {},
+        h("h3", {}, model.name),
+        h("span.quiet", {}, dotted(
+          model.aliases.length > 0 && `also ${model.aliases.join(", ")}`,
+          !admin && requests((record) => record.model === model.name),
+        )),
+        model.ready ? badge("good", "Serving") : badge("bad", "No ready worker"),
+      ),
+      h("ul", { "aria-label": "Workers" }, workers.filter((worker) => worker.model === model.name).map(workerRow)),
+    );
+  return h("ul", {}, models.map(modelRow));
+}
+
+const ranOn = (record, { name }) => record.worker === name || record.prefill_worker === name;
+
+function workerState({ ready, state, waiting }) {
+  if (state === "draining") return badge("plain", "Draining");
+  if (!ready) return badge("bad", "Not ready");
+  if (state === "candidate") return badge("plain", "Candidate");
+  return waiting ? badge("warn", `${count(waiting)} waiting`) : badge("good", "Ready");
+}
+
+export function teams(fleet, records, only) {
+  const byTeam = Map.groupBy(records ?? [], (record) => record.team);
+  const admin = byTeam.has(ADMIN) ? [{ name: ADMIN, models: ["*"], limits: {} }] : [];
+  const shown = [...fleet.teams, ...admin].filter((team) => !only || team.name === only);
+  if (!shown.length) return empty("No team to show", "A Team gives its keys their own models, limits and cache.");
+  const row = (team) => {
+    const usage = records && peakUsage(byTeam.get(team.name) ?? []);
+    const models = team.models.includes("*") ? "all models" : team.models.join(", ") || "no models";
+    const keys = "keys" in team ? plural(team.keys, "key") : null;
+    return h("tr", { "data-key": team.name },
+      h("th", { scope: "row" }, teamName(team.name), h("small.quiet", {}, dotted(models, keys))),
+      LIMITS.map(([name, title]) => h("td", { "data-title": title }, meter(usage?.[name], team.limits[name]))),
+    );
+  };
+  const titles = ["Team", ...LIMITS.map(([, title]) => title)];
+  return h("table", {},
+    h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
+    h("tbody", {}, shown.map(row)),
+  );
+}
+
+function meter(used, limit) {
+  if (!limit) return [compact(used), h("small.quiet", {}, "no limit")];
+  const share = (used ?? 0) / limit;
+  const kind = share >= 1 ? "full" : share >= NEAR_LIMIT ? "waited" : "reused";
+  return [compact(used), h("span.quiet", {}, ` of ${compact(limit)}`), bar(share > 0 && fill(kind, share))];
+}
