@@ -77,7 +77,7 @@ class Endpoint:
         click.echo(
             f"\nReady at {self.url}/v1, serving {', '.join(models)}. Try:\n\n"
             f"  curl {self.url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n\n"
-            f"The admin key is in {key_file}. Press Ctrl-C to stop."
+            f"The dashboard is at {self.url}/ui. The admin key is in {key_file}. Press Ctrl-C to stop."
         )
 
 

@@ -1,6 +1,8 @@
 """Keeping one request's record, as the request goes along. Pure, but for the clock."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cairn_router.causes import Diagnosis, unchanged_tokens
 from cairn_router.editor import Draft
@@ -48,8 +50,14 @@ class Account:
         uncached = lineage.tokens - lineage.shared_tokens if record.waited_tokens is None else record.waited_tokens
         return uncached, record.completion_tokens or (self._reply.chunks if self._reply else 0)
 
-    def queued(self, seconds: float) -> None:
-        self._line_s += seconds
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        """In the router's own queue. A client may leave there."""
+        since_s = self._elapsed_s()
+        try:
+            yield
+        finally:
+            self._line_s += self._elapsed_s() - since_s
 
     def sent(self, worker: str, lineage: Lineage, draft: Draft, diagnosis: Diagnosis) -> None:
         """Another attempt starts it afresh. The time of those that failed counts as routing."""
@@ -57,7 +65,7 @@ class Account:
         record.conversation, record.worker, record.prefill_worker = lineage.conversation, worker, None
         record.previous_worker = lineage.succeeds.worker if lineage.succeeds else None
         record.restored_messages = draft.restored_messages
-        record.seconds.routing, record.seconds.first_token = self._elapsed_s(), None
+        record.seconds.routing, record.seconds.first_token = round(self._elapsed_s() - self._line_s, 4), None
         self._diagnosis, self._report = diagnosis, None
         self._lineage, self._unchanged_tokens = lineage, unchanged_tokens(lineage, draft)
 
@@ -84,9 +92,8 @@ class Account:
         record.status = 200
 
     def failed(self, error: Exception) -> None:
-        self._record.status, self._record.limit = (
-            (error.status, error.limit) if isinstance(error, ApiError) else (500, None)
-        )
+        known = error if isinstance(error, ApiError) else ApiError(500, "")
+        self._record.status, self._record.limit = known.status, known.limit
 
     def closed(self) -> RequestRecord:
         record, seconds = self._record, self._record.seconds
@@ -99,13 +106,12 @@ class Account:
                 )
         if seconds.first_token is not None and seconds.routing is not None:
             seconds.decode = round(seconds.total - seconds.first_token, 4)
-            seconds.prefill = at_worker_s = round(seconds.first_token - seconds.routing, 4)
+            seconds.prefill = at_worker_s = round(seconds.first_token - seconds.routing - self._line_s, 4)
             if report := self._report:
                 seconds.prefill, seconds.transfer = round(report.compute_s, 4), round(report.transfer_s, 4)
                 seconds.queue = round(max(0, at_worker_s - seconds.prefill - seconds.transfer), 4)
-            if self._line_s:
-                seconds.routing = round(seconds.routing - self._line_s, 4)
-                seconds.queue = round((seconds.queue or 0) + self._line_s, 4)
+        if self._line_s:
+            seconds.queue = round((seconds.queue or 0) + self._line_s, 4)
         return record
 
     def _floor_tokens(self, prompt_tokens: int) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
@@ -116,9 +115,8 @@ class Dispatcher:
 
         async with AsyncExitStack() as attempt:
             ticket = attempt.enter_context(load.carrying(route.expected_tokens, watched=turn.stream))
-            queued_at = time.monotonic()
-            await attempt.enter_async_context(worker.line.place(turn.team.name))
-            account.queued(time.monotonic() - queued_at)
+            with account.queueing():
+                await attempt.enter_async_context(worker.line.place(turn.team.name))
             prefilling = attempt.enter_context(ExitStack())
             if route.prefill and route.expected_tokens >= deployment.min_tokens:
                 prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
