@@ -4,7 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 RIG := $(CURDIR)/.cache/cluster
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm images lint bench bench-vllm constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-clients images lint bench bench-vllm constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -25,6 +25,10 @@ test-cluster: .venv/dev
 test-vllm: .venv/dev
 	tests/rigs/vllm/install.sh
 	$(BIN)/pytest tests/vllm $(ARGS)
+
+test-clients: .venv/dev
+	tests/rigs/clients/install.sh
+	$(BIN)/python -m tests.rigs.clients.offline $(BIN)/pytest tests/clients $(ARGS)
 
 # IMAGES="control-plane llamacpp" picks some. Without Docker, the rig's builder needs .venv to install itself.
 images: export CAIRN_TEST_RIG := $(RIG)

@@ -1,6 +1,7 @@
-"""The router's OpenAI routes."""
+"""The router's public routes."""
 
 import time
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
@@ -10,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from cairn_prompt import Json
 from cairn_router.auth import Gate
+from cairn_router.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH, dialect_for
 from cairn_router.downstream import new_request_id
 from cairn_router.errors import ApiError
 from cairn_router.fleet import Fleet
@@ -27,24 +29,35 @@ def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
     app = new_app()
     started = int(time.time())
 
-    def described(name: str) -> Json:
+    def described(request: Request, name: str) -> Json:
+        if _speaks_messages(request):
+            created = datetime.fromtimestamp(started, UTC).isoformat()
+            return {"id": name, "type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
         return {"id": name, "object": "model", "created": started, "owned_by": "cairn"}
 
-    for path in (CHAT_PATH, COMPLETIONS_PATH):
+    for path in (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH, COUNT_PATH):
         app.router.add_route(path, inference, methods=["POST"])  # type: ignore[arg-type]  # an ASGI app is allowed
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
         usable = filter(gate.admit(request.headers, fleet).may_use, fleet.deployments)
         names = [name for deployment in usable for name in (deployment.model, *deployment.aliases)]
-        return {"object": "list", "data": [described(name) for name in dict.fromkeys(names)]}
+        data = [described(request, name) for name in dict.fromkeys(names)]
+        if _speaks_messages(request):
+            first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+            return {"data": data, "has_more": False, "first_id": first, "last_id": last}
+        return {"object": "list", "data": data}
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Json:
         fleet.deployment(name, gate.admit(request.headers, fleet))
-        return described(name)
+        return described(request, name)
 
     return app
+
+
+def _speaks_messages(request: Request) -> bool:
+    return "anthropic-version" in request.headers
 
 
 async def _error(request: Request, error: ApiError | HTTPException | RequestValidationError) -> JSONResponse:
@@ -53,4 +66,7 @@ async def _error(request: Request, error: ApiError | HTTPException | RequestVali
     if isinstance(error, HTTPException):
         phrase = HTTPStatus(error.status_code).phrase
         error = ApiError(error.status_code, f"{phrase}: {request.method} {request.url.path}.")
-    return JSONResponse(error.body, error.status, {"x-request-id": new_request_id(), **error.headers})
+    request_id = new_request_id()
+    dialect = dialect_for(MESSAGES_PATH if _speaks_messages(request) else request.url.path, request.headers, request_id)
+    headers = {"x-request-id": request_id, **dialect.headers, **error.headers}
+    return JSONResponse(dialect.error_body(error), error.status, headers)

@@ -57,7 +57,10 @@ class _Completion(_Request):
 
 
 def parse_body(raw: bytes, *, chat: bool) -> Json:
-    body: Json = _decode(raw)
+    return check_body(decode_body(raw), chat=chat)
+
+
+def check_body(body: Json, *, chat: bool) -> Json:
     try:
         msgspec.convert(body, _Chat if chat else _Completion)
     except msgspec.ValidationError as error:
@@ -71,7 +74,7 @@ def parse_body(raw: bytes, *, chat: bool) -> Json:
     return body
 
 
-def _decode(raw: bytes) -> Any:
+def decode_body(raw: bytes) -> Any:
     try:
         try:
             return msgspec.json.decode(raw)

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import msgspec
 from starlette.types import Receive, Send
 
+from cairn_prompt import Json
 from cairn_router.body import MOST_BODY_BYTES
+from cairn_router.dialects.dialect import Dialect
 from cairn_router.errors import ApiError
-from cairn_worker import sse
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_S = 15
@@ -27,6 +28,8 @@ class Downstream:
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self.request_id = new_request_id()
+        self.dialect = Dialect()
+        """Replies and errors are given here in the chat form, and go out in this."""
         self.headers: Mapping[str, str] = {}
         """More headers for the response. They can change until it has started."""
         self.started = False
@@ -57,14 +60,17 @@ class Downstream:
             if not self.started:
                 self.headers = {}  # A retry would make them untrue.
                 await self._start(200, _STREAM_HEADERS)
-            await self._write(b": waiting\n\n", last=False)
+            await self._write(self.dialect.keep_alive(), last=False)
             await asyncio.sleep(_KEEP_ALIVE_S)
 
-    async def send_events(self, payloads: list[bytes], *, last: bool = False) -> None:
-        self.committed = True
-        if not self.started:
-            await self._start(200, _STREAM_HEADERS)
-        await self._write(b"".join(map(sse.event, payloads)), last=last)
+    async def send_events(self, payloads: list[bytes]) -> None:
+        await self._stream(self.dialect.events(payloads), last=False)
+
+    async def end_events(self, payloads: list[bytes]) -> None:
+        await self._stream(self.dialect.last_events(payloads), last=True)
+
+    async def send_reply(self, reply: Json) -> None:
+        await self.send_json(200, self.dialect.whole(reply))
 
     async def send_json(self, status: int, document: object) -> None:
         body = msgspec.json.encode(document)
@@ -74,16 +80,21 @@ class Downstream:
     async def send_error(self, error: ApiError) -> None:
         if self.finished:
             return
-        if self.started:
-            # No [DONE] follows: a stream that was cut must not look like a finished one.
-            await self.send_events([msgspec.json.encode(error.body)], last=True)
+        if self.started or self.dialect.wants_as_event(error):
+            await self._stream(self.dialect.error_events(error), last=True)
         else:
             self.headers = {**self.headers, **error.headers}
-            await self.send_json(error.status, error.body)
+            await self.send_json(error.status, self.dialect.error_body(error))
+
+    async def _stream(self, events: bytes, *, last: bool) -> None:
+        self.committed = True
+        if not self.started:
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(events, last=last)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.started = True
-        named = {**headers, "x-request-id": self.request_id, **self.headers}
+        named = {**headers, "x-request-id": self.request_id, **self.dialect.headers, **self.headers}
         encoded = [(name.encode(), value.encode()) for name, value in named.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 

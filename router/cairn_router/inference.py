@@ -6,7 +6,9 @@ import logging
 from starlette.types import Receive, Scope, Send
 
 from cairn_router.auth import Gate
-from cairn_router.body import parse_body
+from cairn_router.body import check_body, decode_body
+from cairn_router.counting import count_tokens
+from cairn_router.dialects import COUNT_PATH, dialect_for
 from cairn_router.dispatch import Dispatcher
 from cairn_router.downstream import ClientLeft, Downstream
 from cairn_router.errors import ApiError, unavailable
@@ -20,10 +22,11 @@ log = logging.getLogger(__name__)
 
 async def read_turn(gate: Gate, fleet: Fleet, scope: Scope, client: Downstream) -> Turn:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+    client.dialect = dialect_for(scope["path"], headers, client.request_id)
     team = gate.admit(headers, fleet)
     raw = await client.read_body(int(headers.get("content-length", 0)))
     path = COMPLETIONS_PATH if scope["path"] == COMPLETIONS_PATH else CHAT_PATH
-    body = parse_body(raw, chat=path == CHAT_PATH)
+    body = check_body(client.dialect.to_chat(decode_body(raw)), chat=path == CHAT_PATH)
     return Turn.read(client.request_id, path, headers, body, team, fleet.deployment(body["model"], team))
 
 
@@ -36,7 +39,11 @@ class Inference:
         request_id = client.request_id
         logs.request_id.set(request_id)
         try:
-            await self._serve_while_wanted(await read_turn(self._gate, self._fleet, scope, client), client)
+            turn = await read_turn(self._gate, self._fleet, scope, client)
+            if scope["path"] == COUNT_PATH:
+                await client.send_json(200, {"input_tokens": await count_tokens(self._fleet, turn)})
+            else:
+                await self._serve_while_wanted(turn, client)
         except ClientLeft:
             pass
         except ApiError as error:

@@ -37,9 +37,9 @@ class Relay:
 
     async def finish(self) -> None:
         if self._turn.stream:
-            await self._client.send_events([*self._ending, sse.DONE], last=True)
+            await self._client.end_events(self._ending)
         else:
-            await self._client.send_json(200, self._unstreamed or self.reply.whole())
+            await self._client.send_reply(self._unstreamed or self.reply.whole())
 
     async def _receive_stream(self, answer: Answer, on_output: Callable[[], None]) -> None:
         done = False

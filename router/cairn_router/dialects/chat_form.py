@@ -1,0 +1,88 @@
+"""Checking a request in another dialect, and building the parts of the chat form."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_router.errors import ApiError
+
+_T = TypeVar("_T", bound=msgspec.Struct)
+_UNKNOWN_TYPE = re.compile(r"Invalid value '(.*)' - at `(.*)\.type`", re.DOTALL)
+
+
+def unsupported(what: str, remedy: str = "") -> ApiError:
+    return ApiError(400, f"{what} is not supported. {remedy}".strip(), "unsupported_parameter")
+
+
+def checked(document: Any, shape: type[_T]) -> _T:
+    try:
+        return msgspec.convert(document, shape)
+    except msgspec.ValidationError as error:
+        if unknown := _UNKNOWN_TYPE.fullmatch(str(error)):
+            raise unsupported(f"The type `{unknown[1][:200]}`, at `{unknown[2]}`,") from error
+        raise ApiError(400, f"The request is not valid: {error}.") from error
+
+
+def imply_type(document: Any, name: str, kind: str) -> None:
+    """Both APIs let the commonest member of a list go without its `type`."""
+    members = document.get(name) if isinstance(document, dict) else None
+    for member in members if isinstance(members, list) else ():
+        if isinstance(member, dict) and member.get("type") is None:
+            member["type"] = kind
+
+
+def passed_on(document: Json, request: msgspec.Struct, ignored: Collection[str]) -> Json:
+    """The fields that need no translation, such as `temperature` and an engine's own."""
+    if document.get("n") not in (None, 1):
+        raise unsupported("`n`", "A reply in this dialect has one choice.")
+    taken = {*request.__struct_fields__, *ignored}
+    return {name: value for name, value in document.items() if name not in taken and value is not None}
+
+
+def given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def streaming(stream: bool | None) -> Json:
+    return {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content_of(parts: list[Json]) -> str | list[Json]:
+    """A string where it can be one: templates run text parts together, or take none."""
+    return "\n\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
+    schema = parameters or {"type": "object", "properties": {}}
+    function = given(name=name, description=description or "", parameters=schema, strict=strict or None)
+    return {"type": "function", "function": function}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def tool_message(call_id: str, parts: list[Json]) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content_of(parts)}
+
+
+def assistant_message(reasoning: Iterable[str], text: Iterable[str], calls: list[Json]) -> Json:
+    """It undoes the cutting into blocks exactly, so that the reply is recognised when it comes back."""
+    rest = given(reasoning_content="".join(reasoning) or None, tool_calls=calls or None)
+    return {"role": "assistant", "content": "".join(text), **rest}

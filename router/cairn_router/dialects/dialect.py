@@ -1,0 +1,43 @@
+"""What the router needs of a dialect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from cairn_prompt import Json
+from cairn_router.errors import ApiError
+from cairn_worker import sse
+
+
+class Dialect:
+    """One request's. This one is the engines' own, so their bytes pass through."""
+
+    headers: Mapping[str, str] = {}
+
+    def to_chat(self, document: Any) -> Any:
+        """The result is still to be checked, as any chat request is."""
+        return document
+
+    def whole(self, reply: Json) -> Json:
+        return reply
+
+    def events(self, payloads: list[bytes]) -> bytes:
+        return b"".join(map(sse.event, payloads))
+
+    def last_events(self, payloads: list[bytes]) -> bytes:
+        return self.events([*payloads, sse.DONE])
+
+    def keep_alive(self) -> bytes:
+        return b": waiting\n\n"
+
+    def error_body(self, error: ApiError) -> Json:
+        return error.body
+
+    def error_events(self, error: ApiError) -> bytes:
+        """No [DONE] follows: a stream that was cut must not look like a finished one."""
+        return sse.event(msgspec.json.encode(error.body))
+
+    def wants_as_event(self, error: ApiError) -> bool:
+        """Even while it could still be the response's status."""
+        return False

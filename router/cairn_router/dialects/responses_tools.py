@@ -1,0 +1,82 @@
+"""The Responses API's tools, as the plain functions that chat templates know."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from cairn_prompt import Json
+from cairn_router.dialects.chat_form import function_tool
+from cairn_router.errors import ApiError
+
+CUSTOM_INPUT = "input"
+"""A custom tool takes free text. To the model it is a function with this one parameter."""
+
+_CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
+
+
+class Function(Struct, tag="function"):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class Custom(Struct, tag="custom"):
+    name: str
+    description: str | None = None
+    format: _Grammar | None = None
+
+
+class Namespace(Struct, tag="namespace"):
+    name: str
+    tools: list[Function | Custom]
+    description: str | None = None
+
+
+class Declared(NamedTuple):
+    """A tool as its client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def flattened(tools: Sequence[Function | Custom | Namespace]) -> tuple[list[Json], dict[str, Declared]]:
+    """The functions, and what each one's name stands for."""
+    functions, declared = [], {}
+    for namespace, preface, tool in _members(tools):
+        name = flat_name(namespace, tool.name)
+        if name in declared:
+            raise ApiError(400, f"The request is not valid: two tools have the name `{name[:200]}`.")
+        declared[name] = Declared(tool.name, namespace, isinstance(tool, Custom))
+        description = "\n\n".join(filter(None, (preface, tool.description, _grammar(tool))))
+        schema = (_CUSTOM_PARAMETERS, None) if isinstance(tool, Custom) else (tool.parameters, tool.strict)
+        functions.append(function_tool(name, description, *schema))
+    return functions, declared
+
+
+def _members(
+    tools: Sequence[Function | Custom | Namespace],
+) -> Iterator[tuple[str | None, str | None, Function | Custom]]:
+    """A namespace's description can be long, so only its first tool carries it."""
+    for tool in tools:
+        if isinstance(tool, Namespace):
+            yield from ((tool.name, None if n else tool.description, one) for n, one in enumerate(tool.tools))
+        else:
+            yield None, None, tool
+
+
+def _grammar(tool: Function | Custom) -> str | None:
+    if isinstance(tool, Custom) and tool.format and tool.format.definition:
+        return f"`{CUSTOM_INPUT}` must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    return None
