@@ -1,9 +1,10 @@
 """Errors as clients see them."""
 
 import math
+from http import HTTPStatus
 
 from cairn_prompt import Json
-from cairn_worker.client import ServerError
+from cairn_worker.client import CONTEXT_EXCEEDED, ServerError
 
 _RETRY_AFTER_S = 1
 _CLIENT_FAULTS = (400, 413, 422)
@@ -19,7 +20,15 @@ class ApiError(Exception):
     @property
     def body(self) -> Json:
         kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.limit else "invalid_request_error"
-        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+        # pi goes by the message alone, when it decides whether to compact or to retry.
+        message = f"{self.message} ({self.code})" if self.code == CONTEXT_EXCEEDED else self.message
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
+
+    @property
+    def event(self) -> Json:
+        """In a stream, the message stands in for the status too."""
+        error = self.body["error"]
+        return {"error": error | {"message": f"{error['message']} ({self.status} {HTTPStatus(self.status).phrase})"}}
 
     @property
     def headers(self) -> dict[str, str]:

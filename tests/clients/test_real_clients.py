@@ -1,6 +1,7 @@
 """opencode, pi and Codex, through Cairn, on real llama.cpp workers."""
 
 import json
+from contextlib import suppress
 
 import pytest
 import requests
@@ -43,7 +44,6 @@ def test_two_turns_with_a_tool_call_wait_only_for_their_new_tokens(up, program, 
     exchanges = [one for one in proxy.exchanges if one.body.get("tools")]
     assert [json.dumps(one.body).count(NOTES) for one in exchanges] == [0, 1, 1, 2]
     found = records(up, exchanges)
-    print([(one["cause"], one["prompt_tokens"], one["waited_tokens"], one["floor_tokens"]) for one in found])
     assert [(one["status"], one["turn"], one["cause"], one["restored_messages"]) for one in found] == [
         (200, "first", "first-turn", 0),
         (200, "tool", "hit", 0),
@@ -59,7 +59,7 @@ def test_two_turns_with_a_tool_call_wait_only_for_their_new_tokens(up, program, 
 
 def test_codex_compacts_after_an_overlong_prompt(up, tmp_path):
     with steering_proxy(up.url, "answer") as proxy:
-        codex = Codex(tmp_path, proxy.url)
+        codex = Codex(tmp_path, proxy.url, context=4 * CONTEXT_TOKENS)
         codex.say("First.")
         proxy.tamper = lambda body: body | {"instructions": "the " * CONTEXT_TOKENS}
         with pytest.raises(ChildProcessError, match="context window"):
@@ -71,7 +71,28 @@ def test_codex_compacts_after_an_overlong_prompt(up, tmp_path):
     assert "reasoning" not in kinds
 
 
-@pytest.mark.parametrize("program", [Codex, PiOnResponses, PiOnMessages])
+@pytest.mark.parametrize("program", [Opencode, Pi, PiOnResponses, PiOnMessages])
+def test_a_client_asks_for_a_summary_after_an_overlong_prompt(up, program, tmp_path):
+    def overlong(body):
+        padding = {"role": "user", "content": "the " * CONTEXT_TOKENS}
+        return body | {"messages" if "messages" in body else "input": [padding]} if body.get("tools") else body
+
+    with steering_proxy(up.url, "answer") as proxy:
+        client = program(tmp_path, proxy.url)
+        client.say("First.")
+        before = len(proxy.exchanges)
+        proxy.tamper = lambda body: overlong(body) if len(proxy.exchanges) == before else body
+        # Without a terminal, pi may exit with the error, and compact when it is next run.
+        with suppress(ChildProcessError):
+            client.say("Second.")
+        assert client.say("Third.").startswith("Here ")
+    refused, summary, *_ = proxy.exchanges[before:]
+    assert [one["status"] for one in records(up, [refused, summary])] == [400, 200]
+    assert not summary.body.get("tools")
+    assert "summar" in json.dumps(summary.body)
+
+
+@pytest.mark.parametrize("program", [Codex, Pi, PiOnResponses, PiOnMessages])
 def test_a_client_asks_again_when_its_stream_fails(program, tmp_path):
     with (
         stock_servers(1) as [server],

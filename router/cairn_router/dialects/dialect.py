@@ -36,7 +36,7 @@ class Dialect:
 
     def error_events(self, error: ApiError) -> bytes:
         """No [DONE] follows: a stream that was cut must not look like a finished one."""
-        return sse.event(msgspec.json.encode(error.body))
+        return sse.event(msgspec.json.encode(error.event))
 
     def wants_as_event(self, error: ApiError) -> bool:
         """Even while it could still be the response's status."""

@@ -38,7 +38,7 @@ class Responses(Translation):
         return chat
 
     def wants_as_event(self, error: ApiError) -> bool:
-        """Codex compacts only after `response.failed`. To it, any 400 is the end of the conversation."""
+        """Codex knows an overlong prompt only in `response.failed`, and never compacts after a 400."""
         return self._for_codex and self._stream and error.code == CONTEXT_EXCEEDED
 
     def _emit(self, kind: str, /, **fields: object) -> None:
@@ -106,12 +106,12 @@ class Responses(Translation):
     def _on_error(self, error: ApiError) -> None:
         """The SDKs raise on an event that holds `error`. Codex reads only `response.failed`, and only text codes."""
         self._begin()
-        detail = error.body["error"] | {"code": str(error.code or error.status)}
-        self._emit("error", code=detail["code"], message=error.message, param=None, error=detail)
+        detail = error.event["error"] | {"code": str(error.code or error.status)}
+        self._emit("error", code=detail["code"], message=detail["message"], param=None, error=detail)
         # Codex retries any code that it does not know.
         known = error.code in (CONTEXT_EXCEEDED, "rate_limit_exceeded")
         code = error.code if known else "server_error" if error.status >= 500 else "invalid_prompt"
-        failure = {"code": code, "message": error.message}
+        failure = {"code": code, "message": detail["message"]}
         self._emit("response.failed", response=self._response("failed") | {"error": failure})
 
     def _emit_within(self, block: Block, kind: str, **fields: object) -> None:

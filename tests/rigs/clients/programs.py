@@ -13,8 +13,9 @@ class Program:
     branch = "call"
     """Of the scripted model: the one that calls this client's tool."""
 
-    def __init__(self, folder, url, model="scripted"):
-        self.home, self.work, self.url, self.model = folder / "home", folder / "work", url, model
+    def __init__(self, folder, url, model="scripted", context=65536):
+        self.home, self.work = folder / "home", folder / "work"
+        self.url, self.model, self.context = url, model, context
         self.home.mkdir()
         self.work.mkdir()
 
@@ -44,7 +45,7 @@ class Opencode(Program):
         provider = {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": f"{self.url}/v1", "apiKey": "{env:CAIRN_API_KEY}"},
-            "models": {self.model: {"reasoning": True, "limit": {"context": 65536, "output": 8192}}},
+            "models": {self.model: {"reasoning": True, "limit": {"context": self.context, "output": 8192}}},
         }
         config = {"model": f"cairn/{self.model}", "provider": {"cairn": provider}, "enabled_providers": ["cairn"]}
         quiet = {"autoupdate": False, "share": "disabled", "lsp": False, "formatter": False}
@@ -60,7 +61,7 @@ class Pi(Program):
     api, base = "openai-completions", "/v1"
 
     def say(self, prompt):
-        models = [{"id": self.model, "reasoning": True, "contextWindow": 65536}]
+        models = [{"id": self.model, "reasoning": True, "contextWindow": self.context}]
         provider = {"api": self.api, "baseUrl": self.url + self.base, "apiKey": "CAIRN_API_KEY", "models": models}
         self.write(".pi/agent/models.json", json.dumps({"providers": {"cairn": provider}}))
         command = ["pi", "--provider", "cairn", "--model", self.model, "--continue", "--print"]
@@ -80,7 +81,7 @@ class Codex(Program):
     _SETTINGS = """
         model = "{model}"
         model_provider = "cairn"
-        model_context_window = 65536
+        model_context_window = {context}
         web_search = "disabled"
         model_providers.cairn = {{ name = "Cairn", base_url = "{url}/v1", env_key = "CAIRN_API_KEY" }}
         sandbox_mode = "read-only"
@@ -100,5 +101,5 @@ class Codex(Program):
 
     def say(self, prompt):
         features = "".join(f"{name} = false\n" for name in self._OFF)
-        self.write(".codex/config.toml", self._SETTINGS.format(model=self.model, url=self.url) + features)
+        self.write(".codex/config.toml", self._SETTINGS.format(**vars(self)) + features)
         return self.run(["codex", "exec", "--strict-config", "--skip-git-repo-check", "resume", "--last", "-"], prompt)
