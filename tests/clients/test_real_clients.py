@@ -59,6 +59,7 @@ def test_two_turns_with_a_tool_call_wait_only_for_their_new_tokens(up, program, 
 
 def test_codex_compacts_after_an_overlong_prompt(up, tmp_path):
     with steering_proxy(up.url, "answer") as proxy:
+        # It then takes the window, less all that it has used, for its prompt's size, and compacts if that is large.
         codex = Codex(tmp_path, proxy.url, context=4 * CONTEXT_TOKENS)
         codex.say("First.")
         proxy.tamper = lambda body: body | {"instructions": "the " * CONTEXT_TOKENS}
