@@ -19,18 +19,24 @@ async def within_limits(quotas: Quotas, team: TeamEntry, request_id: str, accoun
     if team.limits == _NO_LIMITS:
         yield
         return
-    if refusal := await quotas.begin(team, request_id):
-        value = msgspec.to_builtins(team.limits)[refusal.limit]
-        raise over_limit(f"The team {team.name} has reached its limit {refusal.limit}, of {value}.", *refusal)
+    # A client may leave while Redis is granting its lease, so the answer is awaited even then.
+    beginning = asyncio.create_task(quotas.begin(team, request_id))
 
     async def renew() -> None:
         while team.limits.concurrent_requests:
             await asyncio.sleep(LEASE_S / 3)
             await quotas.renew(team, request_id)
 
+    async def end() -> None:
+        if await beginning is None:
+            await quotas.end(team, request_id, *account.usage)
+
     renewing = asyncio.create_task(renew())
     try:
+        if refusal := await asyncio.shield(beginning):
+            value = msgspec.to_builtins(team.limits)[refusal.limit]
+            raise over_limit(f"The team {team.name} has reached its limit {refusal.limit}, of {value}.", *refusal)
         yield
     finally:
         renewing.cancel()
-        await asyncio.shield(quotas.end(team, request_id, *account.usage))
+        await asyncio.shield(end())

@@ -1,8 +1,12 @@
 """The same limits hold in Redis, and in a router that has lost it."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from cairn_cli.processes import free_ports
+from cairn_router.admission import within_limits
 from cairn_store.catalog import Limits, TeamEntry
 from cairn_store.connection import Connection
 from cairn_store.quotas import Quotas
@@ -53,3 +57,24 @@ async def test_concurrency(quotas):
     assert [await quotas.begin(team, name) for name in "abc"] == [None, None, ("concurrentRequests", 1)]
     await quotas.end(team, "a", 0, 0)
     assert await quotas.begin(team, "c") is None
+
+
+async def test_a_client_that_leaves_as_it_is_admitted_holds_no_place(quotas, monkeypatch):
+    team = TeamEntry("leaving", limits=Limits(concurrent_requests=1))
+    begin = quotas.begin
+
+    async def left_before_the_answer(*arguments):
+        refusal = await begin(*arguments)
+        serving.cancel()
+        await asyncio.sleep(0)
+        return refusal
+
+    async def serve():
+        async with within_limits(quotas, team, "left", SimpleNamespace(usage=(0, 0))):
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(quotas, "begin", left_before_the_answer)
+    serving = asyncio.create_task(serve())
+    with pytest.raises(asyncio.CancelledError):
+        await serving
+    assert await begin(team, "next") is None
