@@ -2,6 +2,7 @@
 
 A limit for a minute is a bucket that holds a minute's worth and refills evenly. All that is stored of one is the
 time at which it will be full again. Tokens are charged once they are known, so a bucket can go into debt.
+That time means nothing at another rate, so each value of a limit has a bucket of its own.
 """
 
 import time
@@ -21,9 +22,9 @@ _MINUTE_S = 60
 
 _NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
 _CHARGE = """
-local function charge(meter, seconds)
-  local full_at = math.max(now, tonumber(redis.call('HGET', KEYS[1], meter) or 0)) + seconds
-  redis.call('HSET', KEYS[1], meter, string.format('%.6f', full_at))
+local function charge(bucket, seconds)
+  local full_at = math.max(now, tonumber(redis.call('HGET', KEYS[1], bucket) or 0)) + seconds
+  redis.call('HSET', KEYS[1], bucket, string.format('%.6f', full_at))
   redis.call('EXPIRE', KEYS[1], math.max(redis.call('TTL', KEYS[1]), math.ceil(full_at - now) + 1))
 end
 """
@@ -36,14 +37,14 @@ local most = tonumber(ARGV[2])
 for at = 3, #ARGV, 2 do
   local full_at = tonumber(redis.call('HGET', KEYS[1], ARGV[at]) or 0)
   local wait = full_at + ARGV[at + 1] - now - {_MINUTE_S}
-  if wait > 0 then return {{ARGV[at], tostring(wait)}} end
+  if wait > 0 then return {{ARGV[at]:match('%a+'), tostring(wait)}} end
 end
 if most > 0 then
   redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
   if redis.call('ZCARD', KEYS[2]) >= most then return {{'concurrentRequests', '1'}} end
   {_LEASE}
 end
-if ARGV[3] == 'requestsPerMinute' then charge(ARGV[3], ARGV[4]) end
+if ARGV[3] and ARGV[3]:match('%a+') == 'requestsPerMinute' then charge(ARGV[3], ARGV[4]) end
 """
 _END = f"""{_NOW}{_CHARGE}
 redis.call('ZREM', KEYS[2], ARGV[1])
@@ -56,11 +57,16 @@ class Refusal(NamedTuple):
     wait_s: float
 
 
+class _Bucket(NamedTuple):
+    meter: Meter
+    size: int
+
+
 class Quotas:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._begin, self._renew, self._end = map(connection.redis.register_script, (_BEGIN, _NOW + _LEASE, _END))
-        self._full_at: defaultdict[tuple[str, Meter], float] = defaultdict(float)
+        self._full_at: defaultdict[tuple[str, _Bucket], float] = defaultdict(float)
         self._running: defaultdict[str, set[str]] = defaultdict(set)
 
     async def begin(self, team: TeamEntry, request_id: str) -> Refusal | None:
@@ -89,30 +95,31 @@ class Quotas:
         with suppress(StoreUnavailable), self._connection.attempt():
             await self._end(_keys(team), [request_id, *_flat(costs)])
 
-    def _refusal_here(self, team: TeamEntry, needs: dict[Meter, float]) -> Refusal | None:
-        for meter, seconds in needs.items():
-            if (wait_s := self._full_at[team.name, meter] + seconds - time.monotonic() - _MINUTE_S) > 0:
-                return Refusal(meter, wait_s)
+    def _refusal_here(self, team: TeamEntry, needs: dict[_Bucket, float]) -> Refusal | None:
+        for bucket, seconds in needs.items():
+            if (wait_s := self._full_at[team.name, bucket] + seconds - time.monotonic() - _MINUTE_S) > 0:
+                return Refusal(bucket.meter, wait_s)
         most = team.limits.concurrent_requests
         return Refusal("concurrentRequests", 1) if most and len(self._running[team.name]) >= most else None
 
-    def _charge_here(self, team: TeamEntry, costs: dict[Meter, float]) -> None:
-        for meter, seconds in costs.items():
-            self._full_at[team.name, meter] = max(time.monotonic(), self._full_at[team.name, meter]) + seconds
+    def _charge_here(self, team: TeamEntry, costs: dict[_Bucket, float]) -> None:
+        for bucket, seconds in costs.items():
+            self._full_at[team.name, bucket] = max(time.monotonic(), self._full_at[team.name, bucket]) + seconds
 
 
-def _costs(team: TeamEntry, **amounts: int) -> dict[Meter, float]:
+def _costs(team: TeamEntry, **amounts: int) -> dict[_Bucket, float]:
     """For each meter that has a limit, the seconds in which its bucket refills by that amount."""
     limits: dict[Meter, int | None] = {
         "requestsPerMinute": team.limits.requests_per_minute,
         "uncachedInputTokensPerMinute": team.limits.uncached_input_tokens_per_minute,
         "outputTokensPerMinute": team.limits.output_tokens_per_minute,
     }
-    return {meter: amounts[meter] * _MINUTE_S / limit for meter, limit in limits.items() if limit and meter in amounts}
+    buckets = (_Bucket(meter, limit) for meter, limit in limits.items() if limit and meter in amounts)
+    return {bucket: amounts[bucket.meter] * _MINUTE_S / bucket.size for bucket in buckets}
 
 
-def _flat(costs: dict[Meter, float]) -> list[str]:
-    return [str(part) for pair in costs.items() for part in pair]
+def _flat(costs: dict[_Bucket, float]) -> list[str]:
+    return [part for (meter, size), seconds in costs.items() for part in (f"{meter}:{size}", str(seconds))]
 
 
 def _keys(team: TeamEntry) -> list[str]:

@@ -78,3 +78,13 @@ async def test_a_client_that_leaves_as_it_is_admitted_holds_no_place(quotas, mon
     with pytest.raises(asyncio.CancelledError):
         await serving
     assert await begin(team, "next") is None
+
+
+async def test_a_raised_limit_ends_the_debt_under_the_old_one(quotas):
+    low, raised = (TeamEntry("raised", limits=Limits(output_tokens_per_minute=most)) for most in (10, 200_000))
+    assert [await quotas.begin(low, name) for name in ("first", "under way")] == [None, None]
+    await quotas.end(low, "first", 0, 4000)
+    assert (await quotas.begin(low, "second")).wait_s > 6 * 3600
+    assert await quotas.begin(raised, "second") is None
+    await quotas.end(low, "under way", 0, 4000)
+    assert await quotas.begin(raised, "third") is None
