@@ -62,6 +62,25 @@ tests:
               summary: No decode worker of down answers.
               description: The status of its ModelDeployment has the cause.
 
+  - name: a model's last pod is gone while clients ask for it, and another model is deleted
+    interval: 1m
+    input_series:
+      - {series: 'cairn_worker_ready{model="down", role="decode", worker="a"}', values: 1+0x5 stale}
+      - {series: 'cairn_requests_total{model="down", team="a", status="503"}', values: 0+0x4 0+3x10}
+      - {series: 'cairn_worker_ready{model="deleted", role="decode", worker="b"}', values: 1+0x5 stale}
+      - {series: 'cairn_requests_total{model="deleted", team="a", status="503"}', values: 0+0x15}
+      - {series: 'cairn_worker_ready{model="up", role="decode", worker="c"}', values: 1+0x15}
+      - {series: 'cairn_requests_total{model="up", team="a", status="503"}', values: 0+3x15}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: CairnModelDown}
+      - eval_time: 9m
+        alertname: CairnModelDown
+        exp_alerts:
+          - exp_labels: {severity: critical, model: down}
+            exp_annotations:
+              summary: No decode worker of down answers.
+              description: The status of its ModelDeployment has the cause.
+
   - name: a flood of refusals does not hide failures, and clients' own errors are none
     interval: 1m
     input_series:

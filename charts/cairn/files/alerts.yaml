@@ -10,10 +10,15 @@ groups:
           summary: No router reports metrics.
           description: The endpoint is down, or Prometheus cannot reach port 9090 of the routers.
       - alert: CairnModelDown
-        # The second half spares a model that is still loading for the first time.
+        # The hour spares a model that is still loading for the first time. A pod that is gone or has no node leaves no
+        # series, so then only the 503s tell its model from one that was deleted.
         expr: |
-          max by (model) (cairn_worker_ready{role="decode"}) == 0
-          and max by (model) (max_over_time(cairn_worker_ready{role="decode"}[1h])) == 1
+          max by (model) (max_over_time(cairn_worker_ready{role="decode"}[1h])) == 1
+          and (
+            max by (model) (cairn_worker_ready{role="decode"})
+            or sum by (model) (rate(cairn_requests_total{status="503"}[5m])) > 0
+          )
+          unless max by (model) (cairn_worker_ready{role="decode"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
