@@ -34,6 +34,8 @@ class Relay:
             self._unstreamed = msgspec.json.decode(await response.read(), type=Json)
             self._correct_usage(self._unstreamed)
             self.reply.add(self._unstreamed)
+        if self.reply.given_up:
+            raise ServerError(502, "It gave up in the middle of the reply.")
 
     async def finish(self) -> None:
         if self._turn.stream:

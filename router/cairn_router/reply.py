@@ -25,6 +25,11 @@ class Reply:
         return bool(self._choices) and all(choice.get("finish_reason") for choice in self._choices.values())
 
     @property
+    def given_up(self) -> bool:
+        """vLLM ends such a reply cleanly, and clients would take it for a whole one."""
+        return any(choice.get("finish_reason") in ("abort", "error") for choice in self._choices.values())
+
+    @property
     def usage(self) -> Json:
         return self._envelope.get("usage") or {}
 

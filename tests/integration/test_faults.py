@@ -129,11 +129,13 @@ def test_a_failure_before_the_first_byte_is_retried(flaky, fault):
     assert bad.bodies
 
 
-def test_a_stream_that_just_stops_is_an_error_and_is_not_retried(flaky):
+@pytest.mark.parametrize("fault", ["cut", "abort"])
+def test_a_stream_that_just_stops_is_an_error_and_is_not_retried(flaky, fault):
     route, *servers = flaky
     for server in servers:
-        server.fault, server.bodies = "cut", []
-    stream = sdk(route.url).chat.completions.create(model="scripted", messages=ENDLESS["messages"], stream=True)
+        server.fault, server.bodies = fault, []
+    request = {"model": "scripted", "messages": ENDLESS["messages"], "max_tokens": 12}
+    stream = sdk(route.url).chat.completions.create(**request, stream=True)
     with pytest.raises(openai.APIError, match="in the middle of the reply"):
         list(stream)
     assert sum(len(server.bodies) for server in servers) == 1
@@ -143,5 +145,9 @@ def test_when_every_worker_fails_the_client_is_told_to_retry(flaky):
     route, *servers = flaky
     for server in servers:
         server.fault = "500"
-    response = requests.post(f"{route.url}/v1/chat/completions", json=ENDLESS)
+    request = {"model": "scripted", "messages": [{"role": "user", "content": "Zebulon"}]}
+    response = requests.post(f"{route.url}/v1/chat/completions", json=request)
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+    assert "Zebulon" in response.text
+    assert "ServerError(500)" in route.output
+    assert "Zebulon" not in route.output

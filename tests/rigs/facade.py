@@ -20,7 +20,9 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.bodies.append(body)
         if self.server.fault == "500":
-            self.send_error(500)
+            self.send_response(500)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": {"message": f"Failed on {body['messages']}"}}).encode())
             return
         with requests.post(self.server.upstream + self.path, json=body, stream=True) as response:
             self.relay(response, {"headers only": 0, "cut": 10}.get(self.server.fault))
@@ -30,6 +32,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("content-type", response.headers["content-type"])
         self.end_headers()
         for line in islice(response.iter_lines(), most_lines):
+            if self.server.fault == "abort":
+                line = line.replace(b'"finish_reason":"length"', b'"finish_reason":"abort"')
             self.wfile.write(line + b"\r\n")
 
     def log_message(self, *_):

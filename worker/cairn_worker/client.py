@@ -18,6 +18,15 @@ class ServerError(Exception):
         super().__init__(message)
         self.status, self.message, self.code = status, message, code
 
+    def __repr__(self) -> str:
+        """For logs, which hold no prompt: the message may quote the request or the reply."""
+        return f"ServerError({self.status})"
+
+    @classmethod
+    def too_long(cls, prompt_tokens: int, context_tokens: int) -> Self:
+        cause = f"The prompt has {prompt_tokens} tokens, and the model takes {context_tokens} with its reply."
+        return cls(400, f"{cause} Shorten the conversation, or raise spec.model.contextLength.", CONTEXT_EXCEEDED)
+
     @classmethod
     def parse(cls, status: int, body: bytes) -> Self:
         try:

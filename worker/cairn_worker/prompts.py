@@ -11,7 +11,7 @@ import msgspec
 from cairn_prompt import Json
 from cairn_prompt.canonical import is_system, template_settings
 from cairn_prompt.stable_prefix import common_prefix_length, followed, stable_prefix
-from cairn_worker.client import CONTEXT_EXCEEDED, ServerError
+from cairn_worker.client import ServerError
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.media import media_of
 from cairn_worker.snapshot import pack
@@ -69,12 +69,7 @@ class Prompts:
 
     def _servable(self, tokens: list[int]) -> list[int]:
         if len(tokens) >= self._context_tokens:
-            raise ServerError(
-                400,
-                f"The prompt has {len(tokens)} tokens, and the model takes {self._context_tokens} with its reply. "
-                "Shorten the conversation, or raise spec.model.contextLength.",
-                CONTEXT_EXCEEDED,
-            )
+            raise ServerError.too_long(len(tokens), self._context_tokens)
         return tokens[:-1]
 
     async def _opening_tokens(self, body: Json) -> int:

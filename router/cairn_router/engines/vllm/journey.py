@@ -26,11 +26,6 @@ def salt_for(server: VllmServer, plan: Plan) -> dict[str, str]:
     return {"cache_salt": secrets.token_hex(16)} if plan.cold else server.salt(plan.team)
 
 
-def _cause(error: Exception) -> str:
-    """A refusal may quote the request, which no log holds."""
-    return f"status {error.status}" if isinstance(error, ServerError) and error.status < 500 else repr(error)
-
-
 class Journey:
     def __init__(
         self, prompt: Prompt, plan: Plan, decode: VllmServer, prefill: VllmServer | None, peers: Sequence[VllmServer]
@@ -71,7 +66,7 @@ class Journey:
             try:
                 stream = await self._with_help(call, stack)
             except FAILURES as error:
-                log.warning("%s computes for itself, because a hand-over failed: %s", self._decode.url, _cause(error))
+                log.warning("%s computes for itself, because a hand-over failed: %r", self._decode.url, error)
                 refused = isinstance(error, ServerError) and error.status == 400
                 self.waited_from(max(self.held.values())).handover_failed = not refused
                 stream = None

@@ -17,7 +17,7 @@ from cairn_router.engines.vllm.gauges import Gauges
 from cairn_router.engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
 from cairn_store.connection import StoreUnavailable
 from cairn_store.trails import Trails
-from cairn_worker.client import CONTEXT_EXCEEDED, Client, ServerError
+from cairn_worker.client import Client, ServerError
 from cairn_worker.wire import CHAT_PATH
 
 log = logging.getLogger(__name__)
@@ -115,8 +115,7 @@ class VllmServer(Client):
     async def render(self, path: str, body: Json) -> Prompt:
         prompt = await (self._render_chat(body) if path == CHAT_PATH else self._render_text(path, body))
         if len(prompt.tokens) >= self.context_tokens:
-            cause = f"This model's maximum context length is {self.context_tokens} tokens, and the prompt leaves "
-            raise ServerError(400, f"{cause}no room for a reply: it has {len(prompt.tokens)}.", CONTEXT_EXCEEDED)
+            raise ServerError.too_long(len(prompt.tokens), self.context_tokens)
         return prompt
 
     async def spell(self, tokens: list[int]) -> str:
