@@ -150,6 +150,12 @@ def test_thinking_can_be_turned_off(up):
     assert ([block.text for block in reply.content], reply.stop_reason) == ([text], "max_tokens")
 
 
+def test_a_final_assistant_message_is_gone_on_with(endpoint):
+    messages = [*HELLO, {"role": "assistant", "content": "Here"}]
+    reply = claude(endpoint.url).messages.create(model="scripted", messages=messages, max_tokens=2)
+    assert [block.text for block in reply.content] == [" cause toward"]
+
+
 def test_the_anthropic_sdk_lists_models(up):
     models = claude(up.url).models
     assert [(model.id, model.type) for model in models.list()] == [("scripted", "model"), ("default", "model")]

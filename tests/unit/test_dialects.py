@@ -203,6 +203,19 @@ def test_a_users_words_beside_a_result_are_a_user_message():
     assert messages == [{"role": "tool", "tool_call_id": "a", "content": ""}, USER]
 
 
+def test_consecutive_messages_of_one_role_are_one_turn():
+    said = [("user", "a"), ("user", "b"), ("assistant", "{"), ("assistant", "}"), ("user", "c")]
+    messages = chat(Messages, messages=[{"role": role, "content": text} for role, text in said])["messages"]
+    assert [message["content"] for message in messages] == ["a\n\nb", "{}", "c"]
+
+
+@pytest.mark.parametrize(("sent", "passed"), [("", "{}"), ('{"path": "/t', "{}"), ('{"a":  1}', '{"a":  1}')])
+def test_a_call_that_was_cut_off_can_come_back(sent, passed):
+    call = {"type": "function_call", "call_id": "c", "name": "read", "arguments": sent}
+    _, reply, _ = chat(Responses, input=[USER, call, USER])["messages"]
+    assert reply["tool_calls"][0]["function"]["arguments"] == passed
+
+
 def test_a_request_of_codexs():
     def thought(text):
         return {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
@@ -311,10 +324,9 @@ def test_an_error_after_keep_alives(error, kind, code):
 
 
 @pytest.mark.parametrize("kind", [Messages, Responses])
-@pytest.mark.parametrize("reason", [None, "abort"])
-def test_a_reply_that_the_engine_gave_up_has_no_clean_end(kind, reason):
+def test_a_reply_with_no_finish_reason_has_no_clean_end(kind):
     with pytest.raises(ApiError, match="middle of the reply"):
-        opened(kind).last_events([chunk({"content": "a"}), *ending(reason)])
+        opened(kind).last_events([chunk({"content": "a"}), *ending(None)])
 
 
 def test_a_stream_is_kept_alive_while_a_second_call_is_held_back(monkeypatch):

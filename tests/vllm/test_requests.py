@@ -1,5 +1,6 @@
 """What clients send, and what they get back."""
 
+import anthropic
 import openai
 import pytest
 import requests
@@ -129,6 +130,22 @@ def test_the_other_shapes_of_a_request(pair, router):
 
     with pytest.raises(openai.BadRequestError, match="temperature"):
         client.chat.completions.create(model="scripted", messages=messages, temperature=-1)
+
+
+@pytest.mark.only("hybrid")
+def test_the_other_dialects(pair, router):
+    claude = anthropic.Anthropic(base_url=router.url, api_key="none", max_retries=0).messages
+    hello = {"role": "user", "content": words(600)}
+    assert claude.create(model="scripted", messages=[hello], max_tokens=2).content[0].thinking.startswith("Let")
+    thought = sdk(router.url).responses.create(model="scripted", input=[hello], max_output_tokens=2).output[0]
+    assert thought.content[0].text.startswith("Let")
+
+    begun = [hello, {"role": "assistant", "content": "Here"}]
+    assert [block.text for block in claude.create(model="scripted", messages=begun, max_tokens=2).content] == [
+        " cause toward"
+    ]
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > \d+ maximum"):
+        claude.create(model="scripted", messages=[hello | {"content": words(17000)}], max_tokens=1)
 
 
 @pytest.mark.parametrize(("history", "kept"), [("strip", False), ("preserve", True)])

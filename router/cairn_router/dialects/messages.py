@@ -106,4 +106,4 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": text, "signature": text and thought_digest(text)}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_of(block)}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_of(block.text)}

@@ -1,6 +1,7 @@
 """From a request of Anthropic's Messages API to the chat form."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -94,9 +95,12 @@ class _OutputConfig(Struct):
     format: _Format | None = None
 
 
+_Turn = _User | _Assistant | _System
+
+
 class _Request(Struct):
     model: str
-    messages: Annotated[list[_User | _Assistant | _System], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     system: str | list[_Text] | None = None
     stream: bool | None = None
@@ -120,14 +124,17 @@ def to_chat(document: Any, *, counting: bool) -> Json:
     config, thinking = request.output_config or _OutputConfig(), request.thinking
     form = config.format or request.output_format
     switches = dict.fromkeys(_THINKING_SWITCHES, thinking.type != "disabled") if thinking else {}
+    messages = [message for turn in _joined(turns) for message in _messages(turn)]
+    goes_on = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     return chat_form.passed_on(document, request, _IGNORED) | given(
         model=request.model,
-        messages=[message for turn in turns for message in _messages(turn)],
+        messages=messages,
         max_tokens=request.max_tokens,
         stop=request.stop_sequences or None,
         reasoning_effort=config.effort,
         chat_template_kwargs=switches | (request.chat_template_kwargs or {}) or None,
         response_format=form and {"type": "json_schema", "json_schema": {"name": "output", "schema": form.schema}},
+        **({"continue_final_message": True, "add_generation_prompt": False} if goes_on else {}),
         **_tools(request),
         **chat_form.streaming(request.stream),
     )
@@ -148,10 +155,20 @@ def _tools(request: _Request) -> Json:
     }
 
 
-def _messages(turn: _User | _Assistant | _System) -> list[Json]:
+def _joined(turns: Sequence[_Turn]) -> Iterator[_Turn]:
+    """In this API, consecutive messages of one role are one turn."""
+    for role, run in groupby(turns, type):
+        yield role([block for turn in run for block in _blocks(turn)])
+
+
+def _blocks(turn: _Turn) -> list[Any]:
+    return [_Text(turn.content)] if isinstance(turn.content, str) else turn.content
+
+
+def _messages(turn: _Turn) -> list[Json]:
+    blocks = _blocks(turn)
     if isinstance(turn, _System):
-        return [{"role": "system", "content": content_of(_parts(turn.content))}]
-    blocks = [_Text(turn.content)] if isinstance(turn.content, str) else turn.content
+        return [{"role": "system", "content": content_of(_parts(blocks))}]
     if isinstance(turn, _Assistant):
         reasoning = (block.thinking for block in blocks if isinstance(block, _Thinking))
         text = (block.text for block in blocks if isinstance(block, _Text))

@@ -141,5 +141,5 @@ class Responses(Translation):
         item |= given(call_id=block.call_id, name=tool.name, namespace=tool.namespace)
         if not tool.custom:
             return item | {"type": "function_call", "arguments": text}
-        inner = arguments_of(block).get(CUSTOM_INPUT)
+        inner = arguments_of(block.text).get(CUSTOM_INPUT)
         return item | {"type": "custom_tool_call", "input": inner if isinstance(inner, str) else text}

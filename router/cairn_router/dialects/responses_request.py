@@ -18,6 +18,7 @@ from cairn_router.dialects.responses_tools import (
     flat_name,
     flattened,
 )
+from cairn_router.dialects.translation import arguments_of
 from cairn_router.errors import ApiError
 
 _STATELESS = "Cairn stores no response: send the whole history in `input`."
@@ -205,11 +206,16 @@ def _reply(items: Iterable[_Item]) -> Iterator[Json]:
                 raise unsupported("An `input_image` in an assistant's message")
             text.append("\n\n" + content if isinstance(previous, _Message) else content)
         elif isinstance(item, _Call | _CustomCall):
-            arguments = item.arguments if isinstance(item, _Call) else {CUSTOM_INPUT: item.input}
+            arguments = _readable(item.arguments) if isinstance(item, _Call) else {CUSTOM_INPUT: item.input}
             calls.append(chat_form.tool_call(item.call_id, flat_name(item.namespace, item.name), arguments))
         previous = item
     if text or calls:
         yield chat_form.assistant_message(reasoning, text, calls)
+
+
+def _readable(arguments: str) -> str:
+    """Engines refuse a history with a call that was cut off, so it would end the conversation."""
+    return arguments if arguments_of(arguments) else "{}"
 
 
 def _parts(content: _Content) -> list[Json]:

@@ -16,7 +16,6 @@ from cairn_worker import sse
 Kind = Literal["reasoning", "text", "call"]
 
 KEEP_ALIVE_S = 15
-_UNFINISHED = (None, "abort", "error")
 
 
 @dataclass(eq=False)
@@ -152,7 +151,7 @@ class Translation(Dialect, ABC):
 
     def _finish(self) -> Json:
         reason = self._choice.get("finish_reason")
-        if reason in _UNFINISHED:
+        if reason is None:
             raise unavailable("The worker stopped in the middle of the reply.")
         prose = [block for block in self._waiting.values() if block.text.strip()]
         for block in prose + [call for call in self._calls.values() if call is not self._open]:
@@ -170,9 +169,9 @@ class Translation(Dialect, ABC):
         )
 
 
-def arguments_of(call: Block) -> Json:
+def arguments_of(text: str) -> Json:
     """Empty if the model wrote no JSON object, or was cut off."""
     try:
-        return msgspec.json.decode(call.text, type=Json)
+        return msgspec.json.decode(text, type=Json)
     except (msgspec.DecodeError, RecursionError):
         return {}
