@@ -29,6 +29,7 @@ def assert_at_home(agents, homes, url):
         assert step.waited < 120
 
 
+@pytest.mark.slow
 def test_conversations_spread_evenly_and_stay_when_the_router_is_restarted():
     with cairn_up(manifest()) as up:
         sdk(up.url).chat.completions.create(model="scripted", messages=[{"role": "user", "content": "Hi"}], **BRIEF)
@@ -39,6 +40,7 @@ def test_conversations_spread_evenly_and_stay_when_the_router_is_restarted():
         assert_at_home(agents, homes, up.url)
 
 
+@pytest.mark.slow
 def test_agents_that_are_given_the_same_task_spread_too(stock):
     with cairn_route(stock) as route:
         opening, homes = [{"role": "user", "content": words(50)}], []
@@ -61,6 +63,7 @@ def test_two_routers_that_share_redis_spread_a_burst_and_agree(stock):
             assert_at_home(agents, homes, url)
 
 
+@pytest.mark.slow
 def test_route_remembers_its_conversations_with_a_redis_of_its_own(stock, tmp_path):
     with cairn_route(stock, folder=tmp_path) as route:
         agents, homes = open_conversations([route.url])

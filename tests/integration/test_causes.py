@@ -117,6 +117,7 @@ def test_history_edited_by_pruning(up):
 
 
 @pytest.mark.parametrize("turns", [1, 4])
+@pytest.mark.slow
 def test_history_edited_by_a_reminder_that_moves(up, turns):
     agent, steps = Agent(up.url), []
     for _ in range(turns + 1):
@@ -136,6 +137,7 @@ def test_history_edited_by_the_clients_own_reasoning(endpoint):
     assert_explained(endpoint, agent.give_result(), "history-edited", "messages[2] (assistant)", changed=2)
 
 
+@pytest.mark.slow
 def test_moved_and_then_worker_lost():
     with cairn_up(manifest(engine=ONE_SLOT)) as up:
         session = {"x-session-id": "s"}
@@ -155,6 +157,7 @@ def test_moved_and_then_worker_lost():
         assert_explained(up, agent.give_result(), "worker-lost", f"{moved.worker}, was lost")
 
 
+@pytest.mark.slow
 def test_evicted():
     with cairn_up(manifest(decode={"replicas": 1}, engine=ONE_SLOT, checkpoints={"capacityPerWorker": "250Ki"})) as up:
         agent, _ = in_a_loop(up, 0)
@@ -187,6 +190,7 @@ def test_reasoning_stripped():
         assert_explained(up, agent.give_result(), "reasoning-stripped", "Turn reasoning.restore on", changed=8)
 
 
+@pytest.mark.slow
 def test_reasoning_stripped_before_prefill_ahead_has_finished_or_without_it(up):
     agent, _ = in_a_loop(up, 0)
     agent.give_result(8000)
@@ -204,6 +208,7 @@ def test_reasoning_stripped_on_an_engine_that_cannot_prefill_ahead(stock):
         assert record["detail"] == "ahead-unsupported"
 
 
+@pytest.mark.slow
 def test_side_requests_neither_move_a_conversation_nor_push_out_its_checkpoint():
     with cairn_up(manifest(engine=ONE_SLOT, checkpoints={"capacityPerWorker": "450Ki"})) as up:
         session = {"x-session-id": "s"}

@@ -117,6 +117,7 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.page)
 
 
+@pytest.mark.slow
 def test_a_hub_source_is_picked_from_downloaded_and_then_served_offline(tmp_path):
     def up(hub_url, **model):
         (tmp_path / "m.json").write_text(json.dumps(manifest(model={"source": "hf://org/repo"} | model, **ONE_WORKER)))
@@ -136,6 +137,7 @@ def test_a_hub_source_is_picked_from_downloaded_and_then_served_offline(tmp_path
         assert_fails(command, "Hugging Face cannot be reached")
 
 
+@pytest.mark.slow
 def test_a_file_for_a_cluster_is_served_with_its_own_secrets(tmp_path):
     (tmp_path / "main").write_text("a" * 40)
     (tmp_path / ("a" * 40)).mkdir()
@@ -157,6 +159,7 @@ def test_a_file_for_a_cluster_is_served_with_its_own_secrets(tmp_path):
 
 @pytest.mark.parametrize("ready", [False, True], ids=["starting", "serving"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_leaves_nothing_running(number, ready):
     with cairn_up(manifest(**ONE_WORKER), ready=ready) as up:
         eventually(lambda: len(up.process.children()) == 3)
@@ -208,6 +211,7 @@ def test_beyond_loopback_the_admin_key_is_needed(command, stock):
         assert key not in served.output
 
 
+@pytest.mark.slow
 def test_no_auth_asks_for_no_key_and_the_admin_key_is_made_once(stock, tmp_path):
     keys = set()
     for _ in range(2):

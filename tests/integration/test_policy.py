@@ -118,6 +118,7 @@ def test_the_vendors_default_holds_on_an_engine_that_overrides_it():
         assert names_in(agent.rendered()) == [LOOP]
 
 
+@pytest.mark.slow
 def test_a_deployments_own_template_with_a_switch_that_nobody_has_seen():
     template = "{{ greeting }}" + llamacpp_template("gemma4_v10").replace("preserve_thinking", "hold_on")
     model = {"chatTemplate": template, "chatTemplateKwargs": {"greeting": "Ahoy $(HOME)"}}
@@ -133,6 +134,7 @@ def test_a_deployments_own_template_with_a_switch_that_nobody_has_seen():
     ("template", "cause"),
     [("qwen3_5_think", "has no switch to keep it"), ("gptoss", "has no switch"), ("smollm2", "renders no reasoning")],
 )
+@pytest.mark.slow
 def test_preserve_is_refused_where_it_is_impossible(template, cause):
     spec = {"model": {"chatTemplate": llamacpp_template(template)}, "reasoning": {"history": "preserve"}}
     with cairn_up(manifest(decode={"replicas": 1}, **spec), ready=False) as up:

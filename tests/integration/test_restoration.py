@@ -54,7 +54,7 @@ def floors(url):
     return {message["role"]: tokens(reply, message) - tokens() for message in (user, tool)}
 
 
-@pytest.fixture(scope="module", params=["strip", "preserve"])
+@pytest.fixture(scope="module", params=["strip", pytest.param("preserve", marks=pytest.mark.slow)])
 def with_policy(request):
     with cairn_up(manifest(reasoning={"history": request.param})) as up:
         yield up
@@ -149,6 +149,7 @@ def dump(redis):
 
 
 @pytest.mark.parametrize("restore", [False, True])
+@pytest.mark.slow
 def test_redis_holds_text_only_for_restoration_and_all_but_the_catalog_expires(restore):
     with cairn_up(manifest(decode={"replicas": 1}, reasoning={"restore": restore})) as up:
         agent = Agent(up.url, headers={"x-session-id": "my private session"})
@@ -164,6 +165,7 @@ def test_redis_holds_text_only_for_restoration_and_all_but_the_catalog_expires(r
     assert [text for text in of_replies + of_the_client if text in held] == (of_replies if restore else [])
 
 
+@pytest.mark.slow
 def test_earlier_reasoning_is_capped_in_large_steps_and_the_current_loop_never():
     reasoning = {"history": "preserve", "maxHistoryTokens": 900}
     with cairn_up(manifest(decode={"replicas": 1}, reasoning=reasoning)) as up:

@@ -112,6 +112,7 @@ def test_turns_that_were_handed_over_and_resumed(smollm2):
     assert_like_a_cold_run(smollm2, messages, both)
 
 
+@pytest.mark.slow
 def test_the_comparison_fails_when_another_conversations_state_is_planted(smollm2):
     _, source, victim = smollm2.workers()
     mine, theirs = (snapshot_of(smollm2, source, introduction(name)).read_bytes() for name in ("John", "Mary"))

@@ -128,6 +128,7 @@ def test_token_quotas_count_what_was_computed(shared):
         sdk(shared.url, "writers-key").chat.completions.create(model="scripted", messages=ENDLESS["messages"])
 
 
+@pytest.mark.slow
 def test_a_quota_holds_across_routers_and_one_that_dies_leaks_nothing(shared):
     with another_router(shared) as second:
         responses = [ask(router.url, "few-key") for router in (shared, second, shared, second, shared)]

@@ -26,7 +26,7 @@ def assert_at_the_floor(summary):
     assert 0.9 <= summary["tool_steps"]["waited_over_floor"] <= 1.05
 
 
-@pytest.mark.parametrize("endpoint", [pytest.param("up", marks=pytest.mark.slow), "route"], indirect=True)
+@pytest.mark.slow
 def test_the_standard_workload(endpoint):
     summary = bench(endpoint)
     assert_at_the_floor(summary)
@@ -40,6 +40,7 @@ def test_the_standard_workload_with_a_prefill_pool(up_with_prefill):
     assert summary["tool_steps"]["handed_over"] == 0
 
 
+@pytest.mark.slow
 def test_tool_steps_through_the_prefill_pool():
     with cairn_up(manifest(prefill={"replicas": 1, "minTokens": 100})) as up:
         summary = bench(up, SHORT)
@@ -74,6 +75,7 @@ def test_a_stock_server_that_clears_its_idle_slots():
         assert_at_the_floor(bench(route, SHORT))
 
 
+@pytest.mark.slow
 def test_without_prefill_ahead_the_stripped_loop_is_reported_as_waited():
     with cairn_up(manifest(decode={"replicas": 1}, checkpoints={"prefillAhead": False})) as up:
         engines = Engines(up)

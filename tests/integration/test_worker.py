@@ -61,6 +61,7 @@ def test_a_worker_serves_more_conversations_at_once_than_it_has_slots(up):
         assert max(pool.map(converse, range(10))) < 130
 
 
+@pytest.mark.slow
 def test_a_full_store_keeps_each_conversations_newest_snapshot():
     spec = {"decode": {"replicas": 1}, "engine": {"type": "llamacpp", "args": ["--parallel=1"]}}
     with cairn_up(manifest(checkpoints={"capacityPerWorker": "1200Ki"}, **spec)) as up:
@@ -73,6 +74,7 @@ def test_a_full_store_keeps_each_conversations_newest_snapshot():
         assert 600 * 1024 < sum(file.stat().st_size for file in snapshot_files(up)) <= 1200 * 1024
 
 
+@pytest.mark.slow
 def test_a_store_too_small_for_one_snapshot_still_takes_a_handover():
     spec = {"decode": {"replicas": 1}, "prefill": {"minTokens": 100}, "checkpoints": {"capacityPerWorker": "1Ki"}}
     with cairn_up(manifest(**spec)) as up:
