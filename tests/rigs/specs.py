@@ -81,7 +81,7 @@ BAD_SPECS = [
     ({"engine": {"args": ["--port", "1"]}}, "engine.args", "remove it"),
     ({"engine": {"args": ["--max_model_len=9"]}}, "engine.args", "set model.contextLength"),
     ({"engine": {"args": ["--kv-transfer-config.kv_role=kv_both"]}}, "engine.args", "add spec.prefill"),
-    ({"engine": {"args": ["--kv-offloading-size=8"]}}, "engine.args", "connector"),
+    ({"engine": {"args": ["--kv-offloading-size=8"]}}, "engine.args", "set checkpoints.capacityPerWorker"),
     ({"engine": {"args": ["--block-size 256"]}}, "engine.args", "--flag=value"),
     ({"decode": {"args": ["-tp", "2"]}}, "decode.args", "parallelism"),
     ({"prefill": {"args": ["--data-parallel-size=2"]}}, "prefill.args", "raise replicas"),
