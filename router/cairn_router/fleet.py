@@ -98,6 +98,7 @@ class Worker:
         self.ready = False
 
     async def watch(self, templates: Templates, connection: Connection) -> None:
+        said = ""
         while True:
             try:
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
@@ -114,6 +115,8 @@ class Worker:
                         await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
+                if self.learning and (cause := str(error) or "it does not answer") != said:
+                    log.warning("%s gets no work until its chat template is probed: %s", self.name, said := cause)
             self.probed, self.learning = True, False
             await asyncio.sleep(_PROBE_S[self.ready])
 

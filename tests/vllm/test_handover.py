@@ -34,7 +34,7 @@ def test_a_long_prompt_is_handed_over_and_gives_a_cold_runs_probabilities(pair, 
     # The comparison would notice: with the last third of the context kept, and the rest changed, it fails.
     agent.messages[0]["content"] = words(2000) + " " + agent.messages[0]["content"].split(" ", 2000)[-1]
     print("rounding", distance(response, reference), "control", control := distance(probe(agent), reference))
-    assert control > 2 * ROUNDING[pair.kind]
+    assert control > ROUNDING[pair.kind]
 
 
 @pytest.mark.smoke

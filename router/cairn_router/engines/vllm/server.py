@@ -141,9 +141,9 @@ class VllmServer(Client):
             try:
                 page = await self.read(_RENDER_PATH, unlimited | {"mm_payload": "none"})
             except ServerError as error:
-                if error.status != 404:
+                if error.status not in (403, 404):
                     raise
-                self._has_render_route = False  # It was started without --enable-scale-out.
+                self._has_render_route = False  # It lacks --enable-scale-out, or a proxy hides the route.
             else:
                 rendered = msgspec.json.decode(page, type=_Rendered)
                 return Prompt(CHAT_PATH, chat, rendered.token_ids, _is_text(chat), rendered.media)
