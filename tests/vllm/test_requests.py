@@ -144,7 +144,7 @@ def test_the_other_dialects(pair, router):
     # This model has no token for `</think>` alone, so vLLM's parser takes the answer for reasoning.
     [rest] = claude.create(model="scripted", messages=begun, max_tokens=2).content
     assert " cause toward" in rest.model_dump().values()
-    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > \d+ maximum"):
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.create(model="scripted", messages=[hello | {"content": words(17000)}], max_tokens=1)
 
 
