@@ -10,10 +10,9 @@ from cairn_router.errors import ApiError
 from cairn_router.lineage import BYTES_PER_TOKEN, Kin, Lineage
 from cairn_router.reply import Reply
 from cairn_router.turn import Turn
-from cairn_store.requests import Change, RequestRecord, TurnKind
+from cairn_store.requests import CLIENT_LEFT, Change, RequestRecord, TurnKind
 from cairn_worker.wire import Report
 
-CLIENT_LEFT = 499
 _FRAME_TOKENS = 12
 
 

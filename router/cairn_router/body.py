@@ -56,10 +56,6 @@ class _Completion(_Request):
     prompt: str | Annotated[list[str | int | list[int]], msgspec.Meta(min_length=1)]
 
 
-def parse_body(raw: bytes, *, chat: bool) -> Json:
-    return check_body(decode_body(raw), chat=chat)
-
-
 def check_body(body: Json, *, chat: bool) -> Json:
     try:
         msgspec.convert(body, _Chat if chat else _Completion)

@@ -9,11 +9,10 @@ from starlette.types import Receive, Send
 
 from cairn_prompt import Json
 from cairn_router.body import MOST_BODY_BYTES
-from cairn_router.dialects.dialect import Dialect
+from cairn_router.dialects.dialect import KEEP_ALIVE_S, Dialect
 from cairn_router.errors import ApiError
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
-_KEEP_ALIVE_S = 15
 
 
 def new_request_id() -> str:
@@ -55,13 +54,13 @@ class Downstream:
 
     async def keep_alive(self) -> None:
         """While a stream waits for its first token, so that no proxy takes it for dead."""
-        await asyncio.sleep(_KEEP_ALIVE_S)
+        await asyncio.sleep(KEEP_ALIVE_S)
         while not self.committed:
             if not self.started:
                 self.headers = {}  # A retry would make them untrue.
                 await self._start(200, _STREAM_HEADERS)
             await self._write(self.dialect.keep_alive(), last=False)
-            await asyncio.sleep(_KEEP_ALIVE_S)
+            await asyncio.sleep(KEEP_ALIVE_S)
 
     async def send_events(self, payloads: list[bytes]) -> None:
         await self._stream(self.dialect.events(payloads), last=False)

@@ -10,6 +10,7 @@ from cairn_store.connection import PREFIX, Connection
 _REQUEST = PREFIX + "request:"
 _RECENT = PREFIX + "requests:"
 
+CLIENT_LEFT = 499
 MOST_LISTED = 10_000
 """Of each team. Older records are found only by their id."""
 

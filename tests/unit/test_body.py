@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cairn_router.body import MOST_MESSAGES, parse_body
+from cairn_router.body import MOST_MESSAGES, check_body, decode_body
 from cairn_router.errors import ApiError
 
 USER = {"role": "user", "content": "hi"}
@@ -13,7 +13,7 @@ def chat(**fields):
 
 
 def test_unknown_fields_keep_their_order_and_engine_controls_go():
-    body = parse_body(chat(z={"b": 1, "a": 2}, id_slot=3, a=1, cache_salt="x", lora=[]), chat=True)
+    body = check_body(decode_body(chat(z={"b": 1, "a": 2}, id_slot=3, a=1, cache_salt="x", lora=[])), chat=True)
     assert json.dumps(body).encode() == chat(z={"b": 1, "a": 2}, a=1)
 
 
@@ -22,11 +22,14 @@ def test_inline_media_is_let_through():
         {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
         {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
     ]
-    assert parse_body(chat(messages=[USER | {"content": parts}]), chat=True)["messages"][0]["content"] == parts
+    assert (
+        check_body(decode_body(chat(messages=[USER | {"content": parts}])), chat=True)["messages"][0]["content"]
+        == parts
+    )
 
 
 def test_half_a_surrogate_pair_becomes_the_replacement_character():
-    body = parse_body(chat(messages=[USER | {"content": "a\ud83d b 😀 \\ud83d"}]), chat=True)
+    body = check_body(decode_body(chat(messages=[USER | {"content": "a\ud83d b 😀 \\ud83d"}])), chat=True)
     assert body["messages"][0]["content"] == "a\ufffd b 😀 \\ud83d"
 
 
@@ -56,6 +59,6 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character():
 )
 def test_a_malformed_body_is_refused_with_its_cause(raw, cause):
     with pytest.raises(ApiError) as refusal:
-        parse_body(raw, chat=True)
+        check_body(decode_body(raw), chat=True)
     assert refusal.value.status == 400
     assert cause in refusal.value.message

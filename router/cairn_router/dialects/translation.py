@@ -9,13 +9,11 @@ from typing import Literal
 import msgspec
 
 from cairn_prompt import Json
-from cairn_router.dialects.dialect import Dialect
+from cairn_router.dialects.dialect import KEEP_ALIVE_S, Dialect
 from cairn_router.errors import ApiError, unavailable
 from cairn_worker import sse
 
 Kind = Literal["reasoning", "text", "call"]
-
-KEEP_ALIVE_S = 15
 
 
 @dataclass(eq=False)

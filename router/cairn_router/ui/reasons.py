@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from cairn_store.requests import RequestRecord
+from cairn_store.requests import CLIENT_LEFT, RequestRecord
 
-CLIENT_LEFT = 499
 LONG_QUEUE_S = 1
 """A worker's own overhead counts as queueing too, so less than this is no sign that it is full."""
 
