@@ -21,13 +21,16 @@ router:
   replicas: 2
   # How long a stopping router may take to finish its streams.
   drainSeconds: 600
+  # Origins, such as https://images.example.com, whose URLs a request may give for an image. vLLM fetches them from
+  # inside the cluster, and follows redirects. With none, images must be data: URLs.
+  mediaOrigins: []
   service:
     # ClusterIP, NodePort or LoadBalancer.
     type: ClusterIP
     # 0 lets Kubernetes choose.
     nodePort: 0
   resources:
-    requests: {cpu: 50m, memory: 256Mi}
+    requests: {cpu: 50m, memory: 384Mi}
 
 operator:
   resources:

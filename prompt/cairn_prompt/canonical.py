@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from cairn_prompt import Json
+from cairn_prompt import Json, bounded_json
 from cairn_prompt.reasoning import split_reasoning
 
 
@@ -59,7 +59,7 @@ def _canonical_call(call: Json) -> list[Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = _parse_arguments(arguments)
-        except (msgspec.DecodeError, RecursionError):
+            arguments = bounded_json.decode(arguments.encode(), _parse_arguments)
+        except ValueError:
             arguments = arguments.strip()
     return [call.get("id"), function.get("name"), arguments]

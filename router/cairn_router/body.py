@@ -1,18 +1,20 @@
 """Decoding and checking a request's body. Fields that Cairn does not know are left as they are, in their order."""
 
-import json
+import codecs
+import os
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from cairn_prompt import Json
+from cairn_prompt import Json, bounded_json
 from cairn_router.errors import ApiError
 
 MOST_BODY_BYTES = 32 * 2**20
 MOST_MESSAGES = 20_000
 
 _ROUTER_ONLY = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "id_slot", "cache_salt", "lora", "priority")
-_MEDIA_FIELDS = ("image_url", "video_url", "audio_url", "input_audio", "input_video")
+_MEDIA_FIELDS = {"image_url", "video_url", "audio_url", "input_audio", "input_video"}
 
 
 class _Part(msgspec.Struct):
@@ -72,29 +74,33 @@ def check_body(body: Json, *, chat: bool) -> Json:
 
 def decode_body(raw: bytes) -> Any:
     try:
-        try:
-            return msgspec.json.decode(raw)
-        except msgspec.DecodeError:
-            # A JavaScript client that cuts a text can send half a surrogate pair, which only `json` reads.
-            text = json.dumps(json.loads(raw), ensure_ascii=False, allow_nan=False)
-            return msgspec.json.decode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return bounded_json.decode(raw.removeprefix(codecs.BOM_UTF8))
+    except bounded_json.TooMuch as error:
+        raise ApiError(413, f"The body is too large: {error}.") from error
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
-    except RecursionError as error:
-        raise ApiError(400, "The body's JSON is nested too deeply.") from error
 
 
 def _check_part(part: Json) -> None:
     if part["type"] == "text" and part.get("text") is None:
         raise ApiError(400, "The request is not valid: a content part of type `text` has no `text`.")
-    for name in _MEDIA_FIELDS:
-        media = part.get(name)
+    for name in part.keys() & _MEDIA_FIELDS:
+        media = part[name]
         for value in (media.get("url"), media.get("data")) if isinstance(media, dict) else (media,):
             # An engine would fetch any other URL, from inside the cluster.
-            if value and not _is_inline(name, str(value)):
-                raise ApiError(400, f"`{name}` must be a data: URL. Send the file inline, in base64.")
+            if value and not _is_inline(name, str(value)) and not str(value).startswith(_media_origins()):
+                others = "".join(f", or start with {origin}" for origin in _media_origins())
+                raise ApiError(400, f"`{name}` must be a data: URL{others}. Send the file inline, in base64.")
 
 
 def _is_inline(field: str, value: str) -> bool:
     """The `input_` fields also take bare base64, which has no colon."""
     return value.startswith("data:") or (field.startswith("input_") and ":" not in value)
+
+
+@cache
+def _media_origins() -> tuple[str, ...]:
+    """The closing slash ends the host, however an engine parses URLs."""
+    return tuple(
+        origin.rstrip("/") + "/" for origin in os.environ.get("CAIRN_MEDIA_ORIGINS", "").replace(",", " ").split()
+    )

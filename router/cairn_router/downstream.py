@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Mapping
+from tempfile import SpooledTemporaryFile
 
 import msgspec
 from starlette.types import Receive, Send
@@ -12,6 +13,7 @@ from cairn_router.body import MOST_BODY_BYTES
 from cairn_router.dialects.dialect import KEEP_ALIVE_S, Dialect
 from cairn_router.errors import ApiError
 
+_MOST_UNSPOOLED_BYTES = 2 * 2**20
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -37,14 +39,16 @@ class Downstream:
         self.finished = False
 
     async def read_body(self, declared_bytes: int) -> bytes:
-        body = bytearray()
-        while max(declared_bytes, len(body)) <= MOST_BODY_BYTES:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= MOST_BODY_BYTES:
-                return bytes(body)
+        """A large body waits on disk until it is whole, so that many at once do not fill the memory."""
+        with SpooledTemporaryFile(_MOST_UNSPOOLED_BYTES) as body:
+            while max(declared_bytes, body.tell()) <= MOST_BODY_BYTES:
+                message = await self._receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientLeft
+                body.write(message.get("body", b""))
+                if not message.get("more_body") and body.tell() <= MOST_BODY_BYTES:
+                    body.seek(0)
+                    return body.read()
         raise ApiError(413, f"The body is over the limit of {MOST_BODY_BYTES // 2**20} MiB.")
 
     async def gone(self) -> None:

@@ -24,9 +24,9 @@ async def read_turn(gate: Gate, fleet: Fleet, scope: Scope, client: Downstream) 
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
     client.dialect = dialect_for(scope["path"], headers, client.request_id)
     team = gate.admit(headers, fleet)
-    raw = await client.read_body(int(headers.get("content-length", 0)))
+    document = decode_body(await client.read_body(int(headers.get("content-length", 0))))
     path = COMPLETIONS_PATH if scope["path"] == COMPLETIONS_PATH else CHAT_PATH
-    body = check_body(client.dialect.to_chat(decode_body(raw)), chat=path == CHAT_PATH)
+    body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
     return Turn.read(client.request_id, path, headers, body, team, fleet.deployment(body["model"], team))
 
 

@@ -39,7 +39,7 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character():
         (b"", "not valid JSON"),
         (b'{"model": "\xff"}', "not valid JSON"),
         (b'{"model": NaN}', "not valid JSON"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "nested more than 128 deep"),
         (b"[]", "Expected `object`"),
         (b'{"messages": [{"role": "user"}]}', "`model`"),
         (chat(messages=[]), "$.messages"),
@@ -62,3 +62,7 @@ def test_a_malformed_body_is_refused_with_its_cause(raw, cause):
         check_body(decode_body(raw), chat=True)
     assert refusal.value.status == 400
     assert cause in refusal.value.message
+
+
+def test_a_byte_order_mark_is_ignored():
+    assert decode_body(b"\xef\xbb\xbf" + chat()) == decode_body(chat())

@@ -11,6 +11,7 @@ from itertools import groupby
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts
+from cairn_worker.client import ServerError
 
 _SAVED = -1
 
@@ -20,7 +21,10 @@ def media_of(chat: Json) -> list[str]:
     parts = (part for message in chat["messages"] for part in content_parts(message))
     sources = (part.get(part["type"]) for part in parts)
     urls = (source.get("url") or source.get("data") for source in sources if isinstance(source, dict))
-    return [str(url).rpartition(",")[2] for url in urls if url]
+    found = [str(url) for url in urls if url]
+    if any(url.startswith(("http:", "https:")) for url in found):
+        raise ServerError(400, "llama.cpp takes an image only as a data: URL. Send the file inline, in base64.")
+    return [url.rpartition(",")[2] for url in found]
 
 
 def stand_in(data: str) -> int:

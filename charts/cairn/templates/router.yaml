@@ -43,6 +43,9 @@ spec:
             - name: CAIRN_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: {{ $name }}-admin-key, key: key}
+            {{- with .Values.router.mediaOrigins }}
+            - {name: CAIRN_MEDIA_ORIGINS, value: {{ join "," . | quote }}}
+            {{- end }}
             {{- with include "cairn.externalRedisEnv" . }}
             {{- . | nindent 12 }}
             {{- else }}

@@ -1,0 +1,63 @@
+"""Decoding a client's JSON in bounded memory: three bytes of it can make an object of eighty."""
+
+import gc
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+MOST_DEPTH = 128
+MOST_ITEMS = 1_200_000
+"""Keys and values. A raw prompt of 2**20 token ids fits."""
+
+_HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rb"\\u[dD](?:%s(?!\\u[dD]%s)|(?<!\\u[dD]%s\\u[dD])%s)" % (_HIGH, _LOW, _HIGH, _LOW))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,:'))
+# No JSON has these bytes, so they can stand for an escaped backslash while the other escapes are looked at.
+_BACKSLASH, _STAND_IN = rb"\\", b"\0\0"
+
+
+class TooMuch(ValueError):
+    pass
+
+
+def decode(raw: bytes, parse: Callable[[bytes], Any] = msgspec.json.decode) -> Any:
+    """Raises ValueError. Half a surrogate pair, which a JavaScript client sends when it cuts a text, becomes U+FFFD."""
+    if len(raw) > 2 * MOST_ITEMS and _has_too_many_items(raw):
+        raise TooMuch(f"it has more than {MOST_ITEMS:,} keys and values")
+    try:
+        try:
+            document = parse(raw)
+        except msgspec.DecodeError:
+            if _STAND_IN in raw or not _HALF_PAIR.search(raw):
+                raise
+            document = parse(_with_whole_characters(raw))
+        too_deep = _is_too_deep(document)
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
+    return document
+
+
+def _has_too_many_items(raw: bytes) -> bool:
+    """Each item but the first follows a mark that stands outside the strings."""
+    marks = raw.replace(_BACKSLASH, b"").replace(rb"\"", b"").translate(None, _NOT_STRUCTURE)
+    return marks.count(b'"') > 2 * MOST_ITEMS or sum(map(len, marks.split(b'"')[::2])) > MOST_ITEMS
+
+
+def _with_whole_characters(raw: bytes) -> bytes:
+    mended, count = _HALF_PAIR.subn(rb"\\ufffd", raw.replace(_BACKSLASH, _STAND_IN), count=MOST_ITEMS)
+    if count == MOST_ITEMS:
+        raise TooMuch(f"it has {MOST_ITEMS:,} halves of surrogate pairs, or more")
+    return mended.replace(_STAND_IN, _BACKSLASH)
+
+
+def _is_too_deep(document: object) -> bool:
+    level = [document]
+    for _ in range(MOST_DEPTH):
+        # What a list or a dict refers to is what it holds, and this finds it ten times as fast as a loop.
+        if not (level := gc.get_referents(*level)):
+            return False
+    return any(isinstance(item, dict | list) for item in level)
