@@ -14,6 +14,8 @@ from cairn_worker.revision import revision
 
 # A stopping worker goes on accepting requests for this long, in which the routers learn that it is draining.
 _NOTICE_S = 5
+# vLLM accepts nothing after that, so it gets longer, for its peers to fetch its conversations' state.
+_FETCHING_S = 25
 _EXIT_S = 5
 _LEAST_CPU = "100m"
 
@@ -26,7 +28,7 @@ def worker_pod(deployment: ModelDeployment, role: Role, installation: Installati
     ours = [
         base_pod(deployment, WORKER_CONTAINER, image, pull_policy, writes=False),
         engine_pod(deployment, role),
-        _lifecycle(deployment),
+        _lifecycle(deployment, role),
         _placement(deployment, role),
         _container({"env": [variable.as_written() for variable in spec.engine.env]}),
     ]
@@ -46,10 +48,12 @@ def gpu_labels(accelerator: Accelerator) -> dict[str, str]:
     return {label: value for label, value in given.items() if value}
 
 
-def _lifecycle(deployment: ModelDeployment) -> Object:
-    grace_s = _NOTICE_S + deployment.spec.rollout.drain_s + _EXIT_S
-    notice = _container({"lifecycle": {"preStop": {"sleep": {"seconds": _NOTICE_S}}}})
-    return notice | {"terminationGracePeriodSeconds": grace_s}
+def _lifecycle(deployment: ModelDeployment, role: Role) -> Object:
+    spec = deployment.spec
+    is_fetched_from = spec.engine.type == "vllm" and spec.prefill and role == "decode"
+    notice_s = _NOTICE_S + (min(_FETCHING_S, spec.rollout.drain_s) if is_fetched_from else 0)
+    notice = _container({"lifecycle": {"preStop": {"sleep": {"seconds": notice_s}}}})
+    return notice | {"terminationGracePeriodSeconds": notice_s + spec.rollout.drain_s + _EXIT_S}
 
 
 def _placement(deployment: ModelDeployment, role: Role) -> Object:

@@ -12,9 +12,10 @@ from cairn_router.auth import ADMIN, Gate
 from cairn_router.downstream import Downstream
 from cairn_router.editor import Editor
 from cairn_router.errors import ApiError, blame_client, unavailable
-from cairn_router.fleet import Fleet, Worker
+from cairn_router.fleet import Fleet
 from cairn_router.inference import read_turn
 from cairn_router.planner import Planner
+from cairn_router.worker import Worker
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.requests import MOST_LISTED, list_requests, read_request
 from cairn_worker.client import FAILURES
@@ -36,7 +37,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
                 "revision": entry.revision,
                 "state": entry.state,
                 "url": entry.url,
-                "ready": (worker := fleet.worker(entry.name)) is not None and worker.ready,
+                "ready": (worker := fleet.worker(entry.name)) is not None and worker.in_service,
                 **(_remarks(worker) if worker else {}),
             }
             for deployment in fleet.deployments
@@ -108,8 +109,9 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
         if worker.engine.renderer is None:
             raise ApiError(501, f"The engine of {worker.name} has no route that renders a prompt.", "cannot_render")
         try:
-            draft = await editor.draft(turn, lineage, worker)
-            prompt = await worker.engine.renderer.apply_template(draft.request)
+            async with worker.vitals.waits.patiently():
+                draft = await editor.draft(turn, lineage, worker)
+                prompt = await worker.engine.renderer.apply_template(draft.request)
         except FAILURES as error:
             blame_client(error)
             raise unavailable(f"The worker {worker.name} failed. {error}") from error

@@ -10,10 +10,10 @@ from functools import partial
 from cairn_prompt import Json
 from cairn_router.editor import Draft, Editor
 from cairn_router.engines.engine import Order
-from cairn_router.fleet import Worker
 from cairn_router.metrics import count_ahead
 from cairn_router.planner import Planner
 from cairn_router.turn import Turn
+from cairn_router.worker import Worker
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations
 from cairn_worker.client import FAILURES
@@ -57,6 +57,11 @@ class PrefillAhead:
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
 
+    async def at_once(self, done: Finished) -> None:
+        """For a conversation that is moving, whose old worker will not wait for the new one to be idle."""
+        async with self._queues[done.worker.name]:
+            await self._prefill(done)
+
     def withdraw(self, conversation_id: str) -> None:
         """The next turn has come. A job that is already running goes on, for that turn to join."""
         if job := self._put_off.pop(conversation_id, None):
@@ -72,8 +77,9 @@ class PrefillAhead:
             while done.worker.busy:
                 await asyncio.sleep(_POLL_S)
             del self._put_off[done.conversation.id]
-            with suppress(StoreUnavailable):
-                await self._prefill(done)
+            if done.worker.entry.state != "draining":
+                with suppress(StoreUnavailable):
+                    await self._prefill(done)
 
     async def _prefill(self, done: Finished) -> None:
         turn, conversation, worker = done.turn, done.conversation, done.worker
@@ -86,9 +92,10 @@ class PrefillAhead:
         reached = partial(self._conversations.note_ahead, conversation)
         seen, primed = None, Primed()
         try:
-            following = await self._editor.following(turn, done.draft, done.reply, worker)
-            order = Order(turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s)
-            seen, primed = following.seen, await worker.engine.prefill_ahead(order, reached)
+            async with worker.vitals.waits.patiently():
+                following = await self._editor.following(turn, done.draft, done.reply, worker)
+                order = Order(turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s)
+                seen, primed = following.seen, await worker.engine.prefill_ahead(order, reached)
         except FAILURES as error:
             log.warning("prefill ahead on %s failed: %r", worker.name, error)
         finally:

@@ -14,7 +14,8 @@ from cairn_crds.model_deployment import Role
 from cairn_prompt.policy import Rules
 from cairn_router.engines.cairn import worker_status
 from cairn_router.engines.openai import listed_models
-from cairn_router.fleet import PROBE_TIMEOUT_S, Fleet
+from cairn_router.fleet import Fleet
+from cairn_router.worker import PROBE_TIMEOUT_S
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_worker.client import FAILURES, Client, ServerError

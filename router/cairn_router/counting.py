@@ -19,8 +19,9 @@ async def count_tokens(fleet: Fleet, turn: Turn) -> int:
             return turn.chain.tip.size // BYTES_PER_TOKEN + 1
         body = turn.body | {"model": worker.entry.model or turn.deployment.model}
         try:
-            prompt = await renderer.apply_template(History(worker.policy(turn.deployment), body).request())
-            return await renderer.count_tokens(prompt)
+            async with worker.vitals.waits.patiently():
+                prompt = await renderer.apply_template(History(worker.policy(turn.deployment), body).request())
+                return await renderer.count_tokens(prompt)
         except FAILURES as error:
             blame_client(error)
             cause = f"The worker {worker.name} failed to count the tokens."

@@ -12,15 +12,16 @@ from cairn_router.admission import within_limits
 from cairn_router.ahead import Finished, PrefillAhead
 from cairn_router.causes import diagnose
 from cairn_router.downstream import Downstream
+from cairn_router.drain import Drain
 from cairn_router.editor import Editor
 from cairn_router.engines.engine import Order
 from cairn_router.errors import ApiError, blame_client, unavailable
-from cairn_router.fleet import Worker
 from cairn_router.lineage import Lineage
 from cairn_router.metrics import count_request
 from cairn_router.planner import Planner, Route
 from cairn_router.relay import Relay
 from cairn_router.turn import Turn
+from cairn_router.worker import Worker
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.quotas import Quotas
 from cairn_store.requests import save_request
@@ -44,9 +45,11 @@ class _Call:
 
 
 class Dispatcher:
-    def __init__(self, planner: Planner, editor: Editor, ahead: PrefillAhead, connection: Connection) -> None:
-        self._planner, self._editor, self._ahead, self._connection = planner, editor, ahead, connection
-        self._quotas = Quotas(connection)
+    def __init__(
+        self, planner: Planner, editor: Editor, ahead: PrefillAhead, drain: Drain, connection: Connection
+    ) -> None:
+        self._planner, self._editor, self._ahead, self._drain = planner, editor, ahead, drain
+        self._connection, self._quotas = connection, Quotas(connection)
 
     async def serve(self, turn: Turn, client: Downstream) -> None:
         account = Account(turn)
@@ -91,7 +94,7 @@ class Dispatcher:
             if route.ahead_tokens is not None:
                 call.cached_limits.append(route.ahead_tokens)
             try:
-                return await self._attempt(call, route)
+                relay = await self._attempt(call, route)
             except FAILURES as error:
                 blame_client(error)
                 if isinstance(error, aiohttp.ClientConnectorError):
@@ -100,9 +103,13 @@ class Dispatcher:
                     # The prefill worker may hold the new tokens now, but the client has waited for them.
                     call.cached_limits.append(lineage.shared_tokens)
                 log.warning("the request failed on %s: %r", route.worker.name, error)
-                detail = error.message if isinstance(error, ServerError) else "Its connection was lost."
-                cause = f"The worker {route.worker.name} failed. {detail}"
+                cause = f"The worker {route.worker.name} failed. {_how(error)}"
                 failed.append(route.worker)
+            else:
+                route.worker.vitals.served()
+                for worker in failed:
+                    worker.strike()
+                return relay
         raise unavailable(cause)
 
     async def _attempt(self, call: _Call, route: Route) -> Relay:
@@ -110,10 +117,11 @@ class Dispatcher:
         deployment = turn.deployment
 
         def on_output() -> None:
+            worker.vitals.heard()
             load.first_token(ticket)
             account.first_token(relay.reply)
 
-        async with AsyncExitStack() as attempt:
+        async with worker.vitals.waits.patiently(), AsyncExitStack() as attempt:
             ticket = attempt.enter_context(load.carrying(route.expected_tokens, watched=turn.stream))
             with account.queueing():
                 await attempt.enter_async_context(worker.line.place(turn.team.name))
@@ -143,5 +151,13 @@ class Dispatcher:
         recording = self._planner.record(turn, lineage, draft, worker, prefill, relay.reply)
         conversation, _ = await asyncio.gather(recording, self._editor.remember(turn, relay.reply.messages))
         if conversation and (message := relay.reply.message):
-            self._ahead.schedule(Finished(turn, draft, message, conversation, worker, lineage.one_off))
+            done = Finished(turn, draft, message, conversation, worker, lineage.one_off)
+            self._ahead.schedule(done)
+            self._drain.keep(done)
         return relay
+
+
+def _how(error: Exception) -> str:
+    if isinstance(error, ServerError):
+        return error.message
+    return "It stopped answering." if isinstance(error, TimeoutError) else "Its connection was lost."

@@ -12,9 +12,9 @@ from cairn_prompt.policy import Policy
 from cairn_prompt.reasoning import split_reasoning
 from cairn_prompt.restoration import restored, restored_inline, thought_digest
 from cairn_prompt.stable_prefix import followed
-from cairn_router.fleet import Worker
 from cairn_router.lineage import Kin, Lineage
 from cairn_router.turn import Turn
+from cairn_router.worker import Worker
 from cairn_store.connection import StoreUnavailable
 from cairn_store.replies import Replies, Wanted
 

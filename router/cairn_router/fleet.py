@@ -1,15 +1,11 @@
-"""The workers in the catalog, with their health and load."""
+"""The workers in the catalog, and which of them can take a turn."""
 
 import asyncio
-import logging
-from contextlib import suppress
-from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import aiohttp
 
 from cairn_crds.model_deployment import Role
-from cairn_prompt.policy import Policy
 from cairn_router.engines.cairn import CairnEngine
 from cairn_router.engines.engine import Engine
 from cairn_router.engines.llamacpp import LlamaCppEngine
@@ -17,108 +13,16 @@ from cairn_router.engines.openai import OpenAiEngine
 from cairn_router.engines.vllm.engine import VllmEngine
 from cairn_router.engines.vllm.server import VllmServer
 from cairn_router.errors import ApiError, unavailable
-from cairn_router.line import Line
-from cairn_router.load import Load, places
-from cairn_router.placement import Candidate
-from cairn_router.templates import Finding, Templates
+from cairn_router.templates import Templates
+from cairn_router.worker import SILENT, Worker
 from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry
-from cairn_store.connection import Connection, StoreUnavailable
+from cairn_store.connection import Connection
 from cairn_store.seats import Seats
 from cairn_store.trails import Trails
-from cairn_store.transfers import publish_slow_transfers
 from cairn_worker.client import Client
 from cairn_worker.llamacpp import LlamaCpp
-from cairn_worker.wire import Status
 
-log = logging.getLogger(__name__)
-
-PROBE_TIMEOUT_S = 5
-_PROBE_S = {True: 1.0, False: 0.2}
 _LEARNING_POLL_S = 0.05
-_SILENT = Status(model="")
-
-
-@dataclass(eq=False)
-class Worker:
-    entry: WorkerEntry
-    deployment: Deployment
-    engine: Engine
-    load: Load = field(default_factory=Load)
-    line: Line = field(default_factory=Line)
-    status: Status = _SILENT
-    """The last that it gave."""
-    finding: Finding | None = None
-    """About its chat template."""
-    ready: bool = False
-    probed: bool = False
-    learning: bool = False
-    """It answers, and will be ready once its chat template has been probed."""
-
-    @property
-    def name(self) -> str:
-        return self.entry.name
-
-    @property
-    def boot(self) -> str:
-        return self.status.boot
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.load.queued_tokens or self.load.slot_wait_s(self.status))
-
-    def policy(self, deployment: Deployment) -> Policy:
-        probed = self.finding.probed if self.finding else None
-        return Policy(deployment.rules, probed.template if probed else None)
-
-    def candidate(self) -> Candidate:
-        load = self.load
-        return Candidate(
-            self.name,
-            load.prefill_tokens_per_s.value,
-            load.queued_tokens,
-            load.slot_wait_s(self.status),
-            load.fetch_tokens_per_s.value if self.engine.shares_state and load.handover_pays else None,
-            self.status.free_tokens,
-            load.seconds_per_request.value,
-        )
-
-    @property
-    def note(self) -> str | None:
-        """Why it takes no part in hand-overs."""
-        if self.ready and self.entry.role == "prefill" and not self.engine.shares_state:
-            return "It gets no work, because it cannot hand state over. That takes vLLM with the NIXL connector."
-        if trouble := self.load.handover_trouble:
-            return f"Turns go straight to it, because {trouble}."
-        return None
-
-    def mark_down(self, cause: BaseException) -> None:
-        """Until it answers a probe."""
-        if self.ready and self.entry.state != "draining":
-            log.warning("%s is down: %s", self.name, str(cause) or "it does not answer")
-        self.ready = False
-
-    async def watch(self, templates: Templates, connection: Connection) -> None:
-        said = ""
-        while True:
-            try:
-                async with asyncio.timeout(PROBE_TIMEOUT_S):
-                    status = await self.engine.status()
-                if not self.ready and not self.entry.revision:
-                    self.finding = None
-                if self.entry.role == "decode":
-                    self.learning = True
-                    self.finding = await templates.learn(self.deployment, self.entry, self.engine.renderer)
-                self.status, self.ready = status, True
-                self.line.resize(places(status, self.line.served))
-                if self.load.handover_trouble:
-                    with suppress(StoreUnavailable):
-                        await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
-            except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
-                self.mark_down(error)
-                if self.learning and (cause := str(error) or "it does not answer") != said:
-                    log.warning("%s gets no work until its chat template is probed: %s", self.name, said := cause)
-            self.probed, self.learning = True, False
-            await asyncio.sleep(_PROBE_S[self.ready])
 
 
 class Fleet:
@@ -131,27 +35,28 @@ class Fleet:
         """Servers that belong in the catalog, and have not yet said what they serve."""
         self._workers: dict[str, Worker] = {}
         self._vllm_servers: WeakValueDictionary[str, VllmServer] = WeakValueDictionary()
-        self._watches: dict[tuple[str, str, str], asyncio.Task[None]] = {}
+        self._watches: set[asyncio.Task[None]] = set()
 
     def adopt(self, catalog: Catalog) -> None:
         """A worker that stays at its address keeps its health and load."""
-        workers, watches = {}, {}
+        workers = {}
         for deployment in catalog.deployments:
             for entry in deployment.workers:
-                key = (entry.name, entry.url, deployment.token)
-                if key in self._watches:
-                    worker, watches[key] = self._workers[entry.name], self._watches.pop(key)
+                worker = self._workers.get(entry.name)
+                if worker and (worker.entry.url, worker.deployment.token) == (entry.url, deployment.token):
                     worker.entry, worker.deployment = entry, deployment
                 else:
                     worker = Worker(entry, deployment, self._engine(entry, deployment.token))
-                    watches[key] = asyncio.create_task(worker.watch(self._templates, self._connection))
+                    self._watches.add(watch := asyncio.create_task(worker.watch(self._templates, self._connection)))
+                    watch.add_done_callback(self._watches.discard)
                 workers[entry.name] = worker
-        self.close()
-        self.catalog, self._workers, self._watches = catalog, workers, watches
+        for name, worker in self._workers.items():
+            worker.listed = workers.get(name) is worker
+        self.catalog, self._workers = catalog, workers
         self.teams_by_key = {digest: team for team in catalog.teams for digest in team.key_digests}
 
     def close(self) -> None:
-        for watch in self._watches.values():
+        for watch in self._watches:
             watch.cancel()
 
     @property
@@ -183,8 +88,9 @@ class Fleet:
         return self._workers.get(name)
 
     def pool(self, deployment: Deployment, role: Role, revision: str | None = None) -> list[Worker]:
-        """The workers that can take a turn now."""
-        return [worker for worker in self._members(deployment, role, revision) if worker.ready]
+        """The workers that can take a turn now. Ejected ones are better than none."""
+        members = self._members(deployment, role, revision)
+        return [worker for worker in members if worker.in_service] or [worker for worker in members if worker.ready]
 
     async def decode_pool(self, deployment: Deployment, revision: str | None) -> list[Worker]:
         """Kubernetes calls a new revision ready before the routers have probed it, so a turn waits for that."""
@@ -196,7 +102,7 @@ class Fleet:
 
     def not_ready(self) -> str | None:
         """Why the router is not ready, or None once every worker has answered."""
-        silent = self.awaited + [worker.name for worker in self._workers.values() if worker.status is _SILENT]
+        silent = self.awaited + [worker.name for worker in self._workers.values() if worker.status is SILENT]
         if silent:
             return f"no answer yet from {', '.join(silent)}"
         return None if self.catalog else "it has no catalog yet"

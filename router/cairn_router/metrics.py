@@ -9,7 +9,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from cairn_router.auth import ADMIN
-from cairn_router.fleet import Fleet, Worker
+from cairn_router.fleet import Fleet
+from cairn_router.worker import Worker
 from cairn_store.connection import Connection
 from cairn_store.quotas import Meter
 from cairn_store.requests import Cause, RequestRecord, TurnKind
@@ -93,7 +94,7 @@ class FleetGauges(Collector):
         yield from _OWN.collect()
         yield GaugeMetricFamily("cairn_redis_up", "Whether Redis answered its last call.", self._connection.is_up)
         gauges = {
-            "ready": "Whether it answers probes.",
+            "ready": "Whether it answers probes, and is not ejected.",
             "active_requests": "This router's requests that it is serving.",
             "queued_requests": "This router's requests that wait for a place on it.",
             "engine_queued_requests": "Requests in the engine's own queue, from any router.",
@@ -109,7 +110,7 @@ class FleetGauges(Collector):
 
 def _readings(worker: Worker) -> tuple[int, ...]:
     return (
-        worker.ready,
+        worker.in_service,
         worker.line.served,
         worker.line.waiting,
         worker.status.waiting,

@@ -3,16 +3,19 @@
 import hashlib
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from cairn_router import placement
 from cairn_router.causes import Whereabouts
 from cairn_router.editor import Draft
-from cairn_router.fleet import Fleet, Worker
+from cairn_router.fleet import Fleet
 from cairn_router.lineage import Kin, Lineage, names_to_look_up, trace
 from cairn_router.placement import Demand
 from cairn_router.reply import Reply
 from cairn_router.turn import Turn
+from cairn_router.worker import Worker
 from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Beginning, Conversation, Conversations
@@ -80,6 +83,18 @@ class Planner:
         )
         expected_tokens = placement.tokens_to_compute(demand, worker.candidate())
         return Route(worker, prefill, plan, whereabouts, expected_tokens, ahead_tokens)
+
+    async def rehome(self, turn: Turn, conversation: Conversation) -> tuple[Worker, Conversation] | None:
+        """Place a conversation between its turns, as a new one is placed. None if it has gone on meanwhile."""
+        if not await self._conversations.awaits_next_turn(conversation):
+            return None
+        lineage = Lineage(Kin.NEW, conversation.id, None, conversation.tokens)
+        # A turn's id stands as the tip while it runs. None runs here, so the tip must stay.
+        if (route := await self.route(replace(turn, id=conversation.tip), lineage, ())) is None:
+            return None
+        worker, helpers = route.worker, " ".join(_places(conversation)[:_MOST_HELPERS])
+        moved = msgspec.structs.replace(conversation, worker=worker.name, boot=worker.boot, helpers=helpers)
+        return (worker, moved) if await self._conversations.note_move(moved) else None
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
         able = self._fleet.pool(deployment, "prefill", decode.entry.revision)

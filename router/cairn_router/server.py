@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from cairn_router.app import build_app, new_app
 from cairn_router.auth import Gate
 from cairn_router.catalogs import Servers, discover, follow_redis
 from cairn_router.dispatch import Dispatcher
+from cairn_router.drain import Drain
 from cairn_router.editor import Editor
 from cairn_router.fleet import Fleet
 from cairn_router.health import health_routes
@@ -33,6 +35,8 @@ _KEEP_ALIVE_S = 120
 _MOST_SETTLING_S = 3
 # A Service goes on sending new connections to a pod for a moment after the pod is told to stop.
 _LINGER_S = 5
+# A client that has stopped reading, or whose machine is gone, holds a place on a worker.
+_MOST_UNREAD_MS = 60_000
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,16 @@ async def serve(
     listener: socket.socket, redis_url: str, gate: Gate, servers: Servers | None = None, replica: Replica | None = None
 ) -> None:
     """Serve the given servers, or else the catalog in Redis, until cancelled or, as a replica, drained."""
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _MOST_UNREAD_MS)
     connection = Connection(redis_url)
     async with new_session() as session:
         fleet = Fleet(session, connection)
         conversations = Conversations(connection)
         planner, editor = Planner(fleet, conversations), Editor(Replies(connection))
         ahead = PrefillAhead(planner, editor, conversations)
-        app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, editor, ahead, connection)))
+        drain = Drain(fleet, planner, editor, ahead)
+        app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, editor, ahead, drain, connection)))
         app.include_router(admin_routes(gate, fleet, planner, editor, connection))
         app.include_router(ui_routes())
         server = _Server(app)
@@ -93,7 +100,7 @@ async def serve(
             await _settled(fleet)
             await server.serve([listener])
 
-        jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection)]
+        jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection), drain.run()]
         if replica:
             health = new_app()
             health.include_router(health_routes(_until_first_ready(fleet.not_settled)))

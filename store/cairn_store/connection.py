@@ -35,6 +35,7 @@ class Connection:
             socket_timeout=_TIMEOUT_S,
             socket_connect_timeout=_TIMEOUT_S,
             retry=retry,
+            timeout=_TIMEOUT_S,
         )
         self.redis = Redis.from_pool(pool)
         self._failed_at: float | None = None
@@ -45,9 +46,11 @@ class Connection:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Wraps every call. After a failure the next ones fail at once for a while, so few requests wait on Redis."""
-        if self._failed_at is not None and time.monotonic() < self._failed_at + _REST_S:
-            raise StoreUnavailable("Redis failed a moment ago")
+        """Wraps every call. After a failure they fail at once, all but a trial now and then, so few requests wait."""
+        if self._failed_at is not None:
+            if time.monotonic() < self._failed_at + _REST_S:
+                raise StoreUnavailable("Redis failed a moment ago")
+            self._failed_at = time.monotonic()
         cancellations = _cancellations()
         try:
             yield

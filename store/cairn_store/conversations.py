@@ -151,6 +151,11 @@ class Conversations:
         with self._connection.attempt():
             return bool(await self._connection.redis.hget(_CONVERSATION + conversation.id, "tip") == conversation.tip)
 
+    async def note_move(self, moved: Conversation) -> bool:
+        """False if the next turn has begun."""
+        fields = ("worker", moved.worker, "boot", moved.boot, "helpers", moved.helpers, "asked", moved.asked)
+        return await self._note(moved, *fields)
+
     async def note_ahead(self, conversation: Conversation, tokens: int) -> bool:
         """Record how far a prefill-ahead job is. False if the next turn has begun."""
         return await self._note(conversation, "ahead", tokens)

@@ -110,7 +110,7 @@ def test_a_client_that_leaves_cancels_its_work_and_no_one_elses(endpoint, stream
     eventually(lambda: running() == 0, timeout_s=15)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def flaky(stock):
     with facade(stock[0]) as one, facade(stock[1]) as other, cairn_route([one.url, other.url]) as route:
         yield route, one, other
@@ -119,8 +119,7 @@ def flaky(stock):
 @pytest.mark.parametrize("fault", ["500", "headers only"])
 def test_a_failure_before_the_first_byte_is_retried(flaky, fault):
     route, bad, good = flaky
-    bad.fault, good.fault = fault, None
-    bad.bodies.clear()
+    bad.fault = fault
     for _ in range(4):
         request = {"model": "scripted", "messages": [{"role": "user", "content": words(5)}], "max_tokens": 3}
         stream = sdk(route.url).chat.completions.create(**request, stream=True)
@@ -129,11 +128,31 @@ def test_a_failure_before_the_first_byte_is_retried(flaky, fault):
     assert bad.bodies
 
 
+def short_question(route):
+    request = {"model": "scripted", "messages": [{"role": "user", "content": words(5)}], "max_tokens": 1}
+    return requests.post(f"{route.url}/v1/chat/completions", json=request)
+
+
+def test_a_worker_that_fails_what_another_serves_is_ejected_and_let_back_in(flaky):
+    route, bad, good = flaky
+    bad.fault, name = "500", bad.url.removeprefix("http://")
+    eventually(lambda: short_question(route).raise_for_status() or not is_ready(route, name))
+    assert len(bad.bodies) == 3
+    assert "ejected" in next(worker["note"] for worker in route.workers() if worker["name"] == name)
+    bad.fault = None
+    eventually(lambda: short_question(route).headers["x-cairn-worker"] == name, every_s=0.3)
+    assert is_ready(route, name)
+
+    bad.fault = good.fault = "500"
+    assert [short_question(route).status_code for _ in range(5)] == [503] * 5
+    assert all(worker["ready"] for worker in route.workers())
+
+
 @pytest.mark.parametrize("fault", ["cut", "abort"])
 def test_a_stream_that_just_stops_is_an_error_and_is_not_retried(flaky, fault):
     route, *servers = flaky
     for server in servers:
-        server.fault, server.bodies = fault, []
+        server.fault = fault
     request = {"model": "scripted", "messages": ENDLESS["messages"], "max_tokens": 12}
     stream = sdk(route.url).chat.completions.create(**request, stream=True)
     with pytest.raises(openai.APIError, match="in the middle of the reply"):

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+from contextlib import suppress
 
 import uvloop
 from aiohttp import web
@@ -27,6 +28,7 @@ from cairn_worker.wire import TOKEN_VARIABLE
 log = logging.getLogger("cairn_worker")
 
 _SWEEP_S = 5
+_CUT_S = 0.1
 
 
 async def serve(settings: Settings, token: str, engine_url: str, engine_key: str) -> None:
@@ -39,7 +41,7 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         prompts = Prompts(engine, await Tokenizer.learn(engine), store, context_tokens)
         worker = Worker(settings, token, engine, store, prompts, Peers(session, store, token, settings.revision))
         runner = web.AppRunner(
-            worker.application(), handler_cancellation=True, access_log=None, shutdown_timeout=settings.drain_s
+            worker.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_CUT_S
         )
         terminated = asyncio.Event()
         if settings.drain_s:
@@ -49,6 +51,9 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         sweeping = asyncio.create_task(_keep_swept(store))
         await terminated.wait()
         log.info("finishing the open requests")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(settings.drain_s):
+                await worker.until_unwanted()
         await runner.cleanup()
         sweeping.cancel()
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import aiohttp
 import msgspec
@@ -11,12 +13,14 @@ from cairn_worker import wire
 from cairn_worker.client import FAILURES, Client
 from cairn_worker.snapshot import BadSnapshot, Snapshot, pack
 from cairn_worker.store import SnapshotStore
+from cairn_worker.waits import HUNG_S, Waits, is_silence
 from cairn_worker.wire import Handover, Plan, Prompt, Report
 
 log = logging.getLogger(__name__)
 
 # A peer that is alive answers a query, and goes on sending, at once.
 _SILENCE_S = 5
+_PROBE_S = 1
 _TRANSFER_FAILURES = (*FAILURES, BadSnapshot, OSError)
 
 
@@ -45,7 +49,7 @@ class Peers:
         order = wire.PrefillOrder(self._revision, their_plan, prompt)
         client = Client(self._session, handover.prefill_url, self._token)
         try:
-            async with await client.open(wire.PREFILL_PATH, order) as response:
+            async with _while_alive(client), await client.open(wire.PREFILL_PATH, order) as response:
                 theirs = msgspec.json.decode(response.headers.get(wire.REPORT_HEADER, ""), type=Report)
                 await self._receive(response, plan, prompt.tokens, report)
         except _TRANSFER_FAILURES as error:
@@ -76,6 +80,29 @@ class Peers:
         report.transfer_s += time.monotonic() - started
         report.transferred_tokens += len(snapshot)
         self.received_bytes += snapshot.size_bytes
+
+
+@asynccontextmanager
+async def _while_alive(peer: Client) -> AsyncIterator[None]:
+    """A prefill worker sends nothing until it has computed the prompt."""
+    waits = Waits()
+
+    async def probe() -> None:
+        while True:
+            await asyncio.sleep(_PROBE_S)
+            try:
+                async with asyncio.timeout(HUNG_S):
+                    await peer.read(wire.STATUS_PATH)
+            except FAILURES as error:
+                if is_silence(error):
+                    waits.give_up()
+
+    probing = asyncio.create_task(probe())
+    try:
+        async with waits.patiently():
+            yield
+    finally:
+        probing.cancel()
 
 
 async def _next_block(response: aiohttp.ClientResponse) -> bytes:

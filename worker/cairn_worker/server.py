@@ -1,6 +1,8 @@
 """The worker's HTTP routes. All of them need the deployment's token."""
 
+import asyncio
 import hmac
+import time
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -28,6 +30,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 # Above the router's limit on a body, which it may have spelled longer.
 _MOST_BODY_BYTES = 128 * 2**20
+_QUIET_S = 3
 
 
 class Worker:
@@ -41,9 +44,16 @@ class Worker:
         self._prefiller = Prefiller(engine, store, self._slots, peers)
         self._metrics = WorkerMetrics(store, self._slots, peers)
         self._rendering_ahead: set[str] = set()
+        self._working, self._worked_at = 0, 0.0
+
+    async def until_unwanted(self) -> None:
+        """Peers come for a conversation's snapshots only once its last stream here has ended."""
+        self._worked_at = time.monotonic()
+        while self._working or time.monotonic() < self._worked_at + _QUIET_S:
+            await asyncio.sleep(0.1)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=_MOST_BODY_BYTES)
+        app = web.Application(middlewares=[self._guard, self._count_work], client_max_size=_MOST_BODY_BYTES)
         app.router.add_post(wire.CHAT_PATH, self._infer)
         app.router.add_post(wire.COMPLETIONS_PATH, self._infer)
         app.router.add_post(wire.AHEAD_PATH, self._prefill_ahead)
@@ -64,6 +74,16 @@ class Worker:
             return await handler(request)
         except ServerError as error:
             return web.json_response({"error": {"message": error.message, "code": error.code}}, status=error.status)
+
+    @web.middleware
+    async def _count_work(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method == "GET":
+            return await handler(request)
+        self._working += 1
+        try:
+            return await handler(request)
+        finally:
+            self._working, self._worked_at = self._working - 1, time.monotonic()
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         arrival = self._prefiller.jobs.arrive()

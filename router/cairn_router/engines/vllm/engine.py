@@ -81,13 +81,13 @@ class VllmEngine:
         server, plan = self._server, order.plan
         if _needs_one_server(order.body):
             return Primed()
-        trail, _ = await self._read(plan.conversation)
+        trail, job = await self._read(plan.conversation)
         rendered, other = [await server.render(CHAT_PATH, request) for request in next_requests(order.body)]
         stable = common_prefix_length(rendered.tokens, other.tokens)
         prompt, _ = await self._as_sampled(rendered, trail)
         count = server.gauges.aligned(min(stable, len(rendered.tokens) - 1) + len(prompt.tokens) - len(rendered.tokens))
         journey = self._journey(prompt, plan)
-        journey.consider(trail.marks)
+        journey.consider([*trail.marks, *job.marks])
         if journey.held[server] >= count:
             return Primed(count)
         if not prompt.can_cut(count + 1):

@@ -8,7 +8,8 @@ from typing import Self
 # The page is mostly histograms, and every router reads it every second, so only these lines are parsed.
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|cache_config_info|kv_cache_usage_perc|num_requests_(?:running|waiting)"
-    r"|nixl_xfer_time_seconds_(?:sum|count)|nixl_num_kv_expired_reqs_total)(\{.*\})? (\S+)$",
+    r"|nixl_xfer_time_seconds_(?:sum|count)|nixl_num_kv_expired_reqs_total|(?:prompt|generation)_tokens_total)"
+    r"(\{.*\})? (\S+)$",
     re.MULTILINE,
 )
 _NUMBER_LABEL = re.compile(r'(\w+)="(\d+)"')
@@ -26,6 +27,7 @@ class Gauges:
     """It has recurrent layers, and so keeps a checkpoint only at a prompt's end."""
     running: int = 0
     waiting: int = 0
+    computed_tokens: float = 0
     cache_use: float = 0
     cache_tokens: int | None = None
     has_nixl: bool = False
@@ -49,6 +51,7 @@ class Gauges:
             hybrid='mamba_cache_mode="align"' in cache,
             running=round(totals["num_requests_running"]),
             waiting=round(totals["num_requests_waiting"]),
+            computed_tokens=totals["prompt_tokens_total"] + totals["generation_tokens_total"],
             cache_use=totals["kv_cache_usage_perc"],
             cache_tokens=sizes.get("kv_cache_size_tokens"),
             transfers=totals["nixl_xfer_time_seconds_count"],

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 
 import aiohttp
 import msgspec
@@ -15,10 +15,12 @@ from cairn_prompt.reasoning import FIELDS
 from cairn_router.engines.openai import ListedModel, listed_models
 from cairn_router.engines.vllm.gauges import Gauges
 from cairn_router.engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
+from cairn_router.engines.vllm.pulse import Pulse
 from cairn_store.connection import StoreUnavailable
 from cairn_store.trails import Trails
-from cairn_worker.client import Client, ServerError
-from cairn_worker.wire import CHAT_PATH
+from cairn_worker.client import FAILURES, Client, ServerError
+from cairn_worker.waits import Waits
+from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,8 @@ class VllmServer(Client):
         """The mean of the newest transfers to it."""
         self._flushed_at = 0
         self._has_render_route = True
-        self._waits: set[asyncio.Timeout] = set()
+        self._waits, self._pulse = Waits(), Pulse()
+        self._test: asyncio.Task[None] | None = None
 
     @property
     def boot(self) -> str:
@@ -85,12 +88,19 @@ class VllmServer(Client):
         self._flushed_at = time.time_ns() // 10**6
         await self._share_flush()
 
+    async def open(
+        self, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> aiohttp.ClientResponse:
+        if path in (CHAT_PATH, COMPLETIONS_PATH):
+            self._pulse.asked()
+        return await super().open(path, body, headers)
+
     async def refresh(self) -> None:
         try:
             [self.model, *_], now = await listed_models(self), await self.read_gauges()
+            self._check_pulse(now)
         except BaseException:  # A probe that times out is cancelled.
-            while self._waits:
-                self._waits.pop().reschedule(0)
+            self._waits.give_up()
             raise
         before, self.gauges = self.gauges, now
         if now.started != before.started:
@@ -102,15 +112,9 @@ class VllmServer(Client):
     async def read_gauges(self) -> Gauges:
         return Gauges.parse((await self.read("/metrics")).decode())
 
-    @asynccontextmanager
-    async def while_answering(self) -> AsyncIterator[None]:
-        """Raises TimeoutError once a probe of this server fails. No fixed limit would suit a long prefill."""
-        async with asyncio.timeout(None) as wait:
-            self._waits.add(wait)
-            try:
-                yield
-            finally:
-                self._waits.discard(wait)
+    def while_answering(self) -> AbstractAsyncContextManager[None]:
+        """For a hand-over, which is cheap to give up: raises TimeoutError as soon as a probe of this server fails."""
+        return self._waits.patiently()
 
     async def render(self, path: str, body: Json) -> Prompt:
         prompt = await (self._render_chat(body) if path == CHAT_PATH else self._render_text(path, body))
@@ -133,6 +137,17 @@ class VllmServer(Client):
 
     async def count_tokens(self, text: str) -> int:
         return len(await self._tokenize({"prompt": text, "add_special_tokens": False}))
+
+    def _check_pulse(self, gauges: Gauges) -> None:
+        self._pulse.observe(gauges)
+        if self._pulse.wants_test():
+            self._test = asyncio.create_task(self._compute_a_token())
+        if self._pulse.stuck:
+            raise TimeoutError("its engine has stopped computing")
+
+    async def _compute_a_token(self) -> None:
+        with suppress(*FAILURES):
+            await self.read(COMPLETIONS_PATH, {"model": self.model.id, "prompt": [0], "max_tokens": 1})
 
     async def _render_chat(self, chat: Json) -> Prompt:
         if self._has_render_route:

@@ -1,0 +1,43 @@
+"""Whether a vLLM engine still computes. Its API server is another process, and answers probes all the same. Pure."""
+
+import time
+from collections.abc import Callable
+
+from cairn_router.engines.vllm.gauges import Gauges
+
+_DOUBT_S = 30
+# An engine may stand still for a minute to compile a kernel.
+_STUCK_S = 120
+
+
+class Pulse:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._progress: tuple[object, ...] = ()
+        self._owed_since: float | None = None
+        self._tested = False
+
+    def asked(self) -> None:
+        if self._owed_since is None:
+            self._owed_since = self._clock()
+
+    def observe(self, gauges: Gauges) -> None:
+        """A long prefill counts no tokens until it ends, but it fills the cache."""
+        progress = (gauges.started, gauges.computed_tokens, gauges.cache_use)
+        if progress != self._progress:
+            self._progress, self._tested = progress, False
+            self._owed_since = self._clock() if gauges.running else None
+
+    def wants_test(self) -> bool:
+        """True once. A request that was refused moves no gauge, so only one that must succeed can settle a doubt."""
+        wanted = not self._tested and self._still_s > _DOUBT_S
+        self._tested |= wanted
+        return wanted
+
+    @property
+    def stuck(self) -> bool:
+        return self._still_s > _STUCK_S
+
+    @property
+    def _still_s(self) -> float:
+        return 0 if self._owed_since is None else self._clock() - self._owed_since

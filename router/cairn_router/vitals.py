@@ -1,0 +1,45 @@
+"""Two faults that leave a worker's port open: it hangs, or it fails requests that other workers can serve."""
+
+import math
+import time
+from collections.abc import Callable
+
+from cairn_worker.waits import HUNG_S, Waits
+
+_MOST_STRIKES = 3
+_FIRST_EJECTION_S, _LONGEST_EJECTION_S = 5, 120
+
+
+class Vitals:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self.waits = Waits()
+        """All that this router is waiting for from the worker."""
+        self._heard_at = clock()
+        self._strikes = 0
+        self._ejected_until = -math.inf
+        self._ejection_s = _FIRST_EJECTION_S
+
+    @property
+    def ejected(self) -> bool:
+        return bool(self._strikes) and self._clock() < self._ejected_until
+
+    def heard(self) -> None:
+        """Output counts too, so a worker that is too busy for a probe keeps its streams."""
+        self._heard_at = self._clock()
+
+    def unheard(self) -> None:
+        if self._clock() - self._heard_at >= HUNG_S:
+            self.waits.give_up()
+
+    def served(self) -> None:
+        self._strikes, self._ejected_until, self._ejection_s = 0, -math.inf, _FIRST_EJECTION_S
+
+    def strike(self) -> int | None:
+        """Returns the seconds for which this ejects it. Once back, it is ejected for longer by its first failure."""
+        self._strikes += 1
+        if self._strikes < _MOST_STRIKES or self.ejected:
+            return None
+        seconds, self._ejection_s = self._ejection_s, min(2 * self._ejection_s, _LONGEST_EJECTION_S)
+        self._ejected_until = self._clock() + seconds
+        return seconds

@@ -1,0 +1,39 @@
+"""Waiting on a server for as long as it lives. No fixed limit would suit both a long prefill and a frozen process."""
+
+import asyncio
+import errno
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import aiohttp
+
+HUNG_S = 10
+"""A server that gives no sign of life for this long is taken for hung."""
+
+
+class Waits:
+    def __init__(self) -> None:
+        self._open: set[asyncio.Timeout] = set()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @asynccontextmanager
+    async def patiently(self) -> AsyncIterator[None]:
+        """Raises TimeoutError after `give_up`."""
+        async with asyncio.timeout(None) as wait:
+            self._open.add(wait)
+            try:
+                yield
+            finally:
+                self._open.discard(wait)
+
+    def give_up(self) -> None:
+        while self._open:
+            self._open.pop().reschedule(0)
+
+
+def is_silence(error: BaseException) -> bool:
+    """A refused connection is an answer: a server that is stopping refuses new ones while it finishes its streams."""
+    unreachable = isinstance(error, aiohttp.ClientConnectorError) and error.errno != errno.ECONNREFUSED
+    return unreachable or isinstance(error, TimeoutError)
