@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 RIG := $(CURDIR)/.cache/cluster
+KERNELS := .cache/kernels
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm test-clients images lint bench bench-vllm constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-clients test-kernels test-kernels-gpu images lint lint-kernels bench bench-vllm constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -30,6 +31,13 @@ test-clients: .venv/dev
 	tests/rigs/clients/install.sh
 	$(BIN)/python -m tests.rigs.clients.offline $(BIN)/pytest tests/clients $(ARGS)
 
+test-kernels: $(KERNELS)/dev
+	$(KERNELS)/bin/pytest kernels/tests $(ARGS)
+
+# It installs nothing: PYTHON must have torch, Triton and pytest.
+test-kernels-gpu:
+	cd kernels && $(PYTHON) -m pytest --gpu $(ARGS) && $(PYTHON) -m cairn_kernels bench
+
 # IMAGES="control-plane llamacpp" picks some. Without Docker, the rig's builder needs .venv to install itself.
 images: export CAIRN_TEST_RIG := $(RIG)
 images:
@@ -41,6 +49,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+lint-kernels: $(KERNELS)/dev
+	cd kernels && ../$(KERNELS)/bin/mypy --cache-dir ../$(KERNELS)/mypy
 
 bench: .venv/dev .cache/vllm-router-0.1.17/installed .cache/smg-1.13.0/installed
 	$(BIN)/python -m tests.benchmarks.peers $(ARGS) \
@@ -67,6 +78,11 @@ $(BIN)/python:
 .venv/local .venv/dev: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Cairn into .venv"
 	@$(BIN)/python $(PIP) --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+$(KERNELS)/dev: kernels/pyproject.toml kernels/constraints.txt
+	$(PYTHON) -m venv $(KERNELS)
+	$(KERNELS)/bin/python $(PIP) --constraint kernels/constraints.txt --editable "kernels[dev]"
 	@touch $@
 
 # Each peer router has an environment of its own, named NAME-VERSION.

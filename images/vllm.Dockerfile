@@ -1,4 +1,4 @@
-# The vLLM worker: the official image, with Ray and the launcher for a worker of several pods.
+# The vLLM worker: the official image, with Cairn's kernels, and with Ray and the launcher for a worker of several pods.
 ARG BASE=vllm/vllm-openai:v0.33.0
 FROM ${BASE}
 USER 0
@@ -9,6 +9,12 @@ WORKDIR /opt/cairn
 # No constraints: they would replace the versions that vLLM is built with.
 COPY pyproject.toml ./
 RUN touch README.md && python3 -m pip install --no-cache-dir ".[ray]"
+
+# Compiled by the image's own Triton, which needs no GPU for that.
+ENV CAIRN_KERNELS_COMPILED=/opt/cairn-kernels
+COPY kernels kernels
+RUN python3 -m pip install --quiet --no-cache-dir --no-deps ./kernels \
+    && TRITON_CACHE_DIR=$CAIRN_KERNELS_COMPILED python3 -m cairn_kernels compile --sm 100 --sm 120
 
 COPY . .
 RUN python3 -m pip install --quiet --no-cache-dir --no-deps --force-reinstall .

@@ -1,0 +1,3 @@
+from cairn_kernels.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Split-K sparse attention over a window and a choice of compressed entries."""

@@ -1,0 +1,1 @@
+"""The indexer: which compressed entries each token attends to."""

@@ -1,0 +1,1 @@
+"""From the gate's logits to experts and their weights."""

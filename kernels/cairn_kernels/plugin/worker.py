@@ -1,0 +1,70 @@
+"""vLLM's worker for one GPU, which checks the kernels there, swaps them in, and makes sure that the model has them."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.v1.worker import gpu_worker
+
+from cairn_kernels import catalog
+from cairn_kernels.plugin import attention, chosen, indexer, moe_routing, router_gemm, vet
+from cairn_kernels.refusal import Refusal
+
+SWAPS = {"attention": attention, "indexer": indexer, "router-gemm": router_gemm, "moe-routing": moe_routing}
+_TERMINATION_LOG = Path("/dev/termination-log")
+
+# vLLM shows only the loggers below its own.
+log = init_logger(f"vllm.{__name__}")
+
+
+class Worker(gpu_worker.Worker):
+    def load_model(self, **options: Any) -> None:
+        names = chosen()
+        with _telling_kubernetes():
+            if compiled := os.environ.get("CAIRN_KERNELS_COMPILED"):
+                # The image's own copy may be read-only, and Triton writes to its cache.
+                shutil.copytree(compiled, triton.knobs.cache.dir, dirs_exist_ok=True)
+            for name in names:
+                vet(name, current_platform)
+                vet_model(name, self.vllm_config)
+                catalog.check(name, self.device)
+                SWAPS[name].swap()
+            super().load_model(**options)
+            confirm(names, self.get_model())
+
+
+def vet_model(name: str, config: Any) -> None:
+    if (model_type := config.model_config.hf_config.model_type) != "deepseek_v4":
+        raise Refusal(name, f"it is for DeepSeek-V4-Flash, and this model's type is {model_type}")
+    if envs.VLLM_BATCH_INVARIANT and name in ("attention", "router-gemm"):
+        raise Refusal(name, "its last bits depend on the size of the batch; unset VLLM_BATCH_INVARIANT")
+
+
+def confirm(names: Sequence[str], model: torch.nn.Module) -> None:
+    for name in names:
+        layers = SWAPS[name].layers(model)
+        if not layers:
+            raise Refusal(name, "the model, as vLLM built it, has no layer that would call it")
+        for layer in layers:
+            if not isinstance(layer, SWAPS[name].OURS):
+                raise Refusal(name, f"vLLM chose {type(layer).__name__} instead; remove the flag that picks a backend")
+        log.info("The kernel %s matches its reference, and is in use in %d layers.", name, len(layers))
+
+
+@contextmanager
+def _telling_kubernetes() -> Iterator[None]:
+    """Otherwise a pod's last words are those of vLLM's first process, which says only that a worker failed."""
+    try:
+        yield
+    except Refusal as refusal:
+        if _TERMINATION_LOG.exists():
+            _TERMINATION_LOG.write_text(str(refusal))
+        raise

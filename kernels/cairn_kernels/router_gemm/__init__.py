@@ -1,0 +1,1 @@
+"""The MoE gate's matrix product, for small batches."""
