@@ -1,6 +1,8 @@
 """The routes that show what the router does."""
 
 import time
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,7 +10,8 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.requests import empty_send
 
 from cairn_prompt import Json
-from cairn_router.auth import ADMIN, Gate
+from cairn_prompt.policy import Policy
+from cairn_router.auth import ADMIN, CHECK_TEAM, Gate, refuse_check, require_admin
 from cairn_router.downstream import Downstream
 from cairn_router.editor import Editor
 from cairn_router.errors import ApiError, blame_client, unavailable
@@ -16,6 +19,7 @@ from cairn_router.fleet import Fleet
 from cairn_router.inference import read_turn
 from cairn_router.planner import Planner
 from cairn_router.worker import Worker
+from cairn_store.catalog import TeamEntry
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.requests import MOST_LISTED, list_requests, read_request
 from cairn_worker.client import FAILURES
@@ -28,7 +32,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
 
     @routes.get("/workers")
     async def workers(request: Request) -> list[Json]:
-        gate.admit_admin(request.headers, fleet)
+        require_admin(gate.admit(request.headers, fleet))
         return [
             {
                 "name": entry.name,
@@ -68,10 +72,10 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
         order: Literal["newest", "slowest"] = "newest",
         limit: Annotated[int, Query(ge=1, le=MOST_LISTED)] = 100,
     ) -> Response:
-        caller = gate.admit(request.headers, fleet)
+        caller = refuse_check(gate.admit(request.headers, fleet))
         if team not in (None, caller.name):
-            gate.admit_admin(request.headers, fleet)
-        names = [one.name for one in (caller, *(fleet.teams if caller is ADMIN else ()))]
+            require_admin(caller)
+        names = [caller.name, *([*(one.name for one in fleet.teams), CHECK_TEAM] if caller is ADMIN else ())]
         if team is not None and team not in names:
             raise ApiError(404, f"There is no team {team[:200]!r}. These are: {', '.join(names)}.", "team_not_found")
         most = limit if order == "newest" else MOST_LISTED
@@ -85,7 +89,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
 
     @routes.get("/requests/{request_id}")
     async def record(request: Request, request_id: str) -> Response:
-        team = gate.admit(request.headers, fleet)
+        team = refuse_check(gate.admit(request.headers, fleet))
         try:
             found = await read_request(connection, request_id)
         except StoreUnavailable as error:
@@ -97,10 +101,12 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
             raise ApiError(404, cause, "request_not_found")
         return _json(found)
 
+    def admit_to_render(headers: Mapping[str, str], fleet: Fleet) -> TeamEntry:
+        return require_admin(gate.admit(headers, fleet), or_check=True)
+
     @routes.post("/render")
     async def render(request: Request) -> Json:
-        gate.admit_admin(request.headers, fleet)
-        turn = await read_turn(gate, fleet, request.scope, Downstream(request.receive, empty_send))
+        turn = await read_turn(admit_to_render, fleet, request.scope, Downstream(request.receive, empty_send))
         lineage = await planner.recognise(turn)
         pool = await fleet.decode_pool(turn.deployment, turn.revision)
         if not pool:
@@ -115,9 +121,22 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
         except FAILURES as error:
             blame_client(error)
             raise unavailable(f"The worker {worker.name} failed. {error}") from error
-        return {"prompt": prompt, "worker": worker.name, "policy": worker.policy(turn.deployment).summary}
+        policy = worker.policy(turn.deployment)
+        declared = {"policy": policy.summary, "history": policy.rules.history, "keeps": _promised(policy, turn.body)}
+        return {"prompt": prompt, "worker": worker.name, **declared}
 
     return routes
+
+
+def _promised(policy: Policy, body: Json) -> dict[str, bool]:
+    """Whose reasoning this request's prompt has. What depends on an unknown template, or on a cap, is left out."""
+    keeps = asdict(policy.keeps(body.get("chat_template_kwargs") or {}, tools=bool(body.get("tools"))))
+    capped = policy.rules.max_history_tokens is not None
+    return {
+        place: kept
+        for place, kept in keeps.items()
+        if not kept or (policy.template and (place == "current_loop" or not capped))
+    }
 
 
 def _json(document: object) -> Response:

@@ -6,13 +6,22 @@ from dataclasses import dataclass
 
 from cairn_router.errors import ApiError, unavailable
 from cairn_router.fleet import Fleet
-from cairn_store.catalog import TeamEntry, key_digest
+from cairn_store.catalog import Deployment, TeamEntry, key_digest
 
 ADMIN_KEY_VARIABLE = "CAIRN_ADMIN_KEY"
 ADMIN = TeamEntry("_admin", models=("*",))
 """No Team can have this name, so the admin shares no cache with one."""
+CHECK_TEAM = "_check"
 
 _ADMIN_HEADERS = ("x-cairn-cold", "x-cairn-revision")
+
+
+class _Checker(TeamEntry, frozen=True):
+    """A rollout's check. The admin key must not reach a user's namespace, so its key is the workers' token."""
+
+    def may_use(self, deployment: Deployment) -> bool:
+        """Even a model that is named "*" is only one."""
+        return deployment.model in self.models
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,8 @@ class Gate:
                 for name in filter(headers.get, _ADMIN_HEADERS):
                     raise _forbidden(team, f"The header {name}")
                 return team
+            if checker := _checker(key, fleet):
+                return checker
         if self.admin_key is None:
             return ADMIN
         if not keys:
@@ -40,9 +51,25 @@ class Gate:
             raise unavailable("The router cannot check keys yet: it has no catalog.")
         raise ApiError(401, "The API key is not valid.", "invalid_api_key")
 
-    def admit_admin(self, headers: Mapping[str, str], fleet: Fleet) -> None:
-        if (team := self.admit(headers, fleet)) is not ADMIN:
-            raise _forbidden(team, "This route")
+
+def require_admin(team: TeamEntry, *, or_check: bool = False) -> TeamEntry:
+    if team is not ADMIN and not (or_check and isinstance(team, _Checker)):
+        raise _forbidden(team, "This route")
+    return team
+
+
+def refuse_check(team: TeamEntry) -> TeamEntry:
+    """The checks of all models have one name, and so would see each other's records."""
+    return require_admin(team) if isinstance(team, _Checker) else team
+
+
+def _checker(key: str, fleet: Fleet) -> TeamEntry | None:
+    """The token is a key only while there is a candidate to check, and so never under `cairn up` or `cairn route`."""
+    for deployment in fleet.deployments:
+        is_its_token = hmac.compare_digest(key.encode(), deployment.token.encode())
+        if is_its_token and any(worker.state == "candidate" for worker in deployment.workers):
+            return _Checker(CHECK_TEAM, models=(deployment.model,))
+    return None
 
 
 def _forbidden(team: TeamEntry, what: str) -> ApiError:

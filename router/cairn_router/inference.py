@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Mapping
 
 from starlette.types import Receive, Scope, Send
 
@@ -14,16 +15,19 @@ from cairn_router.downstream import ClientLeft, Downstream
 from cairn_router.errors import ApiError, unavailable
 from cairn_router.fleet import Fleet
 from cairn_router.turn import Turn
+from cairn_store.catalog import TeamEntry
 from cairn_worker import logs
 from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
 log = logging.getLogger(__name__)
 
 
-async def read_turn(gate: Gate, fleet: Fleet, scope: Scope, client: Downstream) -> Turn:
+async def read_turn(
+    admit: Callable[[Mapping[str, str], Fleet], TeamEntry], fleet: Fleet, scope: Scope, client: Downstream
+) -> Turn:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
     client.dialect = dialect_for(scope["path"], headers, client.request_id)
-    team = gate.admit(headers, fleet)
+    team = admit(headers, fleet)
     document = decode_body(await client.read_body(int(headers.get("content-length", 0))))
     path = COMPLETIONS_PATH if scope["path"] == COMPLETIONS_PATH else CHAT_PATH
     body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
@@ -39,7 +43,7 @@ class Inference:
         request_id = client.request_id
         logs.request_id.set(request_id)
         try:
-            turn = await read_turn(self._gate, self._fleet, scope, client)
+            turn = await read_turn(self._gate.admit, self._fleet, scope, client)
             if scope["path"] == COUNT_PATH:
                 await client.send_json(200, {"input_tokens": await count_tokens(self._fleet, turn)})
             else:
