@@ -21,6 +21,7 @@ test-cluster: .venv/dev
 	tests/rigs/cluster/install.sh "$(RIG)" programs
 	PATH="$(RIG)/env/bin:$$PATH" $(BIN)/pytest tests/chart tests/api_server $(ARGS)
 	$(BIN)/python -m tests.rigs.scripted_model >/dev/null
+	$(BIN)/python -m tests.rigs.smollm2 >/dev/null
 	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
 
 test-vllm: .venv/dev

@@ -985,6 +985,32 @@ spec:
                     - message: is not a duration of a second or more; write one like 90s, 10m or 1h30m
                       rule: self.matches(r'(?s)^(?:(\d{1,5}(\.\d{1,3})?[hms]){1,3})$') && duration(self) >= duration('1s')
                     default: 10m
+                  check:
+                    properties:
+                      enabled:
+                        description: A new revision gets traffic only once it has passed `cairn check`.
+                        type: boolean
+                        default: false
+                      tokenLimit:
+                        description: The longest conversation that the check tries.
+                        maximum: 1000000000
+                        minimum: 500
+                        type: integer
+                        default: 30000
+                      timeout:
+                        description: How long the check may take, with its retries.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not a duration of a second or more; write one like 90s, 10m or 1h30m
+                          rule: self.matches(r'(?s)^(?:(\d{1,5}(\.\d{1,3})?[hms]){1,3})$') && duration(self) >= duration('1s')
+                        default: 1h
+                    type: object
+                    description: A Job that probes a revision for lost context.
+                    default:
+                      enabled: false
+                      tokenLimit: 30000
+                      timeout: 1h
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .maxSurge
@@ -995,6 +1021,10 @@ spec:
                   maxSurge: 1
                   maxUnavailable: 0
                   drainTimeout: 10m
+                  check:
+                    enabled: false
+                    timeout: 1h
+                    tokenLimit: 30000
             required:
             - model
             type: object

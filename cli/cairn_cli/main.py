@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 import click
 
 from cairn_cli.bench import bench
+from cairn_cli.check import check
 from cairn_cli.options import ServerUrl
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -22,6 +23,7 @@ def cairn() -> None:
 
 
 cairn.add_command(bench)
+cairn.add_command(check)
 
 
 def _endpoint_options(command: Command) -> Command:

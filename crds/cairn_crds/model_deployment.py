@@ -61,12 +61,23 @@ class Checkpoints(Section):
         return to_seconds(self.ttl)
 
 
+class RolloutCheck(Section):
+    enabled: bool = Field(False, description="A new revision gets traffic only once it has passed `cairn check`.")
+    token_limit: int = Field(30_000, ge=500, le=10**9, description="The longest conversation that the check tries.")
+    timeout: Duration = Field("1h", description="How long the check may take, with its retries.")
+
+    @property
+    def timeout_s(self) -> int:
+        return round(to_seconds(self.timeout))
+
+
 class Rollout(Section):
     max_surge: int = Field(1, ge=0, le=1000, description="Workers that a pool may have above its replicas.")
     max_unavailable: int = Field(
         0, ge=0, le=1000, description="Decode workers that may be missing, when there is no room to surge."
     )
     drain_timeout: Duration = Field("10m", description="How long a stopping worker may take to finish its streams.")
+    check: RolloutCheck = Field(RolloutCheck.default(), description="A Job that probes a revision for lost context.")
 
     checks = (
         Check(

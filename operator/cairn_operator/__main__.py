@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import os
 import sys
+from dataclasses import fields
 from typing import Any
 
 import kopf
@@ -24,7 +25,7 @@ from cairn_worker.logs import log_as_json
 
 async def run(arguments: argparse.Namespace) -> None:
     namespace = arguments.namespace
-    installation = Installation(namespace, arguments.llamacpp_image, arguments.vllm_image, arguments.image_pull_policy)
+    installation = Installation(**{field.name: getattr(arguments, field.name) for field in fields(Installation)})
     kube = Kube()
     admin_key = await made_once(kube, namespace, arguments.admin_key_secret, "key")
     password = await made_once(kube, namespace, arguments.redis_secret, "password") if arguments.redis_secret else None
@@ -96,6 +97,8 @@ def main() -> None:
     parser.add_argument("--llamacpp-image", default=defaults.llamacpp_image)
     parser.add_argument("--vllm-image", default=defaults.vllm_image)
     parser.add_argument("--image-pull-policy", default=defaults.image_pull_policy)
+    parser.add_argument("--control-plane-image", default=defaults.control_plane_image)
+    parser.add_argument("--router-url", default=defaults.router_url, help="As a pod in any namespace reaches them.")
     log_as_json()
     try:
         asyncio.run(run(parser.parse_args()))

@@ -1,6 +1,7 @@
-"""What a worker's pod and the download's pod have in common."""
+"""What the pods of workers and of Jobs have in common."""
 
 from collections.abc import Iterable
+from functools import reduce
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_operator.merge import merge
@@ -13,12 +14,23 @@ USER = 2000
 
 
 def base_pod(deployment: ModelDeployment, name: str, image: str, pull_policy: str | None, *, writes: bool) -> Object:
+    """The spec of a pod that can reach the weights."""
+    layers = [
+        restricted_pod(name, image, pull_policy),
+        {"containers": [{"name": name, "env": _hub_token(deployment)}]},
+        claim_mount(deployment, name, read_only=not writes),
+    ]
+    pod: Object = reduce(merge, layers)
+    return pod
+
+
+def restricted_pod(name: str, image: str, pull_policy: str | None) -> Object:
     """A pod's spec that the restricted Pod Security level admits."""
     container = {
         "name": name,
         "image": image,
         **({"imagePullPolicy": pull_policy} if pull_policy else {}),
-        "env": variables({"HOME": SCRATCH, "USER": "cairn"}) + _hub_token(deployment),
+        "env": variables({"HOME": SCRATCH, "USER": "cairn"}),
         "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -27,7 +39,7 @@ def base_pod(deployment: ModelDeployment, name: str, image: str, pull_policy: st
             "capabilities": {"drop": ["ALL"]},
         },
     }
-    pod = {
+    return {
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
         "automountServiceAccountToken": False,
@@ -42,8 +54,6 @@ def base_pod(deployment: ModelDeployment, name: str, image: str, pull_policy: st
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
-    merged: Object = merge(pod, claim_mount(deployment, name, read_only=not writes))
-    return merged
 
 
 def variables(values: dict[str, str]) -> list[Object]:

@@ -14,6 +14,8 @@ class Installation:
     llamacpp_image: str = f"localhost/cairn-llamacpp:{_VERSION}"
     vllm_image: str = f"localhost/cairn-vllm:{_VERSION}"
     image_pull_policy: str = "IfNotPresent"
+    control_plane_image: str = f"localhost/cairn-control-plane:{_VERSION}"
+    router_url: str = "http://cairn.cairn.svc"
 
     def image(self, engine: str) -> str:
         return self.vllm_image if engine == "vllm" else self.llamacpp_image

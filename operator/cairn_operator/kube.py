@@ -66,9 +66,9 @@ class Kube:
         apply = self._client.server_side_apply
         await self._call(apply, body["kind"], body=body, field_manager=_MANAGER, force_conflicts=True)
 
-    async def scale(self, workload: Object, replicas: int) -> None:
-        body = {"spec": {"replicas": replicas}}
-        await self._unless(404, self._client.patch, workload["kind"], body=body, content_type=_MERGE, **_at(workload))
+    async def set_spec(self, thing: Object, **fields: object) -> None:
+        body = {"spec": fields}
+        await self._unless(404, self._client.patch, thing["kind"], body=body, content_type=_MERGE, **_at(thing))
 
     async def delete(self, thing: Object) -> None:
         await self._unless(404, self._client.delete, thing["kind"], propagation_policy="Background", **_at(thing))

@@ -82,7 +82,8 @@ def _is_stalled(thing: Object) -> bool:
         case "StatefulSet":
             return bool(status.get("replicas", 0) < thing["spec"]["replicas"])
         case "Job":
-            return not (status.get("active") or holds(thing, "Complete") or holds(thing, "Failed"))
+            ended = holds(thing, "Complete") or holds(thing, "Failed")
+            return not (status.get("active") or thing["spec"].get("suspend") or ended)
         case "Pod":
             return (
                 "nodeName" in thing["spec"] and condition(thing, "PodReadyToStartContainers").get("status") == "False"

@@ -6,6 +6,7 @@ from typing import Any
 
 from cairn_crds.model_deployment import ROLES, ModelDeployment
 from cairn_operator import objects
+from cairn_operator.check_job import check_job
 from cairn_operator.download_job import download_job
 from cairn_operator.installation import Installation
 from cairn_operator.naming import Object
@@ -22,6 +23,8 @@ class Plan:
     apply: Sequence[Object]
     scale: Sequence[tuple[Object, int]]
     """Workloads, and their new numbers of pods. Nothing else of a workload ever changes, so none restarts its pods."""
+    resume: Sequence[Object]
+    """Suspended Jobs."""
     delete: Sequence[Object]
     names: Sequence[str]
     catalog_entry: Deployment | None
@@ -31,6 +34,8 @@ class Plan:
     """The download, as it is in the cluster or else as it will be."""
     held: bool
     """The spec's revision cannot start yet."""
+    check: Object | None
+    """The Job that the spec's revision has yet to pass, as it is in the cluster or else as it will be."""
 
     @property
     def sheds(self) -> bool:
@@ -44,22 +49,27 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
     lacks_input = bool(
         observed.missing_keys or observed.missing_claim or deployment.served_name in observed.taken_names
     )
-    situation = read_situation(observed)
+    wanted_check = check_job(deployment, installation)
+    check = wanted_check and (observed.find(wanted_check) or wanted_check)
+    situation = read_situation(observed, check)
     started = any(revision == target for _, revision in situation.pools)
     held = not started and (lacks_input or (job is not None and not holds(job, "Complete")))
 
-    if not held:
-        step = next_step(deployment.spec, target, situation)
-    elif situation.pools:
-        step = _while_held(deployment, situation)
-    else:
-        step = Step({}, ())
+    trial = check if target in situation.on_trial and not held else None
 
-    created = [] if held else list(_new_workloads(deployment, observed, step.sizes, installation))
+    step = Step({}, ()) if held else next_step(deployment.spec, target, situation)
+    # A candidate that failed gives back the GPUs that it took from what serves.
+    withdrawn = bool(trial and holds(trial, "Failed") and step.serving)
+    if (held and situation.pools) or withdrawn:
+        step = _while_held(deployment, replace(situation, serving=step.serving) if withdrawn else situation)
+
+    created = [] if held or withdrawn else list(_new_workloads(deployment, observed, step.sizes, installation))
     kept = [workload for workload in observed.workloads if _is_needed(workload, deployment, observed, step)]
     around = surroundings(deployment, [*kept, *created], installation)
-    once = [objects.token_secret(deployment, token), *([job] if job and not lacks_input else [])]
-    wanted = {identity(one) for one in (*once, *around, *kept, *([job] if job else []))}
+    once = [objects.token_secret(deployment, token), *filter(None, [None if lacks_input else job, trial])]
+    # A check that has passed stays, for its log.
+    passed = check if check and holds(check, "Complete") else None
+    wanted = {identity(one) for one in (*once, *around, *kept, *filter(None, [job, passed]))}
     pods = [(workload, step.sizes[pool_of(workload)] * nodes_of(workload)) for workload in kept]
 
     names = _names(deployment, observed)
@@ -71,6 +81,7 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
             *created,
         ],
         scale=[(workload, count) for workload, count in pods if count != workload["spec"]["replicas"]],
+        resume=[trial] if trial and step.awaits_check and trial["spec"]["suspend"] else [],
         delete=[one for one in observed.objects if identity(one) not in wanted],
         names=names,
         catalog_entry=Deployment.of(deployment, names, entries, token) if names else None,
@@ -78,6 +89,7 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
         step=step,
         job=job,
         held=held,
+        check=trial,
     )
 
 
@@ -116,11 +128,17 @@ def _new_workloads(
 
 
 def _is_needed(workload: Object, deployment: ModelDeployment, observed: Observed, step: Step) -> bool:
-    """An emptied workload stays until its last pod has drained."""
+    """An emptied workload stays until its last pod has drained, or for as long as a failed check could refill it."""
     role, its_revision = pool = pool_of(workload)
     in_spec = its_revision == revision(deployment) and role in deployment.spec.roles
     has_pods = any((worker.role, worker.revision) == pool for worker in observed.workers)
-    return in_spec or has_pods or bool(step.sizes[pool] or workload["spec"]["replicas"])
+    in_reserve = its_revision in step.serving and revision(deployment) not in step.serving
+    return (
+        in_spec
+        or has_pods
+        or bool(in_reserve and deployment.spec.decode.replicas)
+        or bool(step.sizes[pool] or workload["spec"]["replicas"])
+    )
 
 
 def _names(deployment: ModelDeployment, observed: Observed) -> Sequence[str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_operator.capacity import labelled, room
+from cairn_operator.check_job import FAILED_EXIT, checked_revision, found_a_fault
 from cairn_operator.naming import GPU, Object, as_text
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
@@ -38,12 +39,16 @@ _SLOW_TRANSFERS = Problem(
 
 def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -> list[Problem]:
     """Causes come before their symptoms, and each reason comes once."""
-    job_pods = observed.pods_of(plan.job) if plan.job and observed.find(plan.job) else []
-    pods = [pod for worker in observed.workers if not worker.draining for pod in worker.pods] + job_pods[-1:]
+    job_pods, check_pods = (
+        observed.pods_of(job) if job and observed.find(job) else [] for job in (plan.job, plan.check)
+    )
+    pods = [pod for worker in observed.workers if not worker.draining for pod in worker.pods]
+    pods += job_pods[-1:] + check_pods[-1:]
     found = [
         *_of_inputs(observed),
         *_of_policy(observed),
         *_of_download(plan.job, job_pods),
+        *_of_check(plan.check, check_pods),
         *_of_nodes(deployment, observed),
         *_of_room(deployment, observed, plan, pods),
         *_of_stalls(observed),
@@ -87,6 +92,26 @@ def _of_download(job: Object | None, pods: list[Object]) -> Iterator[Problem]:
         cause = said[-1].rstrip(".") if said and said[-1] else "The download failed"
         advice = "Delete the Job {} to try again." if holds(job, "Failed") else "The Job {} is trying again."
         yield Problem("DownloadFailed", f"{cause}. {advice.format(job['metadata']['name'])}")
+
+
+def _of_check(job: Object | None, pods: list[Object]) -> Iterator[Problem]:
+    if job is None:
+        return
+    name, candidate, ended = job["metadata"]["name"], checked_revision(job), holds(job, "Failed")
+    statuses = [one for pod in pods for one in pod["status"].get("containerStatuses", ())]
+    failed = [container for container in statuses if _ending(container).get("exitCode")]
+    said = last_words(failed[-1]).rstrip(".") if failed else ""
+    if found_a_fault(job):
+        yield Problem(
+            "CheckFailed",
+            f"Revision {candidate} gets no traffic, because it failed the check: {said or 'its pod is gone'}. "
+            f"See the log of the Job {name}. Mend or revert the spec, or delete the Job to check again.",
+        )
+    elif ended or (failed and _ending(failed[-1])["exitCode"] != FAILED_EXIT):
+        late = condition(job, "Failed").get("reason") == "DeadlineExceeded"
+        cause = "It took longer than rollout.check.timeout" if late else said or "Its pod failed"
+        advice = f"Delete the Job {name} to check again." if ended else f"The Job {name} is trying again."
+        yield Problem("CheckError", f"The check of revision {candidate} reached no verdict. {cause}. {advice}")
 
 
 def _of_nodes(deployment: ModelDeployment, observed: Observed) -> Iterator[Problem]:

@@ -74,7 +74,7 @@ class Reconciler:
 
         # The routers must know of a worker before the one that it replaces stops.
         published = await self._directory.put(key, plan.catalog_entry)
-        refusals = await self._change(resource, plan, may_shrink=published)
+        refusals = await self._change(resource, plan, published=published)
         if plan.sheds or is_shedding(observed):
             self._shed_at[key] = time.monotonic()
 
@@ -93,7 +93,7 @@ class Reconciler:
         waits = crowded or unprobed or observed.stalled or any(worker.draining for worker in observed.workers)
         return _SOON_S if problems or waits else _FOR_TRANSFERS_S if deployment.spec.prefill else _LATER_S
 
-    async def _change(self, resource: Object, plan: Plan, *, may_shrink: bool) -> list[Problem]:
+    async def _change(self, resource: Object, plan: Plan, *, published: bool) -> list[Problem]:
         """An object that is refused holds up what follows it, which may depend on it."""
         try:
             for wanted in plan.apply:
@@ -101,9 +101,13 @@ class Reconciler:
                 write = self._kube.create if wanted["kind"] == "Secret" else self._kube.apply
                 await write(_owned_by(resource, wanted))
             for workload, pods in plan.scale:
-                if may_shrink or pods > workload["spec"]["replicas"]:
+                if published or pods > workload["spec"]["replicas"]:
                     log.info("%s: scaling %s to %d", Key.of(resource), workload["metadata"]["name"], pods)
-                    await self._kube.scale(workload, pods)
+                    await self._kube.set_spec(workload, replicas=pods)
+            # Until the routers know of the candidate, they would refuse the check.
+            for job in plan.resume if published else ():
+                log.info("%s: starting the Job %s", Key.of(resource), job["metadata"]["name"])
+                await self._kube.set_spec(job, suspend=False)
             for unwanted in plan.delete:
                 log.info("%s: deleting the %s %s", Key.of(resource), unwanted["kind"], unwanted["metadata"]["name"])
                 await self._kube.delete(unwanted)

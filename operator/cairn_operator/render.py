@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from cairn_crds.manifest import dump_yaml
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_operator import objects
+from cairn_operator.check_job import check_job
 from cairn_operator.download_job import download_job
 from cairn_operator.installation import Installation
 from cairn_operator.naming import Object
@@ -15,9 +16,9 @@ def render(deployment: ModelDeployment, installation: Installation) -> list[Obje
     """The token's Secret is empty: the operator draws a token at random."""
     spec = deployment.spec
     workloads = [objects.workload(deployment, role, spec.replicas(role), installation) for role in spec.roles]
-    job = download_job(deployment, installation)
+    jobs = filter(None, (download_job(deployment, installation), check_job(deployment, installation)))
     around = surroundings(deployment, workloads, installation)
-    return [objects.token_secret(deployment, None), *([job] if job else []), *around, *workloads]
+    return [objects.token_secret(deployment, None), *jobs, *around, *workloads]
 
 
 def render_yaml(deployments: Iterable[ModelDeployment]) -> str:

@@ -3,7 +3,7 @@
 A step reads only what the cluster shows, so a rollout goes on after a restart, and a revert is just a rollout.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cairn_crds.model_deployment import ROLES, ModelDeploymentSpec, Role
@@ -28,12 +28,16 @@ class Situation:
     serving: Sequence[str] = ()
     quiet: bool = True
     """No worker has stopped lately, so a crowded pool is not about to get the room that one has left."""
+    on_trial: Collection[str] = ()
+    """Revisions that may not begin to serve, because they have not passed the check."""
 
 
 @dataclass(frozen=True)
 class Step:
     sizes: Mapping[PoolId, int]
     serving: Sequence[str]
+    awaits_check: bool = False
+    """The target would serve now, if it were not on trial."""
 
 
 def next_step(spec: ModelDeploymentSpec, target: str, situation: Situation) -> Step:
@@ -46,7 +50,9 @@ class _Rollout:
         self._new = {role: situation.pools.get((role, target), Pool()) for role in ROLES}
         existing = list(dict.fromkeys(revision for _, revision in situation.pools))
         # A status that was lost, as in a restore from a backup, must not stop what runs.
-        self._serving = [revision for revision in situation.serving if revision in existing] or existing
+        trusted = [revision for revision in existing if revision not in situation.on_trial]
+        self._serving = [revision for revision in situation.serving if revision in existing] or trusted
+        self._on_trial = target in situation.on_trial and target not in self._serving
         self._old: dict[Role, dict[str, list[bool]]] = {role: {} for role in ROLES}
         for (role, revision), pool in situation.pools.items():
             if revision != target:
@@ -56,7 +62,8 @@ class _Rollout:
         self._surge = spec.rollout.max_surge
 
     def step(self) -> Step:
-        if self._target not in self._serving and self._can_serve():
+        awaits_check = self._on_trial and self._has_every_role()
+        if self._target not in self._serving and not self._on_trial and self._can_serve():
             self._serving.append(self._target)
         self._retire_decode()
         unlent = self._unlent_prefill() if self._lending else None
@@ -64,12 +71,15 @@ class _Rollout:
         sizes = {(role, revision): len(ready) for role in ROLES for revision, ready in self._old[role].items()}
         sizes["prefill", self._target] = self._new_size("prefill") if unlent is None else unlent
         sizes["decode", self._target] = self._new_size("decode")
-        return Step(sizes, self._serving)
+        return Step(sizes, self._serving, awaits_check)
 
     def _can_serve(self) -> bool:
         """A revision is a candidate until it has a worker of each role, or is the best that there is."""
+        return self._has_every_role() or not self._old_ready("decode")
+
+    def _has_every_role(self) -> bool:
         has_prefill = any(self._new["prefill"].ready) or not self._spec.replicas("prefill") or self._crowded
-        return (any(self._new["decode"].ready) and has_prefill) or not self._old_ready("decode")
+        return any(self._new["decode"].ready) and has_prefill
 
     def _retire_decode(self) -> None:
         stuck = self._new["decode"].crowded and self._quiet

@@ -1,15 +1,18 @@
 """From the cluster's objects to the numbers that a rollout reads."""
 
 from cairn_operator.capacity import could_fit
-from cairn_operator.naming import Object
+from cairn_operator.check_job import checked_revision
+from cairn_operator.naming import REVISION, Object
 from cairn_operator.observed import Observed
 from cairn_operator.rollout import Pool, Situation
-from cairn_operator.workers import Worker, condition, nodes_of, pool_of
+from cairn_operator.workers import Worker, condition, holds, nodes_of, pool_of
 
 
-def read_situation(observed: Observed) -> Situation:
+def read_situation(observed: Observed, check: Object | None) -> Situation:
+    """`check` is the Job for the spec's revision, if the spec asks for one."""
     pools = {pool_of(workload): _pool(workload, observed) for workload in observed.workloads}
-    return Situation(pools, observed.status.serving_revisions, observed.quiet and not is_shedding(observed))
+    on_trial = _on_trial({revision for _, revision in pools}, observed, check) if check else ()
+    return Situation(pools, observed.status.serving_revisions, observed.quiet and not is_shedding(observed), on_trial)
 
 
 def is_shedding(observed: Observed) -> bool:
@@ -22,6 +25,15 @@ def is_shedding(observed: Observed) -> bool:
 
 def size_of(workload: Object) -> int:
     return int(workload["spec"]["replicas"]) // nodes_of(workload)
+
+
+def _on_trial(running: set[str], observed: Observed, check: Object) -> set[str]:
+    known = set(observed.status.serving_revisions)
+    if not observed.status.revision:
+        # The status is lost. What runs was serving, unless a Job shows that it was a candidate.
+        known = running - {checked_revision(one) for one in observed.objects if not holds(one, "Complete")}
+    target = check["metadata"]["labels"][REVISION]
+    return (running | {target}) - (known & running) - ({target} if holds(check, "Complete") else set())
 
 
 def _pool(workload: Object, observed: Observed) -> Pool:

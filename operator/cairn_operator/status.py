@@ -119,7 +119,7 @@ def _ready(
         return Verdict(True, "Serving", tally)
     if problems:
         return Verdict(False, *problems[0])
-    return Verdict(False, "Downloading" if plan.held else "Starting", tally)
+    return Verdict(False, "Downloading" if plan.held else "Checking" if plan.step.awaits_check else "Starting", tally)
 
 
 def _model_ready(
@@ -144,6 +144,10 @@ def _progressing(deployment: ModelDeployment, observed: Observed, plan: Plan, wo
     tally = f"Ready workers of revision {target}: {_tally(deployment, updated)}."
     if plan.held:
         return Verdict(True, "Waiting", f"Revision {target} waits for its model, or for what Degraded names.")
+    if plan.check and holds(plan.check, "Failed"):
+        return Verdict(True, "HeldBack", f"Revision {target} has not passed the check. Degraded says why.")
+    if plan.check and plan.step.awaits_check:
+        return Verdict(True, "Checking", f"The Job {plan.check['metadata']['name']} is checking revision {target}.")
     if any(revision != target for _, revision in plan.situation.pools):
         return Verdict(True, "RollingOut", tally)
     wanted = sum(spec.replicas(role) for role in spec.roles)

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from cairn_cli.processes import free_ports
+from cairn_operator.check_job import FAILED_EXIT
 from cairn_store.connection import Connection
 from cairn_store.transfers import publish_slow_transfers
 from tests.rigs.kube import (
@@ -102,6 +103,92 @@ def test_the_catalog_follows_the_pods(team, operator, installation, add_node):
     report(team, pods[2], podIP=None, podIPs=None, conditions=[{"type": "Ready", "status": "False"}])
     soon(lambda: states() == {pods[0]: "draining"})
     team.condition("m", "Ready", status="False")
+
+
+def end_check(team, code, words=""):
+    """Ends the pod of the check's Job, once it has one. Returns the Job's name."""
+
+    def running():
+        pods = team.list("pods", "job-name")
+        return [
+            pod for pod in pods if pod["status"]["phase"] == "Pending" and "deletionTimestamp" not in pod["metadata"]
+        ]
+
+    [pod] = soon(running)
+    ending = {"terminated": {"exitCode": code, "message": words}}
+    container = {"name": "check", "image": "", "imageID": "", "ready": False, "restartCount": 0, "state": ending}
+    report(team, pod["metadata"]["name"], phase="Failed" if code else "Succeeded", containerStatuses=[container])
+    return pod["metadata"]["labels"]["job-name"]
+
+
+def start_workers(team, role):
+    """Those of the spec's revision, once they have a node. Returns that revision."""
+    team.condition("m", "Progressing", status="True")
+    revision = team.status("m")["revision"]
+    for pod in soon(lambda: [one for one in team.pods("m", role=role, revision=revision) if "nodeName" in one["spec"]]):
+        start(team, pod["metadata"]["name"], "10.0.0.1")
+    return revision
+
+
+def test_a_first_revision_serves_only_once_a_check_has_passed(team, installation, add_node):
+    def states():
+        return {worker["state"] for worker in installation.catalog()["m"]["workers"]}
+
+    add_node("plain", 0)
+    with installation.operator():
+        team.apply(model_deployment("m", engine=LLAMACPP, rollout={"check": {"enabled": True}}))
+        assert soon(lambda: team.list("jobs"))[0]["spec"]["suspend"]
+        start_workers(team, "decode")
+        team.condition("m", "Ready", status="False", reason="Checking")
+        end_check(team, 1, "Cannot connect.")
+        message = team.condition("m", "Degraded", reason="CheckError")["message"]
+        assert all(words in message for words in ("Cannot connect", "trying again"))
+        job = end_check(team, FAILED_EXIT, "recall-4k. History is cut.")
+        assert "recall-4k" in team.condition("m", "Ready", status="False", reason="CheckFailed")["message"]
+    team.kubectl("patch", "mdep", "m", "--subresource=status", "--type=merge", "--patch", '{"status": null}')
+    with installation.operator():
+        team.condition("m", "Degraded", reason="CheckFailed")
+        assert states() == {"candidate"}
+        team.kubectl("delete", "job", job)
+        assert end_check(team, 0) == job
+        team.condition("m", "Ready", status="True")
+        assert states() == {"serving"}
+
+
+def test_a_candidate_that_fails_its_check_gives_back_the_gpus_that_it_took(team, operator, add_node):
+    def sizes():
+        return {one["metadata"]["name"]: one["spec"]["replicas"] for one in team.list("deployments")}
+
+    def let_pods_stop():
+        stopping = soon(lambda: names(pod for pod in team.pods("m") if "deletionTimestamp" in pod["metadata"]))
+        team.kubectl("delete", "pods", *stopping, "--force", "--grace-period=0")
+
+    add_node("b200", 2, family="blackwell")
+    team.apply(model_deployment("m", prefill={}))
+    start_workers(team, "prefill")
+    old = start_workers(team, "decode")
+    team.settled("m")
+    before = sizes()
+    team.patch("m", rollout={"check": {"enabled": True}})
+    assert (team.settled("m"), team.list("jobs")) == (old, [])
+
+    # The new prefill worker is too large for the one GPU that comes free, so the decode worker gets it.
+    team.patch("m", model={"contextLength": 4096}, prefill={"gpus": 2})
+    let_pods_stop()
+    start_workers(team, "decode")
+    team.condition("m", "Progressing", reason="Checking")
+    assert sizes()[f"m-prefill-{old}"] == 0
+    end_check(team, FAILED_EXIT, "policy. The prompt lacks messages.")
+    assert "policy" in team.condition("m", "Degraded", reason="CheckFailed")["message"]
+    soon(lambda: {name: size for name, size in sizes().items() if size} == before)
+    let_pods_stop()
+    soon(lambda: ["nodeName" in pod["spec"] for pod in team.pods("m", revision=old)] == [True, True])
+    team.condition("m", "Progressing", reason="HeldBack")
+    assert team.status("m")["servingRevisions"] == [old]
+
+    team.patch("m", model={"contextLength": None}, prefill={"gpus": None})
+    start_workers(team, "prefill")
+    assert (team.settled("m"), sizes(), team.list("jobs")) == (old, before, [])
 
 
 def test_a_missing_secret_or_claim_is_named_and_holds_the_workers_back(team, operator):

@@ -159,6 +159,7 @@ def test_the_image_values_reach_the_workers():
     assert set(container(objects, "operator")["args"]) >= {
         "--llamacpp-image=registry.example/ai/cairn-llamacpp:next",
         "--vllm-image=registry.example/ai/cairn-vllm:next",
+        "--control-plane-image=registry.example/ai/cairn-control-plane:next",
         "--image-pull-policy=Always",
     }
 
@@ -182,6 +183,10 @@ def test_a_router_stays_up_through_rollouts_and_evictions(default):
 def test_auth_is_on_until_turned_off(default):
     assert "--no-auth" not in container(default, "router")["args"]
     assert "--no-auth" in container(render({"auth": {"enabled": False}}), "router")["args"]
+
+
+def test_a_check_is_sent_to_the_routers_service(default):
+    assert "--router-url=http://cairn.serving.svc" in container(default, "operator")["args"]
 
 
 def test_pods_read_the_secrets_that_the_operator_makes(default):

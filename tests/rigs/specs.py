@@ -117,6 +117,7 @@ BAD_SPECS = [
     ({"engine": LLAMACPP, "checkpoints": {"capacityPerWorker": "4GB"}}, "checkpoints.capacityPerWorker", "like 512Mi"),
     ({"rollout": {"maxSurge": 0}}, "rollout.maxSurge", "set one of them"),
     ({"rollout": {"drainTimeout": "0s"}}, "rollout.drainTimeout", "a second or more"),
+    ({"rollout": {"check": {"timeout": "soon"}}}, "rollout.check.timeout", "a second or more"),
 ]
 
 

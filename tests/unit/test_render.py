@@ -111,6 +111,20 @@ def test_the_download_fills_the_folder_that_the_workers_read():
     assert "--revision" not in decode.flags
 
 
+def test_the_check_has_the_workers_token_and_neither_their_gpus_nor_their_weights():
+    deployment = parsed(**EVERY_FIELD | {"rollout": {"check": {"enabled": True, "tokenLimit": 4000}}})
+    secret, _, job, *_ = render(deployment, Installation())
+    pod = job["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert {f"--revision={revision(deployment)}", "--token-limit=4000"} <= set(container["command"])
+    secrets = [
+        variable["valueFrom"]["secretKeyRef"]["name"] for variable in container["env"] if "valueFrom" in variable
+    ]
+    assert secrets == [secret["metadata"]["name"]]
+    assert ([volume["name"] for volume in pod["volumes"]], "limits" in container["resources"]) == (["scratch"], False)
+    assert (job["spec"]["suspend"], pod["imagePullSecrets"]) == (True, [{"name": "registry"}])
+
+
 def test_the_least_spec_is_one_vllm_worker_on_one_blackwell_card():
     decode = Pool("decode")
     assert (decode.engine_model, decode.container["resources"]["limits"]) == ("org/repo", {GPU: 1})
@@ -216,6 +230,7 @@ RESTARTS_NO_WORKER = {
     "checkpoints.prefillAhead": True,
     "checkpoints.ttl": "5m",
     "rollout.maxSurge": 5,
+    "rollout.check": {"enabled": True},
     "rollout.maxUnavailable": 5,
     "rollout.drainTimeout": "120s",
 }

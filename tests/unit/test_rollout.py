@@ -36,6 +36,7 @@ class Cluster:
         self.workers = [Worker(role, "a", "ready") for role in ROLES for _ in range(spec.replicas(role))]
         self.gpus = self.used() + spare_gpus
         self.serving, self.stopped = ["a"], []
+        self.on_trial, self.awaits_check = [], False
         self.fewest_decode, self.most = spec.decode.replicas, dict.fromkeys(ROLES, 0)
 
     def used(self):
@@ -59,8 +60,8 @@ class Cluster:
                 placed = sum(w.state != "pending" for w in members)
                 pools[role, revision] = Pool([w.state == "ready" for w in members], placed, crowded)
         quiet = not any(w.state == "draining" or (w.state == "pending" and self.fits(w)) for w in self.workers)
-        step = next_step(self.spec, target, Situation(pools, self.serving, quiet))
-        self.serving, changed = step.serving, False
+        step = next_step(self.spec, target, Situation(pools, self.serving, quiet, self.on_trial))
+        self.serving, self.awaits_check, changed = step.serving, step.awaits_check, False
         for (role, revision), size in step.sizes.items():
             members = self.live(role, revision)
             changed |= size != len(members)
@@ -164,6 +165,18 @@ def test_four_and_four_on_eight_gpus_never_lacks_a_decode_worker(unavailable, ra
     cluster = Cluster(spec_of(1, 1, 1, unavailable, 4, 4), 0, random).run("b")
     assert cluster.runs("b")
     assert cluster.fewest_decode == 1
+
+
+@settings(max_examples=200)
+@given(specs, spares, randoms)
+def test_a_revision_on_trial_comes_up_for_its_check_and_serves_only_after_it(spec, spare, random):
+    cluster = Cluster(spec, spare, random)
+    cluster.on_trial = ["b"]
+    assert "b" not in cluster.run("b").serving
+    assert cluster.awaits_check or not can_finish(spec, spare)
+    cluster.on_trial = []
+    assert cluster.run("b").runs("b") or not can_finish(spec, spare)
+    assert cluster.fewest_decode >= spec.decode.replicas - spec.rollout.max_unavailable
 
 
 def test_a_stateful_set_is_not_scaled_past_its_only_ready_worker():

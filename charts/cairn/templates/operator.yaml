@@ -33,6 +33,8 @@ spec:
             {{- end }}
             - --llamacpp-image={{ include "cairn.image" (list . "llamacpp") }}
             - --vllm-image={{ include "cairn.image" (list . "vllm") }}
+            - --control-plane-image={{ include "cairn.image" (list . "control-plane") }}
+            - --router-url=http://{{ $name }}.{{ .Release.Namespace }}.svc
             - --image-pull-policy={{ .Values.image.pullPolicy }}
           env:
             # kopf asks for the user's name, which an arbitrary user id does not have.

@@ -1,0 +1,1 @@
+"""`cairn check`: probes for context that is lost with no error."""

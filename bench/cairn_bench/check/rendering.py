@@ -1,0 +1,84 @@
+"""`policy`: the prompt that Cairn renders for a conversation, beside the policy that it declares."""
+
+import json
+from collections.abc import Iterator
+
+import msgspec
+
+from cairn_bench.check.findings import Verdict
+from cairn_bench.check.subject import Refused, Subject, assistant, user
+from cairn_bench.check.tools import TOOL, TOOL_NAME
+from cairn_prompt import Json
+
+_TURNS = 12
+_THOUGHTS = {
+    "earlier_calls": "an earlier tool call",
+    "earlier_answers": "an earlier answer",
+    "current_loop": "the current tool loop",
+}
+
+
+class _Rendered(msgspec.Struct):
+    prompt: str
+    policy: str
+    history: str
+    keeps: dict[str, bool]
+
+
+async def policy(subject: Subject) -> Verdict:
+    rendered = await _render(subject, _conversation(tools=False))
+    flaws = list(_flaws(rendered, tools=False))
+    try:
+        with_tools = await _render(subject, _conversation(tools=True))
+    except Refused:
+        pass  # The template, or the engine as it is set up, takes no tools.
+    else:
+        flaws += _flaws(with_tools, tools=True) if TOOL_NAME in with_tools.prompt else ()
+    return Verdict("failed", flaws[0]) if flaws else Verdict("passed", rendered.policy)
+
+
+async def _render(subject: Subject, body: Json) -> _Rendered:
+    document, _ = await subject.post("/admin/render", body, {})
+    return msgspec.json.decode(document, type=_Rendered)
+
+
+def _conversation(*, tools: bool) -> Json:
+    """Each text is a mark that occurs nowhere else."""
+
+    def loop(place: str, call_id: str) -> list[Json]:
+        function = {"name": TOOL_NAME, "arguments": json.dumps({"path": "notes.txt"})}
+        calling = {"tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+        result = {"role": "tool", "tool_call_id": call_id, "content": _mark(f"result-{place}")}
+        return [assistant("") | calling | {"reasoning_content": _mark(place)}, result] if tools else []
+
+    messages = [{"role": "system", "content": _mark("system")}, user(_mark("question-0"))]
+    messages += loop("earlier_calls", "call00001")
+    for turn in range(_TURNS):
+        messages.append(assistant(_mark(f"answer-{turn}")) | {"reasoning_content": _mark("earlier_answers")})
+        messages.append(user(_mark(f"question-{turn + 1}")))
+    messages += [assistant(f"<think>{_mark('inline')}</think>{_mark('answer')}"), user(_mark("question"))]
+    return {"messages": messages + loop("current_loop", "call00002")} | ({"tools": [TOOL]} if tools else {})
+
+
+def _flaws(rendered: _Rendered, *, tools: bool) -> Iterator[str]:
+    prompt, messages = rendered.prompt, _conversation(tools=tools)["messages"]
+    texts = [(message["role"], message["content"].rpartition("</think>")[2]) for message in messages]
+    # Some templates drop the results of earlier tool calls on purpose.
+    owed = [(role, text) for role, text in texts if text and text != _mark("result-earlier_calls")]
+    if lost := [role for role, text in owed if text not in prompt]:
+        yield f"The prompt lacks {len(lost)} of {len(owed)} messages ({', '.join(dict.fromkeys(lost))})."
+    # Some move the system prompt to the newest user message.
+    places = [prompt.find(text) for _, text in owed[1:]]
+    if not lost and places != sorted(places):
+        yield "The prompt has the messages out of order."
+    if rendered.history == "strip" and _mark("inline") in prompt:
+        yield "The policy is strip, and the prompt has an earlier answer's <think> block."
+    for place, words in _THOUGHTS.items():
+        declared, shown = rendered.keeps.get(place), _mark(place) in prompt
+        if declared is not None and declared != shown and (tools or place == "earlier_answers"):
+            verb = "has" if shown else "lacks"
+            yield f"The policy is {rendered.history}, and the prompt {verb} the reasoning of {words}."
+
+
+def _mark(name: str) -> str:
+    return f"mark-{name}."

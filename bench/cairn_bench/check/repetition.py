@@ -1,0 +1,37 @@
+"""`repetition`: whether a reply to a long conversation collapses into a loop."""
+
+import zlib
+from collections.abc import Sequence
+
+from cairn_bench.check.findings import Verdict
+from cairn_bench.check.subject import Reply, Subject, user
+from cairn_bench.check.trial import Question, try_questions
+from cairn_prompt import Json
+
+_TASKS = ("Explain how a rainbow forms.", "Describe how bread is made.", "Explain why the sea has tides.")
+_TEMPERATURE = 0.1
+_MOST_TOKENS = 96
+_LEAST_BYTES, _TAIL_BYTES = 64, 2000
+# Prose of this length compresses to about half.
+_LEAST_COMPRESSED = 0.25
+
+
+async def repetition(subject: Subject, history: Sequence[Json]) -> Verdict:
+    stuck = []
+
+    def is_sound(reply: Reply) -> bool:
+        # A loop does not end by itself.
+        text = (reply.answer or reply.reasoning) if reply.cut_off else ""
+        if is_looping(text) and len(set(text[-_LEAST_BYTES:])) == 1:
+            stuck.append(text[-1])
+        return not is_looping(text)
+
+    questions = (Question([*history, user(task)], is_sound) for task in _TASKS)
+    verdict = await try_questions(subject, questions, _MOST_TOKENS, temperature=_TEMPERATURE, seed=0)
+    # No model is that weak. It is what logits of NaN give, in one turn as in many.
+    return Verdict("failed", f"It repeats {stuck[0]!r} to the end of its reply.") if stuck else verdict
+
+
+def is_looping(text: str) -> bool:
+    tail = text.encode(errors="replace")[-_TAIL_BYTES:]
+    return len(tail) >= _LEAST_BYTES and len(zlib.compress(tail)) < _LEAST_COMPRESSED * len(tail)
