@@ -1,6 +1,6 @@
 """The reasoning policy: what a deployment asks for, and what its template makes of that."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from cairn_prompt import Json
@@ -54,6 +54,16 @@ class Policy:
         else:
             earlier = Keeps() if _preserves_by_default(behaviour) else behaviour.keeps
         return replace(earlier, current_loop=any(keeps.current_loop for keeps in choices))
+
+    def promises(self, chat: Json) -> dict[str, bool]:
+        """`keeps` for one request, without what depends on a template that is not known, or on the cap."""
+        keeps = asdict(self.keeps(chat.get("chat_template_kwargs") or {}, tools=bool(chat.get("tools"))))
+        capped = self.rules.max_history_tokens is not None
+        return {
+            place: kept
+            for place, kept in keeps.items()
+            if not kept or (self.template and (place == "current_loop" or not capped))
+        }
 
     @property
     def refusal(self) -> str | None:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Annotated, Literal
 
 import msgspec
@@ -10,7 +9,6 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.requests import empty_send
 
 from cairn_prompt import Json
-from cairn_prompt.policy import Policy
 from cairn_router.auth import ADMIN, CHECK_TEAM, Gate, refuse_check, require_admin
 from cairn_router.downstream import Downstream
 from cairn_router.editor import Editor
@@ -122,21 +120,10 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
             blame_client(error)
             raise unavailable(f"The worker {worker.name} failed. {error}") from error
         policy = worker.policy(turn.deployment)
-        declared = {"policy": policy.summary, "history": policy.rules.history, "keeps": _promised(policy, turn.body)}
+        declared = {"policy": policy.summary, "history": policy.rules.history, "keeps": policy.promises(turn.body)}
         return {"prompt": prompt, "worker": worker.name, **declared}
 
     return routes
-
-
-def _promised(policy: Policy, body: Json) -> dict[str, bool]:
-    """Whose reasoning this request's prompt has. What depends on an unknown template, or on a cap, is left out."""
-    keeps = asdict(policy.keeps(body.get("chat_template_kwargs") or {}, tools=bool(body.get("tools"))))
-    capped = policy.rules.max_history_tokens is not None
-    return {
-        place: kept
-        for place, kept in keeps.items()
-        if not kept or (policy.template and (place == "current_loop" or not capped))
-    }
 
 
 def _json(document: object) -> Response:

@@ -28,9 +28,9 @@ def run(url, *flags, model="m"):
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
 
 
-def check(url, limit=500):
+def check(url, limit=500, model="m"):
     """The exit status, and the probes by their outcome."""
-    ran = run(url, "--json", f"--token-limit={limit}")
+    ran = run(url, "--json", f"--token-limit={limit}", model=model)
     print(ran.stdout, ran.stderr)
     probes = {outcome: {} for outcome in ("passed", "failed", "weak", "unjudged")}
     for probe in json.loads(ran.stdout)["probes"]:
@@ -79,6 +79,7 @@ def test_earlier_reasoning_that_leaks_under_strip_is_named(caller, admin):
     assert probes["failed"]["policy"] == "The policy is strip, and the prompt has the reasoning of an earlier answer."
 
 
+@pytest.mark.slow
 def test_with_a_teams_key_the_probes_that_need_the_admin_are_unjudged(caller, monkeypatch):
     monkeypatch.setenv("CAIRN_API_KEY", "search-key")
     rows = {row.split()[0]: row for row in run(caller.url, "--token-limit=500").stdout.splitlines() if row}

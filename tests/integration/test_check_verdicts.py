@@ -23,6 +23,8 @@ class Reader(BaseHTTPRequestHandler):
         server.bodies.append(body)
         if status := server.refuses(body["messages"]) or (self.path == "/admin/render" and 501):
             return self.answer(status, {"error": {"message": "No."}})
+        if len(json.dumps(body["messages"])) // 4 + body.get("max_tokens", 0) > server.context_tokens:
+            return self.answer(400, {"error": {"message": "That is over the context length."}})
         messages = server.sees(body["messages"])
         text = " ".join(message["content"] for message in messages)
         said = {"role": "assistant", "content": " ".join(FACTS.findall(server.reads(text))), "reasoning": "Hm."}
@@ -52,6 +54,7 @@ SOUND = {
     "refuses": lambda messages: None,
     "loops": lambda messages: None,
     "calls": {"tool_calls": [CALL]},
+    "context_tokens": math.inf,
     "counts": True,
     "is_cairn": False,
     "runs": 0,
@@ -107,6 +110,11 @@ def loops_after_history(messages):
 )
 async def test_a_fault_fails_its_probes_and_no_other(faults, failed):
     assert (await outcomes(**faults))["failed"] == failed
+
+
+async def test_a_context_with_little_room_to_think_is_checked_as_far_as_it_goes():
+    found = await outcomes(context_tokens=4500)
+    assert (found["passed"][:3], found["unjudged"][0], "failed" in found) == (RECALLS[:3], "recall-10k", False)
 
 
 async def test_a_model_that_cannot_see_far_in_one_turn_either_is_weak():

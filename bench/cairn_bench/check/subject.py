@@ -10,7 +10,7 @@ import msgspec
 from cairn_bench.check.filler import filler
 from cairn_prompt import Json
 from cairn_prompt.reasoning import split_reasoning
-from cairn_worker.client import Client, ServerError
+from cairn_worker.client import CONTEXT_EXCEEDED, Client, ServerError
 from cairn_worker.wire import CHAT_PATH
 
 _TIMEOUT_S = 600
@@ -114,8 +114,14 @@ class Subject:
         self, messages: Sequence[Json], *, most_tokens: int = ANSWER_TOKENS, cold: bool = False, **fields: object
     ) -> Reply:
         """A model that thinks gets room for that, beyond `most_tokens`."""
-        body = {"messages": messages, "max_tokens": most_tokens + self.thinks * _THINKING_TOKENS, **fields}
-        reply = await self._complete(body, {"x-cairn-cold": "1"} if cold else {})
+        body, headers = {"messages": messages, **fields}, {"x-cairn-cold": "1"} if cold else {}
+        try:
+            reply = await self._complete(body | {"max_tokens": most_tokens + self.thinks * _THINKING_TOKENS}, headers)
+        except Refused as refusal:
+            if refusal.code != CONTEXT_EXCEEDED or not self.thinks:
+                raise
+            # vLLM refuses a prompt that leaves less room than was asked for. With no limit, it gives what is left.
+            reply = await self._complete(body, headers)
         if reply.cut_off and reply.reasoning and not self.thinks:
             self.thinks = True
             return await self.ask(messages, most_tokens=most_tokens, cold=cold, **fields)
