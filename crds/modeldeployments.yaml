@@ -304,7 +304,31 @@ spec:
                     minimum: 1
                     type: integer
                     description: For vllm and a hybrid model, the step of a prefix match in tokens, like 32.
+                  kernels:
+                    description: For vllm and DeepSeek-V4-Flash, Cairn's kernels to swap in.
+                    items:
+                      properties:
+                        name:
+                          description: attention (for sm_120 only), indexer, router-gemm or moe-routing.
+                          enum:
+                          - attention
+                          - indexer
+                          - router-gemm
+                          - moe-routing
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 4
+                    type: array
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .kernels
+                  message: is not for the llamacpp engine; remove it
+                  rule: self.type == 'vllm' || !has(self.kernels) || size(self.kernels) == 0
+                - fieldPath: .kernels
+                  message: names a kernel twice; keep one of the two
+                  rule: '!has(self.kernels) || self.kernels.all(a, self.kernels.exists_one(b, a.name == b.name))'
                 description: The program that runs the model.
                 default:
                   type: vllm
@@ -1140,6 +1164,21 @@ spec:
                 - message
                 type: object
                 description: What a router's probe of the spec's revision found.
+              kernels:
+                description: Cairn's kernels that are in use.
+                items:
+                  properties:
+                    name:
+                      description: The kernel, as engine.kernels names it.
+                      type: string
+                    workers:
+                      description: The ready workers that run it. Each has checked it on its own GPUs.
+                      type: integer
+                  required:
+                  - name
+                  - workers
+                  type: object
+                type: array
               prefill:
                 properties:
                   replicas:

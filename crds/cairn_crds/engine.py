@@ -77,6 +77,12 @@ class EnvVar(Section):
     )
 
 
+class Kernel(Section):
+    name: Literal["attention", "indexer", "router-gemm", "moe-routing"] = Field(
+        description="attention (for sm_120 only), indexer, router-gemm or moe-routing."
+    )
+
+
 class Engine(Section):
     type: Literal["vllm", "llamacpp"] = Field("vllm", description="The inference engine: vllm or llamacpp.")
     image: _Word | None = Field(None, description="The workers' image. Default: the installation's, for this engine.")
@@ -86,4 +92,22 @@ class Engine(Section):
     reasoning_parser: _Word | None = Field(None, description="For vllm, the parser of reasoning, like qwen3.")
     prefix_match_unit: int | None = Field(
         None, ge=1, le=10**6, description="For vllm and a hybrid model, the step of a prefix match in tokens, like 32."
+    )
+    kernels: list[Kernel] = Field(
+        default_factory=list, max_length=4, description="For vllm and DeepSeek-V4-Flash, Cairn's kernels to swap in."
+    )
+
+    checks = (
+        Check(
+            field="kernels",
+            message="is not for the llamacpp engine; remove it",
+            cel="self.type == 'vllm' || !has(self.kernels) || size(self.kernels) == 0",
+            holds=lambda engine: engine.type == "vllm" or not engine.kernels,
+        ),
+        Check(
+            field="kernels",
+            message="names a kernel twice; keep one of the two",
+            cel="!has(self.kernels) || self.kernels.all(a, self.kernels.exists_one(b, a.name == b.name))",
+            holds=lambda engine: len({kernel.name for kernel in engine.kernels}) == len(engine.kernels),
+        ),
     )

@@ -28,6 +28,11 @@ class PoolStatus(_Report):
     selector: str = Field("", description="The label selector of their pods.")
 
 
+class KernelStatus(_Report):
+    name: str = Field(description="The kernel, as engine.kernels names it.")
+    workers: int = Field(description="The ready workers that run it. Each has checked it on its own GPUs.")
+
+
 class ReasoningStatus(_Report):
     message: str = Field(description="Which reasoning the model sees, in plain words.")
     earlier_calls: bool | None = Field(None, description="With tools declared, it sees that of earlier tool calls.")
@@ -55,5 +60,6 @@ class Status(_Report):
     served_names: list[str] = Field(default_factory=list, description="The names that this resource holds.")
     model_commit: str = Field("", description="The commit that was downloaded to model.cache.")
     reasoning: ReasoningStatus | None = Field(None, description="What a router's probe of the spec's revision found.")
+    kernels: list[KernelStatus] = Field(default_factory=list, description="Cairn's kernels that are in use.")
     prefill: PoolStatus | None = Field(None, description="The prefill pool.")
     decode: PoolStatus | None = Field(None, description="The decode pool.")

@@ -1,11 +1,13 @@
 """Compiling for a GPU that is not there, into Triton's own cache."""
 
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
+from triton.runtime.cache import FileCacheManager
 
 from cairn_kernels.catalog import PROOFS
 from cairn_kernels.proof import draw
@@ -16,7 +18,23 @@ SHARED_MEMORY_BYTES = {90: 232_448, 100: 232_448, 120: 101_376}
 
 
 def precompile(name: str, architecture: int) -> list[CompiledKernel]:
-    """Every variant that the kernel's edge cases launch. The process can launch nothing afterwards."""
+    """Every variant that the kernel's edge cases launch."""
+    pretend(architecture)
+    variants = [function.preload(specialization) for specialization, function in _launches(name).items()]
+    for variant in variants:
+        if (needed := variant.metadata.shared) > (most := SHARED_MEMORY_BYTES[architecture]):
+            raise Refusal(name, f"it needs {needed} bytes of shared memory, and sm_{architecture} has {most}")
+    return variants
+
+
+def adopt(compiled: Path) -> None:
+    """Points Triton's cache, which it writes to, at the entries of one that may be read-only."""
+    for index in compiled.glob("*/__grp__*"):
+        FileCacheManager(index.parent.name).put(index.read_text(), index.name)
+
+
+def pretend(architecture: int) -> None:
+    """The process can launch nothing afterwards."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
@@ -25,11 +43,6 @@ def precompile(name: str, architecture: int) -> list[CompiledKernel]:
             get_current_stream=lambda _: None,
         )
     )
-    variants = [function.preload(specialization) for specialization, function in _launches(name).items()]
-    for variant in variants:
-        if (needed := variant.metadata.shared) > (most := SHARED_MEMORY_BYTES[architecture]):
-            raise Refusal(name, f"it needs {needed} bytes of shared memory, and sm_{architecture} has {most}")
-    return variants
 
 
 def _launches(name: str) -> dict[str, triton.JITFunction]:

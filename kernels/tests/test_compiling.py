@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from functools import cache
@@ -17,14 +16,17 @@ SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 FUNCTIONS = {"_attend", "_merge", "_score", "_keep_best", "_multiply", "_route"}
 OPERAND_TYPES = {"_attend": "bf16|kind::f16", "_score": "e4m3|kind::f8f6f4", "_multiply": "bf16|kind::f16"}
 
-# Prints whether each variant that the benchmark's workloads launch was in the cache.
-LAUNCH_WORKLOADS = """
-import dataclasses, triton
-from cairn_kernels.precompile import PROOFS, precompile
+# Takes Triton's own way to a launch, short of the launch itself, and prints whether each variant was in the cache.
+WARM_UP = """
+import functools, pathlib, sys, triton
+from cairn_kernels.precompile import PROOFS, adopt, draw, pretend
+pretend(120)
+adopt(pathlib.Path(sys.argv[1]))
+triton.JITFunction.__getitem__ = lambda function, grid: functools.partial(function.warmup, grid=grid)
 triton.knobs.compilation.listener = lambda *, cache_hit, **_: print(cache_hit)
-for name, proof in PROOFS.items():
-    PROOFS[name] = dataclasses.replace(proof, edges=proof.workloads)
-    precompile(name, 120)
+for proof in PROOFS.values():
+    for case in proof.workloads.values():
+        proof.kernel(*draw(case, "meta"))
 """
 
 
@@ -60,10 +62,10 @@ def test_every_variant_fits_the_card_and_multiplies_on_tensor_cores(architecture
             assert re.search(rf"(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*({types})", ptx), cubin.stem
 
 
-def test_a_copy_of_the_images_cache_serves_other_shapes_with_no_compiling(compiled, tmp_path):
-    shutil.copytree(compiled(120), tmp_path, dirs_exist_ok=True)
-    result = python("-c", LAUNCH_WORKLOADS, TRITON_CACHE_DIR=str(tmp_path))
-    assert set(result.stdout.split()) == {"True"}, result.stderr
+def test_the_images_cache_serves_other_shapes_with_no_compiling(compiled, tmp_path):
+    result = python("-c", WARM_UP, compiled(120), TRITON_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == {"True"}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_camel
 from cairn_crds.model_deployment import ModelDeployment, Role
 from cairn_crds.status import Condition, PoolStatus, ReasoningStatus, Status, TeamStatus
 from cairn_operator import naming
+from cairn_operator.kernels import kernels_in_use
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
 from cairn_operator.problems import Problem, last_words
@@ -59,6 +60,7 @@ def derive_status(
             "servedNames": list(plan.names),
             "modelCommit": _commit(observed, plan),
             "reasoning": _reasoning(observed, generation),
+            "kernels": kernels_in_use(workers),
             **pools,
         }
     )

@@ -244,6 +244,7 @@ RESTARTS = {
     "engine.image": "other",
     "engine.args": [],
     "engine.env": [],
+    "engine.kernels": [{"name": "indexer"}],
     "accelerator.computeCapability": "10.0",
     "prefill.args": [],
     "decode.gpus": 4,

@@ -7,6 +7,7 @@ from cairn_worker.weights import Weights
 
 NIXL_PORT = 5600
 STARTUP_S = 3600
+KERNELS_VARIABLE = "CAIRN_KERNELS"
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
@@ -39,6 +40,8 @@ def vllm_command(deployment: ModelDeployment, role: Role, weights: Weights, host
         "--scheduling-policy": spec.prefill and "priority",
         # A prefill worker loads state too, and only a consumer keeps a load from racing a step that is in flight.
         "--no-async-scheduling": role == "prefill",
+        # The plug-in would set this itself. Named here, it stops a vLLM that lacks the plug-in.
+        "--worker-cls": bool(engine.kernels) and "cairn_kernels.plugin.worker.Worker",
         "--shutdown-timeout": spec.rollout.drain_s,
     }
     given = [flag if value is True else f"{flag}={value}" for flag, value in flags.items() if value]
@@ -56,6 +59,8 @@ def vllm_environment(
         # Above the router's idle time-out, or a reused connection is reset.
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "120",
     }
+    if kernels := deployment.spec.engine.kernels:
+        environment[KERNELS_VARIABLE] = ",".join(kernel.name for kernel in kernels)
     nixl = {
         "VLLM_NIXL_SIDE_CHANNEL_HOST": address,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(nixl_port),

@@ -109,7 +109,7 @@ def _keep_best(
     place = segment * SEGMENT + tl.arange(0, SEGMENT)
     live = place < length
     # A token that keeps all its entries was not scored.
-    rank = tl.load(ranks + token * width + place, live & (length > TOP_K), other=LOWEST_RANK)
+    rank = tl.load(ranks + token * width + place, place < tl.where(length > TOP_K, length, 0), other=LOWEST_RANK)
 
     # Raise the bar bit by bit, as far as TOP_K ranks still reach it.
     bar, bit = tl.full((), LOWEST_RANK, tl.int32), tl.full((), 31, tl.int32)

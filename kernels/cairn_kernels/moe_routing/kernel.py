@@ -55,9 +55,7 @@ def _route(
     token = tl.program_id(0).to(tl.int64)
     logits += token * EXPERTS
     place = tl.arange(0, PLACES)
-    live = place < TOP_K
-    if padding is not None:
-        live &= tl.load(padding + token) == 0
+    live = place < (TOP_K if padding is None else tl.where(tl.load(padding + token), 0, TOP_K))
 
     if table is not None:
         chosen = tl.load(table + tl.load(token_ids + token) * TOP_K + place, live, other=0)

@@ -24,9 +24,9 @@ class CairnRouter(FusedTopKBiasRouter):
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor, indices_type: Any, *, input_ids: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The caller converts the experts to `indices_type`."""
-        table = self._hash_indices_table
-        choice = self.e_score_correction_bias if table is None else Hashed(table, input_ids.int())
-        return route(router_logits, choice, self.routed_scaling_factor, _get_padding_mask(len(router_logits)))
+        table, tokens = self._hash_indices_table, len(router_logits)
+        choice = self.e_score_correction_bias if table is None else Hashed(table, input_ids[:tokens].int())
+        return route(router_logits, choice, self.routed_scaling_factor, _get_padding_mask(tokens))
 
 
 OURS = CairnRouter

@@ -1,24 +1,24 @@
 """vLLM's worker for one GPU, which checks the kernels there, swaps them in, and makes sure that the model has them."""
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
-import triton
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker
 
 from cairn_kernels import catalog
-from cairn_kernels.plugin import attention, chosen, indexer, moe_routing, router_gemm, vet
+from cairn_kernels.plugin import chosen, vet
+from cairn_kernels.precompile import adopt
 from cairn_kernels.refusal import Refusal
 
-SWAPS = {"attention": attention, "indexer": indexer, "router-gemm": router_gemm, "moe-routing": moe_routing}
 _TERMINATION_LOG = Path("/dev/termination-log")
 
 # vLLM shows only the loggers below its own.
@@ -30,15 +30,22 @@ class Worker(gpu_worker.Worker):
         names = chosen()
         with _telling_kubernetes():
             if compiled := os.environ.get("CAIRN_KERNELS_COMPILED"):
-                # The image's own copy may be read-only, and Triton writes to its cache.
-                shutil.copytree(compiled, triton.knobs.cache.dir, dirs_exist_ok=True)
+                adopt(Path(compiled))
             for name in names:
                 vet(name, current_platform)
                 vet_model(name, self.vllm_config)
                 catalog.check(name, self.device)
-                SWAPS[name].swap()
+                adapter(name).swap()
             super().load_model(**options)
             confirm(names, self.get_model())
+
+
+def adapter(name: str) -> ModuleType:
+    """A module with `swap`, `layers` and `OURS`. It imports the model, which vLLM does only once it has its GPU."""
+    try:
+        return import_module(f"cairn_kernels.plugin.{name.replace('-', '_')}")
+    except ImportError as error:
+        raise Refusal(name, f"it is written for vLLM 0.33, and this one differs: {error}") from error
 
 
 def vet_model(name: str, config: Any) -> None:
@@ -50,11 +57,11 @@ def vet_model(name: str, config: Any) -> None:
 
 def confirm(names: Sequence[str], model: torch.nn.Module) -> None:
     for name in names:
-        layers = SWAPS[name].layers(model)
+        layers = adapter(name).layers(model)
         if not layers:
             raise Refusal(name, "the model, as vLLM built it, has no layer that would call it")
         for layer in layers:
-            if not isinstance(layer, SWAPS[name].OURS):
+            if not isinstance(layer, adapter(name).OURS):
                 raise Refusal(name, f"vLLM chose {type(layer).__name__} instead; remove the flag that picks a backend")
         log.info("The kernel %s matches its reference, and is in use in %d layers.", name, len(layers))
 
