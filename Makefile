@@ -5,7 +5,7 @@ RIG := $(CURDIR)/.cache/cluster
 KERNELS := .cache/kernels
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm test-clients test-kernels test-kernels-gpu images lint lint-kernels bench bench-vllm constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-vllm constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -38,6 +38,9 @@ test-kernels: $(KERNELS)/dev
 # It installs nothing: PYTHON must have torch, Triton and pytest.
 test-kernels-gpu:
 	cd kernels && $(PYTHON) -m pytest --gpu $(ARGS) && $(PYTHON) -m cairn_kernels bench
+
+chaos: .venv/dev
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 # IMAGES="control-plane llamacpp" picks some. Without Docker, the rig's builder needs .venv to install itself.
 images: export CAIRN_TEST_RIG := $(RIG)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
@@ -31,6 +32,7 @@ TOKEN = "the-deployment-s-token"
 class Part:
     def __init__(self, program):
         self.program, self.name, self.url = program, program.name, f"http://127.0.0.1:{program.port}"
+        self.kind, self.health_url = program.name.partition("-")[0], self.url
         self.start()
 
     def start(self):
@@ -42,6 +44,11 @@ class Part:
         with suppress(psutil.NoSuchProcess):
             self.process.kill()
         self.process.wait()
+
+    def listens(self):
+        assert self.process.poll() is None, self.output
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.program.port)) == 0
 
     @contextmanager
     def frozen(self):
@@ -57,7 +64,7 @@ class Part:
 
     def gauges(self, name):
         """One metric's values, by their `worker` label."""
-        page = requests.get(f"{getattr(self, 'health_url', self.url)}/metrics", headers=bearer(TOKEN), timeout=30).text
+        page = requests.get(f"{self.health_url}/metrics", headers=bearer(TOKEN), timeout=30).text
         samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
         return {sample.labels.get("worker"): sample.value for sample in samples if sample.name == name}
 
@@ -139,6 +146,11 @@ def stack(*documents, routers=1):
                 running.add_router()
             eventually(running.is_whole, 180)
             yield running
+        except Exception as error:
+            for part in running.parts:
+                lines = [line for line in part.output.splitlines() if '"request ended"' not in line]
+                error.add_note("\n  ".join([f"{part.name}, with the exit code {part.process.poll()}:", *lines[-8:]]))
+            raise
         finally:
             done.set()
             for part in running.parts:
