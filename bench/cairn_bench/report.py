@@ -38,15 +38,19 @@ def summarise(run: Run) -> Summary:
 
 
 def table(summaries: Mapping[str, Summary]) -> str:
-    """In Markdown, with its columns aligned."""
     rows = [
         ["", "user turns: waited ÷ floor", "first token", "tool steps: waited ÷ floor", "first token", "prefill work"]
     ]
     for name, summary in summaries.items():
         work = "-" if summary.prefilled_tokens is None else f"{summary.prefilled_tokens:,} tokens"
         rows.append([name, *_cells(summary.user_turns), *_cells(summary.tool_steps), work])
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table under its first row, with its columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 

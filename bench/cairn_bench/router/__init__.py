@@ -1,0 +1,1 @@
+"""`cairn bench router`: what a router itself costs, over workers that cost nothing."""

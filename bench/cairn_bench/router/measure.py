@@ -1,0 +1,88 @@
+"""The measurements. The routers take turns, round by round, so that a noisy moment hits them all."""
+
+import asyncio
+import statistics
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+
+import aiohttp
+
+from cairn_bench.router.contestants import Program
+from cairn_bench.router.mock import MODEL, pacing
+from cairn_bench.router.traffic import SHAPES, Shape, converse, opening, run_round
+from cairn_store.connection import PREFIX, Connection
+from cairn_worker.client import FAILURES, Client
+from cairn_worker.wire import CHAT_PATH
+
+_SETTLE_S, _START_S = 0.05, 120
+_LONG_TURNS = 100
+_NOT_THE_CONVERSATION = tuple(PREFIX + kind for kind in ("reply:", "call:", "request:", "requests:"))
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_ms: float
+    """For one request: the median of the rounds."""
+    added_ms: float
+    """To the median time to the first byte, one request at a time."""
+
+
+async def until_serving(session: aiohttp.ClientSession, router: Program) -> None:
+    async with asyncio.timeout(_START_S):
+        while True:
+            try:
+                await converse(Client(session, router.url, ""), SHAPES[0], opening(SHAPES[0]))
+                return
+            except FAILURES:
+                await asyncio.sleep(0.2)
+
+
+async def costs(
+    session: aiohttp.ClientSession, routers: Sequence[Program], worker: Program, shape: Shape, rounds: int
+) -> dict[str, Cost]:
+    async def cpu_ms(router: Program) -> float:
+        before = router.cpu_s
+        samples = await run_round(Client(session, router.url, ""), shape)
+        await asyncio.sleep(_SETTLE_S)
+        return 1000 * (router.cpu_s - before) / len(samples)
+
+    async def first_byte_ms(target: Program) -> float:
+        alone = replace(shape, at_once=1, conversations=max(1, 20 // shape.turns), chunks=min(shape.chunks, 3))
+        samples = await run_round(Client(session, target.url, ""), alone)
+        return 1000 * statistics.median(sample.first_byte_s for sample in samples)
+
+    _warm_up, *cpu = [[await cpu_ms(router) for router in routers] for _ in range(rounds + 1)]
+    waits = [[await first_byte_ms(target) for target in (worker, *routers)] for _ in range(rounds)]
+    direct_ms, *through_ms = map(statistics.median, zip(*waits, strict=True))
+    return {
+        router.name: Cost(statistics.median(its_cpu), its_ms - direct_ms)
+        for router, its_cpu, its_ms in zip(routers, zip(*cpu, strict=True), through_ms, strict=True)
+    }
+
+
+async def memory_with_streams(session: aiohttp.ClientSession, router: Program, count: int) -> int:
+    """Each has had its first chunk, and gets one every five seconds."""
+    client, places = Client(session, router.url, ""), asyncio.Semaphore(50)
+    async with AsyncExitStack() as streams:
+
+        async def open_one() -> None:
+            messages = [*opening(SHAPES[0]), {"role": "user", "content": "Go on."}]
+            async with places:
+                response = await client.open(CHAT_PATH, {"model": MODEL, "messages": messages} | pacing(500, 5))
+                await (await streams.enter_async_context(response)).content.readany()
+
+        await asyncio.gather(*(open_one() for _ in range(count)))
+        return router.memory_bytes
+
+
+async def redis_bytes(session: aiohttp.ClientSession, router: Program, redis_url: str) -> int:
+    """What Redis says that one long conversation takes."""
+    connection, shape = Connection(redis_url), replace(SHAPES[0], turns=_LONG_TURNS)
+    try:
+        await connection.redis.flushall()
+        await converse(Client(session, router.url, ""), shape, opening(shape))
+        keys = [key for key in await connection.redis.keys() if not key.startswith(_NOT_THE_CONVERSATION)]
+        return sum([await connection.redis.memory_usage(key, samples=0) or 0 for key in keys])
+    finally:
+        await connection.close()
