@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,14 @@ def decode(raw: bytes, parse: Callable[[bytes], Any] = msgspec.json.decode) -> A
     if too_deep:
         raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
     return document
+
+
+def memory_bytes(document: object) -> int:
+    level, total = [document], 0
+    while level:
+        total += sum(map(sys.getsizeof, level))
+        level = gc.get_referents(*level)
+    return total
 
 
 def _has_too_many_items(raw: bytes) -> bool:

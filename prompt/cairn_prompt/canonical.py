@@ -38,10 +38,9 @@ def content_parts(message: Json) -> list[Json]:
 def canonical_message(message: Json) -> bytes:
     role = "system" if is_system(message) else message["role"]
     visible = split_reasoning(message)[1] if role == "assistant" else message
-    parts = [part["text"] if part.get("type") == "text" else part for part in content_parts(visible)]
-    trimmed = (part.strip() if isinstance(part, str) else part for part in parts)
-    calls = [_canonical_call(call) for call in message.get("tool_calls") or []]
-    return _sorted_json([role, [part for part in trimmed if part], calls, message.get("tool_call_id") or None])
+    parts = [part["text"].strip() if part.get("type") == "text" else part for part in content_parts(visible)]
+    calls = list(map(_canonical_call, message.get("tool_calls") or ()))
+    return _sorted_json([role, list(filter(None, parts)), calls, message.get("tool_call_id") or None])
 
 
 def canonical_head(body: Json) -> bytes:

@@ -1,9 +1,10 @@
 """The digest chain: one link for each message, which names the whole history up to it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, dropwhile, takewhile
-from typing import Literal, Self
+from typing import Literal
 
 import msgspec
 
@@ -15,8 +16,7 @@ TEXT_BLOCK_BYTES = 512
 ReplyKind = Literal["call", "answer"]
 
 
-@dataclass(frozen=True, slots=True)
-class Link:
+class Link(msgspec.Struct, frozen=True, gc=False):
     digest: str
     size: int = 0
     """Canonical bytes up to here, which stand in for tokens where no engine has counted them."""
@@ -37,7 +37,7 @@ class Link:
         return digest(" ".join((self.digest, *words)).encode())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Chain:
     root: Link
     """The team and model. Every other link descends from it, so none is shared across them."""
@@ -56,7 +56,7 @@ class Chain:
     def tip(self) -> Link:
         return self.links[-1] if self.links else self.system
 
-    @property
+    @cached_property
     def replies(self) -> list[int]:
         return [position for position, link in enumerate(self.links) if link.reply]
 
@@ -65,8 +65,8 @@ class Chain:
         """It holds no reply of the model's: at most a canned greeting, and a last message to go on with."""
         return not any(link.reply for link in dropwhile(lambda link: link.reply == "answer", self.links[:-1]))
 
-    def after(self, reply: Json) -> Self:
-        return replace(self, links=(*self.links, self.tip.then_message(reply)))
+    def after(self, reply: Json) -> "Chain":
+        return Chain(self.root, self.system, (*self.links, self.tip.then_message(reply)), self.leading)
 
     def session(self, session_id: str) -> str:
         return self.root.name("session", session_id)
@@ -85,12 +85,15 @@ class Chain:
         return [self.system.name("opening", self.links[position].own) for position in self.replies[:1]]
 
 
-def chat_chain(team: str, model: str, body: Json) -> Chain:
+def chat_chain(team: str, model: str, body: Json, known: Chain | None = None, same: int = 0) -> Chain:
+    """`known` is of a request that has the `same` first messages."""
     root = _root(team, model)
     leading = list(map(canonical_message, takewhile(is_system, body["messages"])))
     system = root.then(canonical_head(body)).then(b"".join(leading))
-    links = accumulate(body["messages"][len(leading) :], Link.then_message, initial=system)
-    return Chain(root, system, _without_first(links), tuple(map(digest, leading)))
+    kept = known.links[: max(0, same - len(leading))] if known and known.system == system else ()
+    rest = body["messages"][len(leading) + len(kept) :]
+    links = accumulate(rest, Link.then_message, initial=kept[-1] if kept else system)
+    return Chain(root, system, kept + _without_first(links), tuple(map(digest, leading)))
 
 
 def text_chain(team: str, model: str, prompt: object) -> Chain:

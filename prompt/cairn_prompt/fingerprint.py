@@ -27,14 +27,17 @@ class Fingerprint:
     """The reasoning that the model sees, by its message's position."""
 
     @classmethod
-    def of(cls, history: History, chain: Chain, reasoning: Mapping[int, str]) -> Self:
-        """`reasoning` is what the model sees, by its message's index."""
+    def of(cls, history: History, chain: Chain, reasoning: Mapping[int, str], before: Self | None = None) -> Self:
+        """`reasoning` is what the model sees, by its message's index. `before` stands for the settled messages."""
+        settled = max(0, history.settled - chain.start)
+        thoughts = {place: one for place, one in before.thoughts.items() if place < settled} if before else {}
+        marks = before.messages[:settled] if before else ()
         return cls(
             settings=mark(digest(msgspec.json.encode(history.settings, order="sorted"))),
             tools=tuple(map(_tool_mark, history.body.get("tools") or ())),
             system=tuple(map(mark, chain.leading)),
-            messages=tuple(mark(link.own) for link in chain.links),
-            thoughts={index - chain.start: mark(thought_digest(text)) for index, text in reasoning.items()},
+            messages=marks + tuple(mark(link.own) for link in chain.links[len(marks) :]),
+            thoughts=thoughts | {index - chain.start: mark(thought_digest(text)) for index, text in reasoning.items()},
         )
 
     def after(self, reply: Json, chain: Chain) -> Self:

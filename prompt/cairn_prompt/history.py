@@ -1,7 +1,9 @@
 """One chat request's history under a policy: whose reasoning the model sees, and the request that shows it."""
 
+import copy
 from collections import deque
 from collections.abc import Collection, Mapping
+from typing import Self
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import template_settings
@@ -11,8 +13,9 @@ from cairn_prompt.system_messages import newest_user, with_system_text_placed
 
 
 class History:
-    def __init__(self, policy: Policy, body: Json) -> None:
-        self._policy, self.body = policy, body
+    def __init__(self, policy: Policy, body: Json, before: "History | None" = None, same: int = 0) -> None:
+        """`before` is of a request that has the `same` first messages."""
+        self.policy, self.body = policy, body
         self._messages: list[Json] = body["messages"]
         self._given, self._tools = body.get("chat_template_kwargs") or {}, bool(body.get("tools"))
         self._keeps = policy.keeps(self._given, tools=self._tools)
@@ -23,8 +26,17 @@ class History:
         self._drops_for_template = bool(behaviour and behaviour.holds_loop)
         self._takes_later = policy.template is None or policy.template.takes_later_system
         self._newest_user = newest_user(self._messages, takes_later=self._takes_later)
-        self.replies = [index for index, message in enumerate(self._messages[:-1]) if message["role"] == "assistant"]
+        self.settled = self._settled(before, same) if before else 0
+        """So many messages are edited just as they were before, and are left to the caller."""
+        rest = enumerate(self._messages[self.settled : -1], self.settled)
+        self.replies = [index for index, message in rest if message["role"] == "assistant"]
         """An assistant message that ends the request is no reply: the model is to go on writing it."""
+
+    def mended(self, messages: list[Json]) -> Self:
+        """With the same messages, restored."""
+        history = copy.copy(self)
+        history.body, history._messages = self.body | {"messages": messages}, messages
+        return history
 
     def is_earlier(self, index: int) -> bool:
         return index < self._newest_user
@@ -38,7 +50,7 @@ class History:
 
     def is_sure(self, index: int) -> bool:
         """Most templates drop earlier reasoning, so one that is not known is not counted on to keep it."""
-        return bool(self._policy.template) or self._policy.rules.history == "preserve" or not self.is_earlier(index)
+        return bool(self.policy.template) or self.policy.rules.history == "preserve" or not self.is_earlier(index)
 
     def reasoning(self) -> dict[int, str]:
         """All that can reach the model, by its message's index."""
@@ -51,23 +63,38 @@ class History:
                 found[index] = split_reasoning({"content": message.get("content")})[0]
         return {index: text for index, text in found.items() if text}
 
-    def request(self, dropped: Collection[int] = ()) -> Json:
-        """What the engine gets. The replies in `dropped` lose their reasoning, whatever the policy."""
+    def spelled(self, dropped: Collection[int] = ()) -> list[Json]:
+        """The messages, with reasoning as the template reads it. Those in `dropped` lose it, whatever the policy."""
         messages = list(self._messages)
         for index in self.replies:
             messages[index] = self._spelled(messages[index], keep=index not in dropped and not self._strips(index))
+        return messages
+
+    def request(self, spelled: list[Json] | None = None) -> Json:
+        """What the engine gets."""
+        messages = spelled or self.spelled()
         placed = with_system_text_placed(messages, takes_later=self._takes_later)
         has_calls = any(message.get("tool_calls") for message in messages)
-        settings = self._policy.settings(self._given, tools=self._tools, has_calls=has_calls)
+        settings = self.policy.settings(self._given, tools=self._tools, has_calls=has_calls)
         return self.body | {"messages": placed} | ({"chat_template_kwargs": settings} if settings else {})
 
     @property
     def settings(self) -> Json:
         """As if tools were declared, so that a change of tools is not taken for one of settings."""
-        return template_settings(self.body | {"chat_template_kwargs": self._policy.settings(self._given, tools=True)})
+        return template_settings(self.body | {"chat_template_kwargs": self.policy.settings(self._given, tools=True)})
+
+    def _settled(self, before: "History", same: int) -> int:
+        alike = (self.policy, self._given, self._tools) == (before.policy, before._given, before._tools)
+        if not alike or self.policy.rules.max_history_tokens is not None:
+            return 0
+        # A reply that has become an earlier one, or that ends either request, is edited otherwise.
+        ends = [same, len(self._messages) - 1, len(before._messages) - 1]
+        if self._newest_user != before._newest_user:
+            ends += [self._newest_user, before._newest_user]
+        return max(0, min(ends))
 
     def _strips(self, index: int) -> bool:
-        drops = self._policy.rules.history == "strip" or (self._drops_for_template and not self.shows(index))
+        drops = self.policy.rules.history == "strip" or (self._drops_for_template and not self.shows(index))
         return drops and self.is_earlier(index)
 
     def _spelled(self, message: Json, *, keep: bool) -> Json:
@@ -76,7 +103,7 @@ class History:
         reasoning, bare = split_reasoning(message)
         if self._field and keep and reasoning:
             return bare | {self._field: reasoning}
-        splits = self._policy.template and self._policy.template.splits_answers
+        splits = self.policy.template and self.policy.template.splits_answers
         return bare | {self._field: BLANK} if self._field and splits and mentions_closing_tag(message) else bare
 
 

@@ -14,13 +14,15 @@ _INLINE = re.compile(r"\s*<think>(.*?)(</think>\s*|\Z)", re.DOTALL)
 
 def split_reasoning(message: Json) -> tuple[str, Json]:
     """Returns the reasoning, and the message without it. A `<think>` is reasoning only before all other content."""
-    thoughts = [message[name] for name in FIELDS if isinstance(message.get(name), str)]
-    bare = {name: value for name, value in message.items() if name not in FIELDS}
+    bare = message.copy()
+    thoughts = [thought for name in FIELDS if isinstance(thought := bare.pop(name, None), str)]
     match message.get("content"):
-        case str(text):
+        case str(text) if _INLINE.match(text):
             bare["content"] = _after_inline(text, thoughts)
         case list(parts):
             bare["content"] = _visible_parts(parts, thoughts) or ""
+    if len(thoughts) < 2:
+        return thoughts[0] if thoughts and not thoughts[0].isspace() else "", bare
     distinct: dict[str, str] = {}
     for thought in thoughts:
         distinct.setdefault(thought.strip(), thought)

@@ -1,6 +1,8 @@
 """The stable prefix: the tokens that a conversation's next prompt will start with, whatever is said next."""
 
+import operator
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import compress, count
 
 from cairn_prompt import Json
 
@@ -12,8 +14,8 @@ _PROBES = ("a", "\n0")
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    differences = compress(count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 async def stable_prefix(history: Json, render: Render) -> list[int]:

@@ -39,11 +39,16 @@ class _Run:
 
 def with_system_text_placed(messages: list[Json], *, takes_later: bool) -> list[Json]:
     """Leading messages merge, as many templates refuse or drop a second. Later ones stay where they are."""
+    if not any(map(is_system, messages[1:])) and messages[0]["role"] != "developer":
+        return messages
     return [_joined(run.host, run.messages) for run in _runs(messages, takes_later)]
 
 
 def newest_user(messages: list[Json], *, takes_later: bool) -> int:
     """The index at which the model's newest user message starts, which may be system text. -1 if it has none."""
+    index = next((index for index in reversed(range(len(messages))) if messages[index]["role"] == "user"), -1)
+    if not any(map(is_system, messages[max(0, index - 1) :])):
+        return index
     return max((run.start for run in _runs(messages, takes_later) if run.host["role"] == "user"), default=-1)
 
 

@@ -63,7 +63,7 @@ class Account:
         record = self._record
         record.conversation, record.worker, record.prefill_worker = lineage.conversation, worker, None
         record.previous_worker = lineage.succeeds.worker if lineage.succeeds else None
-        record.restored_messages = draft.restored_messages
+        record.restored_messages = len(draft.restored)
         record.seconds.routing, record.seconds.first_token = round(self._elapsed_s() - self._line_s, 4), None
         self._diagnosis, self._report = diagnosis, None
         self._lineage, self._unchanged_tokens = lineage, unchanged_tokens(lineage, draft)

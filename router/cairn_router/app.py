@@ -6,17 +6,16 @@ from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from cairn_prompt import Json
 from cairn_router.auth import Gate
-from cairn_router.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH, dialect_for
+from cairn_router.dialects import MESSAGES_PATH, dialect_for
 from cairn_router.downstream import new_request_id
 from cairn_router.errors import ApiError
 from cairn_router.fleet import Fleet
-from cairn_router.inference import Inference
-from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
+from cairn_router.inference import INFERENCE_PATHS
 
 
 def new_app() -> FastAPI:
@@ -25,7 +24,7 @@ def new_app() -> FastAPI:
     )
 
 
-def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
+def build_app(gate: Gate, fleet: Fleet) -> FastAPI:
     app = new_app()
     started = int(time.time())
 
@@ -35,8 +34,8 @@ def build_app(gate: Gate, fleet: Fleet, inference: Inference) -> FastAPI:
             return {"id": name, "type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
         return {"id": name, "object": "model", "created": started, "owned_by": "cairn"}
 
-    for path in (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH, COUNT_PATH):
-        app.router.add_route(path, inference, methods=["POST"])  # type: ignore[arg-type]  # an ASGI app is allowed
+    for path in INFERENCE_PATHS:
+        app.router.add_route(path, Response(), methods=["POST"])  # type: ignore[arg-type]  # Only for its 405.
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:

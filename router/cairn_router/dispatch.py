@@ -12,13 +12,13 @@ from cairn_router.admission import within_limits
 from cairn_router.ahead import Finished, PrefillAhead
 from cairn_router.causes import diagnose
 from cairn_router.downstream import Downstream
-from cairn_router.drain import Drain
-from cairn_router.editor import Editor
+from cairn_router.editor import Before, Editor
 from cairn_router.engines.engine import Order
 from cairn_router.errors import ApiError, blame_client, unavailable
 from cairn_router.lineage import Lineage
 from cairn_router.metrics import count_request
 from cairn_router.planner import Planner, Route
+from cairn_router.recent import Recent
 from cairn_router.relay import Relay
 from cairn_router.turn import Turn
 from cairn_router.worker import Worker
@@ -46,9 +46,9 @@ class _Call:
 
 class Dispatcher:
     def __init__(
-        self, planner: Planner, editor: Editor, ahead: PrefillAhead, drain: Drain, connection: Connection
+        self, planner: Planner, editor: Editor, ahead: PrefillAhead, recent: Recent, connection: Connection
     ) -> None:
-        self._planner, self._editor, self._ahead, self._drain = planner, editor, ahead, drain
+        self._planner, self._editor, self._ahead, self._recent = planner, editor, ahead, recent
         self._connection, self._quotas = connection, Quotas(connection)
 
     async def serve(self, turn: Turn, client: Downstream) -> None:
@@ -116,8 +116,7 @@ class Dispatcher:
         turn, lineage, account, worker, load = call.turn, call.lineage, call.account, route.worker, route.worker.load
         deployment = turn.deployment
 
-        def on_output() -> None:
-            worker.vitals.heard()
+        def on_first_output() -> None:
             load.first_token(ticket)
             account.first_token(relay.reply)
 
@@ -128,7 +127,8 @@ class Dispatcher:
             prefilling = attempt.enter_context(ExitStack())
             if route.prefill and route.expected_tokens >= deployment.min_tokens:
                 prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
-            draft = await self._editor.draft(turn, lineage, worker)
+            last = self._recent.of(lineage.conversation)
+            draft = await self._editor.draft(turn, lineage, worker, Before(last.turn, last.draft) if last else None)
             diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
             account.sent(worker.name, lineage, draft, replace(diagnosis, match_unit=worker.status.match_unit))
             call.client.headers = account.headers
@@ -143,17 +143,17 @@ class Dispatcher:
                     account.prefilled(answer.report, prefill.name if prefill else None)
                     call.client.headers = account.headers
                 relay = Relay(turn, call.client, min(call.cached_limits, default=None))
-                await relay.receive(answer, on_output)
+                await relay.receive(answer, on_first_output, worker.vitals.heard)
             load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
 
         account.replied(relay.reply)
         call.client.headers = account.headers
-        recording = self._planner.record(turn, lineage, draft, worker, prefill, relay.reply)
-        conversation, _ = await asyncio.gather(recording, self._editor.remember(turn, relay.reply.messages))
+        conversation = await self._planner.record(turn, lineage, draft, worker, prefill, relay.reply)
+        await self._editor.remember(turn, relay.reply.messages)
         if conversation and (message := relay.reply.message):
             done = Finished(turn, draft, message, conversation, worker, lineage.one_off)
             self._ahead.schedule(done)
-            self._drain.keep(done)
+            self._recent.keep(done)
         return relay
 
 

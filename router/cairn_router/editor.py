@@ -1,17 +1,18 @@
 """From a turn to the request that its engine gets: tools in their first order, replies restored, the policy applied."""
 
+import math
 from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from cairn_prompt import Json
 from cairn_prompt.chain import Chain
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History, over_budget
-from cairn_prompt.policy import Policy
 from cairn_prompt.reasoning import split_reasoning
 from cairn_prompt.restoration import restored, restored_inline, thought_digest
-from cairn_prompt.stable_prefix import followed
+from cairn_prompt.stable_prefix import common_prefix_length, followed
 from cairn_router.lineage import Kin, Lineage
 from cairn_router.turn import Turn
 from cairn_router.worker import Worker
@@ -19,6 +20,8 @@ from cairn_store.connection import StoreUnavailable
 from cairn_store.replies import Replies, Wanted
 
 _MOST_COUNTS = 50_000
+# Asking Redis for a reply is what keeps it there, so the whole history is restored afresh now and then.
+_MOST_SETTLED_S = 120
 # For an engine that cannot count. Code is denser than prose, and a cap should err toward fewer tokens.
 _BYTES_PER_TOKEN = 3
 
@@ -30,7 +33,23 @@ class Draft:
     """After restoration, and before the policy. None for a raw prompt."""
     seen: Fingerprint | None = None
     capped: frozenset[int] = frozenset()
-    restored_messages: int = 0
+    spelled: list[Json] = field(default_factory=list)
+    """After the policy, and before system messages are merged."""
+    reasoning: dict[int, str] = field(default_factory=dict)
+    restored: tuple[int, ...] = ()
+    """The messages that got something back."""
+    restored_at: float = -math.inf
+    """When Redis was last asked for all of them."""
+
+
+_NOTHING = Draft({})
+
+
+class Before(NamedTuple):
+    """The conversation's last turn at this router."""
+
+    turn: Turn
+    draft: Draft
 
 
 class Editor:
@@ -38,24 +57,37 @@ class Editor:
         self._replies = replies
         self._counts: OrderedDict[tuple[str, str], int] = OrderedDict()
 
-    async def draft(self, turn: Turn, lineage: Lineage, worker: Worker) -> Draft:
+    async def draft(self, turn: Turn, lineage: Lineage, worker: Worker, before: Before | None = None) -> Draft:
         body: Json = turn.body | {"model": worker.entry.model or turn.deployment.model}
         if not turn.chat:
             return Draft(body)
         if body.get("tools") and lineage.kin is not Kin.NEW and lineage.relative and lineage.relative.seen:
             body["tools"] = lineage.relative.seen.in_its_order(body["tools"])
-        policy = worker.policy(turn.deployment)
-        messages = await self._restore(turn, History(policy, body))
-        draft = await self._apply(policy, body | {"messages": messages}, turn.chain, worker)
-        return replace(draft, restored_messages=sum(map(_was_mended, body["messages"], messages)))
+        sent, last, same = body["messages"], _NOTHING, 0
+        if before and turn.time < before.draft.restored_at + min(_MOST_SETTLED_S, turn.deployment.ttl_s / 10):
+            last, same = before.draft, common_prefix_length(before.turn.body["messages"], sent)
+        history = History(worker.policy(turn.deployment), body, last.history, same)
+        settled = history.settled
+        messages = (last.history.body["messages"][:settled] if last.history else []) + sent[settled:]
+        try:
+            await self._restore(turn, history, messages)
+            restored_at = last.restored_at if settled else turn.time
+        except StoreUnavailable:
+            restored_at = -math.inf
+        restored = [index for index in last.restored if index < settled]
+        restored += [index for index in history.replies if _was_mended(sent[index], messages[index])]
+        draft = await self._apply(history.mended(messages), turn.chain, worker, last)
+        return replace(draft, restored=tuple(restored), restored_at=restored_at)
 
     async def following(self, turn: Turn, draft: Draft, reply: Json, worker: Worker) -> Draft:
         """The history with this reply, as the next turn will have it."""
         assert draft.history is not None
         messages = _as_echoed(turn, draft.history, reply)
         continued = followed(messages, "")
+        same = common_prefix_length(draft.history.body["messages"], messages)
         body = draft.history.body | {"messages": continued}
-        ahead = await self._apply(worker.policy(turn.deployment), body, turn.chain.after(reply), worker)
+        history = History(worker.policy(turn.deployment), body, draft.history, same)
+        ahead = await self._apply(history, turn.chain.after(reply), worker, draft)
         shaped = ahead.request["messages"][: len(messages) - len(continued)]
         return replace(ahead, request=ahead.request | {"messages": shaped})
 
@@ -66,28 +98,28 @@ class Editor:
                 for reply in replies:
                     await self._replies.save(turn.chain, reply, turn.deployment.ttl_s, restorable=not turn.cold)
 
-    async def _restore(self, turn: Turn, history: History) -> list[Json]:
-        messages = list(history.body["messages"])
+    async def _restore(self, turn: Turn, history: History, messages: list[Json]) -> None:
         if turn.deployment.rules.restore and history.replies:
             wanted = [Wanted(index - turn.chain.start, history.shows(index)) for index in history.replies]
-            with suppress(StoreUnavailable):
-                found = await self._replies.find(turn.chain, wanted, turn.deployment.ttl_s)
-                for index, said in zip(history.replies, found, strict=True):
-                    if said and history.inline_only:
-                        messages[index] = restored_inline(messages[index], said, in_loop=not history.is_earlier(index))
-                    elif said:
-                        messages[index] = restored(messages[index], said)
-        return messages
+            found = await self._replies.find(turn.chain, wanted, turn.deployment.ttl_s)
+            for index, said in zip(history.replies, found, strict=True):
+                if said and history.inline_only:
+                    messages[index] = restored_inline(messages[index], said, in_loop=not history.is_earlier(index))
+                elif said:
+                    messages[index] = restored(messages[index], said)
 
-    async def _apply(self, policy: Policy, body: Json, chain: Chain, worker: Worker) -> Draft:
-        history = History(policy, body)
-        reasoning = history.reasoning()
+    async def _apply(self, history: History, chain: Chain, worker: Worker, last: Draft) -> Draft:
+        """`last` has the history's settled messages."""
+        settled, reasoning = history.settled, history.reasoning()
         capped: set[int] = set()
-        if (most := policy.rules.max_history_tokens) is not None:
+        if (most := history.policy.rules.max_history_tokens) is not None:
             earlier = {index: text for index, text in reasoning.items() if history.is_earlier(index)}
             capped = over_budget({index: await self._count(text, worker) for index, text in earlier.items()}, most)
         shown = {index: text for index, text in reasoning.items() if index not in capped and history.is_sure(index)}
-        return Draft(history.request(capped), history, Fingerprint.of(history, chain, shown), frozenset(capped))
+        spelled = last.spelled[:settled] + history.spelled(capped)[settled:]
+        reasoning |= {index: text for index, text in last.reasoning.items() if index < settled}
+        seen = Fingerprint.of(history, chain, shown, last.seen)
+        return Draft(history.request(spelled), history, seen, frozenset(capped), spelled, reasoning)
 
     async def _count(self, reasoning: str, worker: Worker) -> int:
         """Prefill ahead counts each text first, so a client seldom waits for this."""

@@ -11,6 +11,7 @@ from cairn_worker.wire import LIVE_S
 
 BYTES_PER_TOKEN = 4
 _NAMED_REPLIES = 4
+_KEPT_TURNS = 8
 
 
 class Kin(Enum):
@@ -50,11 +51,20 @@ class Lineage:
 def names_to_look_up(turn: Turn) -> list[str]:
     """From the one that says the most to the one that says the least."""
     chain = turn.chain
-    named = chain.replies[-_NAMED_REPLIES:]
-    names = []
-    for position, link in reversed(list(enumerate(chain.links))):
-        names += [link.digest, chain.reply_name(position)] if position in named else [link.digest]
-    return [*names, *([turn.session] if turn.session else []), *chain.opening_names(), chain.system.digest]
+    names = [link.digest for link in chain.links]
+    for position in reversed(chain.replies[-_NAMED_REPLIES:]):
+        names.insert(position, chain.reply_name(position))
+    return [*reversed(names), *([turn.session] if turn.session else []), *chain.opening_names(), chain.system.digest]
+
+
+def names_to_drop(turn: Turn) -> list[str]:
+    """Of older turns, one in so many stays. A branch from another is found by that, and its depth by fingerprint."""
+    chain = turn.chain
+    number = len(chain.replies) - _KEPT_TURNS
+    if number < 0 or number % _KEPT_TURNS == 0:
+        return []
+    position = chain.replies[number]
+    return [chain.links[position - 1].digest, chain.links[position].digest, chain.reply_name(position)]
 
 
 def trace(turn: Turn, found: tuple[str, Conversation] | None) -> Lineage:
@@ -62,7 +72,7 @@ def trace(turn: Turn, found: tuple[str, Conversation] | None) -> Lineage:
     if found is None:
         return Lineage(Kin.NEW, turn.id, None, chain.tip.size // BYTES_PER_TOKEN, one_off=turn.one_off)
     name, relative = found
-    linked = next((position + 1 for position, link in enumerate(chain.links) if link.digest == name), 0)
+    linked = next((end for end in range(len(chain.links), 0, -1) if chain.links[end - 1].digest == name), 0)
     kin = _kin(turn, name, relative, linked)
     shared = linked
     if kin is not Kin.NEXT and relative.seen and relative.head == chain.system.digest:

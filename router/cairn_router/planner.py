@@ -11,7 +11,7 @@ from cairn_router import placement
 from cairn_router.causes import Whereabouts
 from cairn_router.editor import Draft
 from cairn_router.fleet import Fleet
-from cairn_router.lineage import Kin, Lineage, names_to_look_up, trace
+from cairn_router.lineage import Kin, Lineage, names_to_drop, names_to_look_up, trace
 from cairn_router.placement import Demand
 from cairn_router.reply import Reply
 from cairn_router.turn import Turn
@@ -141,7 +141,7 @@ class Planner:
             aside_until=lineage.aside_until,
         )
         try:
-            await self._conversations.save(conversation, names, turn.deployment.ttl_s)
+            await self._conversations.save(conversation, names, turn.deployment.ttl_s, names_to_drop(turn))
         except StoreUnavailable:
             return None
         return conversation

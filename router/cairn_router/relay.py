@@ -1,5 +1,6 @@
 """Passing an engine's reply to the client as it comes, all but its end."""
 
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -13,6 +14,13 @@ from cairn_worker import sse
 from cairn_worker.client import ServerError
 
 _decode_chunk = msgspec.json.Decoder(Json | None).decode
+# In a string, the closing quote of these names would be escaped.
+_NOTABLE = re.compile(rb'"(?:error|finish_reason|usage)"(?!: ?null)')
+
+
+def _is_ordinary(payload: bytes) -> bool:
+    """It can be passed on unparsed."""
+    return b'"choices"' in payload and not _NOTABLE.search(payload)
 
 
 class Relay:
@@ -24,10 +32,10 @@ class Relay:
         self._ending: list[bytes] = []
         self._unstreamed: Json | None = None
 
-    async def receive(self, answer: Answer, on_output: Callable[[], None]) -> None:
+    async def receive(self, answer: Answer, on_first_output: Callable[[], None], on_output: Callable[[], None]) -> None:
         response = answer.response
         if response.content_type == "text/event-stream":
-            await self._receive_stream(answer, on_output)
+            await self._receive_stream(answer, on_first_output, on_output)
         elif self._turn.stream:
             raise ServerError(502, f"It answered with {response.content_type}, not a stream.")
         else:
@@ -43,15 +51,23 @@ class Relay:
         else:
             await self._client.send_reply(self._unstreamed or self.reply.whole())
 
-    async def _receive_stream(self, answer: Answer, on_output: Callable[[], None]) -> None:
-        done = False
+    async def _receive_stream(
+        self, answer: Answer, on_first_output: Callable[[], None], on_output: Callable[[], None]
+    ) -> None:
+        done, reply, stream = False, self.reply, self._turn.stream
         async for payloads in answer.events or sse.data_lines(answer.response):
             on_output()
-            done = done or sse.DONE in payloads
-            taken = (self._take(payload, answer.amend) for payload in payloads if payload != sse.DONE)
-            passing = list(filter(None, taken))
-            if passing and self._turn.stream:
-                await self._client.send_events(passing)
+            if not reply.chunks:
+                on_first_output()
+            if answer.amend is None and all(map(_is_ordinary, payloads)):
+                reply.add_later(payloads)
+            else:
+                done = done or sse.DONE in payloads
+                taken = (self._take(payload, answer.amend) for payload in payloads if payload != sse.DONE)
+                payloads = list(filter(None, taken))
+            if payloads and stream:
+                await self._client.send_events(payloads)
+        reply.catch_up()
         if not done and not self.reply.finished:
             raise ServerError(502, "Its stream ended in the middle of the reply.")
 

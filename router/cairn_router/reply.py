@@ -1,9 +1,18 @@
 """Collecting a reply from the chunks of its stream. Pure."""
 
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import msgspec
+
 from cairn_prompt import Json
 
 # Servers repeat these in later chunks, where all other text is a continuation.
 _WHOLE = frozenset({"role", "id", "type", "name", "finish_reason", "stop_reason"})
+_MOST_UNPARSED = 64
+
+_decode_chunks = msgspec.json.Decoder(Json).decode_lines
 
 
 class Reply:
@@ -11,12 +20,30 @@ class Reply:
         self._chat = chat
         self._envelope: Json = {}
         self._choices: dict[int, Json] = {}
+        self._unparsed: list[bytes] = []
         self.chunks = 0
 
     def add(self, chunk: Json) -> None:
         """Takes a stream's chunk, or a whole reply."""
+        self.catch_up()
         self.chunks += 1
-        self._envelope.update((name, value) for name, value in chunk.items() if value is not None)
+        self._merge(chunk)
+
+    def add_later(self, payloads: list[bytes]) -> None:
+        """Chunks are parsed several times as fast in a batch as one by one, each on a cold processor."""
+        self.chunks += len(payloads)
+        self._unparsed += payloads
+        if len(self._unparsed) >= _MOST_UNPARSED:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if self._unparsed:
+            lines, self._unparsed = b"\n".join(self._unparsed), []
+            for chunk in _decode_chunks(lines):
+                self._merge(chunk)
+
+    def _merge(self, chunk: Json) -> None:
+        self._envelope |= {name: value for name, value in chunk.items() if value is not None}
         for choice in chunk.get("choices") or ():
             _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
 
@@ -43,8 +70,9 @@ class Reply:
         cached = self.cached_tokens
         return 0 if cached is None else int(self.usage.get("prompt_tokens", cached) - cached)
 
-    @property
+    @cached_property
     def messages(self) -> list[Json]:
+        """Of a reply that has ended."""
         return [choice["message"] for choice in self.whole()["choices"] if self._chat and choice.get("message")]
 
     @property
@@ -55,8 +83,18 @@ class Reply:
 
     def whole(self) -> Json:
         """The reply as the server would have given it without streaming."""
-        choices = [_whole_choice(choice) for _, choice in sorted(self._choices.items())]
+        choices = [_whole_choice(_joined(choice)) for _, choice in sorted(self._choices.items())]
         return self._envelope | {"object": "chat.completion" if self._chat else "text_completion", "choices": choices}
+
+
+class _Pieces(list[Any]):
+    """Of a text or a list. Joining them as they come would take time with the square of a reply's length."""
+
+
+def _joined(value: Any) -> Any:
+    if isinstance(value, _Pieces):
+        return "".join(value) if isinstance(value[0], str) else list(chain.from_iterable(value))
+    return {name: _joined(inner) for name, inner in value.items()} if isinstance(value, dict) else value
 
 
 def _merge(into: Json, piece: Json) -> None:
@@ -71,8 +109,10 @@ def _merge(into: Json, piece: Json) -> None:
         elif isinstance(value, dict):
             into[name] = earlier or {}
             _merge(into[name], value)
+        elif isinstance(earlier, _Pieces):
+            earlier.append(value)
         elif isinstance(value, str | list) and earlier and name not in _WHOLE:
-            into[name] = earlier + value
+            into[name] = _Pieces((earlier, value))
         elif value or not earlier:
             into[name] = value
 

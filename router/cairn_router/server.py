@@ -1,6 +1,7 @@
 """Putting the router together, and running it."""
 
 import asyncio
+import gc
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -8,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import uvicorn
-from fastapi import FastAPI
 from prometheus_client import REGISTRY
+from starlette.types import ASGIApp
 
 from cairn_router.admin import admin_routes
 from cairn_router.ahead import PrefillAhead
@@ -21,9 +22,10 @@ from cairn_router.drain import Drain
 from cairn_router.editor import Editor
 from cairn_router.fleet import Fleet
 from cairn_router.health import health_routes
-from cairn_router.inference import Inference
+from cairn_router.inference import Inference, in_front_of
 from cairn_router.metrics import FleetGauges
 from cairn_router.planner import Planner
+from cairn_router.recent import Recent
 from cairn_router.ui.routes import ui_routes
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
@@ -35,6 +37,7 @@ _KEEP_ALIVE_S = 120
 _MOST_SETTLING_S = 3
 # A Service goes on sending new connections to a pod for a moment after the pod is told to stop.
 _LINGER_S = 5
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 # A client that has stopped reading, or whose machine is gone, holds a place on a worker.
 _MOST_UNREAD_MS = 60_000
 
@@ -49,10 +52,10 @@ class Replica:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app, http="httptools", ws="none", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_S,
-            log_config=None, log_level="warning", access_log=False, proxy_headers=False,
+            log_config=None, log_level="warning", access_log=False, proxy_headers=False, server_header=False,
         )  # fmt: skip
         config.load()
         super().__init__(config)
@@ -89,15 +92,20 @@ async def serve(
         conversations = Conversations(connection)
         planner, editor = Planner(fleet, conversations), Editor(Replies(connection))
         ahead = PrefillAhead(planner, editor, conversations)
-        drain = Drain(fleet, planner, editor, ahead)
-        app = build_app(gate, fleet, Inference(gate, fleet, Dispatcher(planner, editor, ahead, drain, connection)))
+        recent = Recent()
+        drain = Drain(fleet, recent, planner, editor, ahead)
+        inference = Inference(gate, fleet, recent, Dispatcher(planner, editor, ahead, recent, connection))
+        app = build_app(gate, fleet)
         app.include_router(admin_routes(gate, fleet, planner, editor, connection))
         app.include_router(ui_routes())
-        server = _Server(app)
+        server = _Server(in_front_of(app, inference))
         REGISTRY.register(FleetGauges(fleet, connection))
 
         async def accept() -> None:
             await _settled(fleet)
+            # Requests leave few cycles, and every collection would go through all that has been imported.
+            gc.freeze()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             await server.serve([listener])
 
         jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection), drain.run()]

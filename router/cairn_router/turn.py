@@ -1,17 +1,21 @@
 """A turn: one admitted request, and what the router has read from it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+import msgspec
+
 from cairn_prompt import Json
 from cairn_prompt.chain import Chain, chat_chain, text_chain
+from cairn_prompt.stable_prefix import common_prefix_length
 from cairn_prompt.system_messages import without_billing_line
 from cairn_router.errors import ApiError
 from cairn_store.catalog import Deployment, TeamEntry
 from cairn_worker.wire import CHAT_PATH
 
+_OPENING, _SHORT_HISTORY = 4, 8
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
 
 
@@ -28,16 +32,32 @@ class Turn:
     cold: bool
     revision: str | None
     """The one that the request insists on."""
+    opening: int = 0
+    """Its first exchange, which likely only the other turns of its conversation have. 0 for a short history."""
     time: float = field(default_factory=time.time)
 
     @classmethod
     def read(
-        cls, request_id: str, path: str, headers: Mapping[str, str], body: Json, team: TeamEntry, deployment: Deployment
+        cls,
+        request_id: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: Json,
+        team: TeamEntry,
+        deployment: Deployment,
+        with_opening: Callable[[int], "Turn | None"] = lambda _: None,
     ) -> Self:
-        model = deployment.model
+        model, opening = deployment.model, 0
         if path == CHAT_PATH:
-            body = body | {"messages": without_billing_line(body["messages"])}
-            chain = chat_chain(team.name, model, body)
+            messages = without_billing_line(body["messages"])
+            if len(messages) > _SHORT_HISTORY:
+                opening = hash((team.name, model, msgspec.json.encode(messages[1:_OPENING])))
+            before = with_opening(opening)
+            same = common_prefix_length(before.body["messages"], messages) if before else 0
+            if before:
+                messages[:same] = before.body["messages"][:same]  # So that only one copy is kept.
+            body = body | {"messages": messages}
+            chain = chat_chain(team.name, model, body, before.chain if before else None, same)
         else:
             chain = text_chain(team.name, model, body["prompt"])
         session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
@@ -49,7 +69,7 @@ class Turn:
             known = ", ".join(filter(None, revisions)) or "none"
             cause = f"x-cairn-revision is {revision[:200]!r}, but the revisions of {model} are: {known}."
             raise ApiError(404, cause, "revision_not_found")
-        return cls(request_id, path, body | {"model": model}, team, deployment, chain, session, cold, revision)
+        return cls(request_id, path, body | {"model": model}, team, deployment, chain, session, cold, revision, opening)
 
     @property
     def chat(self) -> bool:

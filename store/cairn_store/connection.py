@@ -1,16 +1,21 @@
 """The connection to Redis, and what happens when Redis does not answer."""
 
 import asyncio
+import hashlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import RedisError
+
+from cairn_store.link import Link, Word
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +43,7 @@ class Connection:
             timeout=_TIMEOUT_S,
         )
         self.redis = Redis.from_pool(pool)
+        self._link: Link | None = None
         self._failed_at: float | None = None
 
     @property
@@ -65,8 +71,37 @@ class Connection:
                 raise asyncio.CancelledError
         self._failed_at = None
 
+    async def run(self, script: str, *arguments: Word, keys: Sequence[str] = ()) -> Any:
+        """A Lua script's result. Scripts run in the order in which they were given."""
+        with self.attempt():
+            self._send(script, keys, arguments, answer := asyncio.get_running_loop().create_future())
+            return await answer
+
+    def post(self, script: str, *arguments: Word) -> None:
+        """Without waiting: it has run once any later script has."""
+        if not self.is_up:
+            raise StoreUnavailable("Redis failed a moment ago")
+        self._send(script, (), arguments, None)
+
+    def _send(
+        self, script: str, keys: Sequence[str], arguments: Sequence[Word], answer: asyncio.Future[Any] | None
+    ) -> None:
+        if self._link is None or self._link.closed:
+            pool = self.redis.connection_pool
+            self._link = Link(pool.connection_class(**pool.connection_kwargs), _TIMEOUT_S)
+        named = ("EVALSHA", _sha(script)) if script in self._link.scripts else ("EVAL", script)
+        self._link.scripts.add(script)
+        self._link.send((*named, len(keys), *keys, *arguments), answer)
+
     async def close(self) -> None:
+        if self._link:
+            self._link.close()
         await self.redis.aclose()
+
+
+@cache
+def _sha(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
 def _cancellations() -> int:

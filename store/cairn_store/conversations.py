@@ -5,6 +5,7 @@ A record is a hint. Workers check the tokens before they reuse anything, so a st
 
 import time
 from collections.abc import Sequence
+from itertools import chain
 
 import msgspec
 
@@ -44,12 +45,14 @@ class Conversation(msgspec.Struct, frozen=True):
     """Until then it is a sub-agent's, and gives way to the conversation that started it."""
 
 
+_decode_seen = msgspec.json.Decoder(Fingerprint | None).decode
+
 _FIND = f"""
-for index, name in ipairs(ARGV) do
+for name in string.gmatch(ARGV[1], '%S+') do
   local id = redis.call('GET', '{_NAME}' .. name)
   if id then
     local record = redis.call('HGETALL', '{_CONVERSATION}' .. id)
-    if #record > 0 then return {{index, record}} end
+    if #record > 0 then return {{name, record}} end
   end
 end
 """
@@ -86,6 +89,18 @@ end
 return {{chosen, ahead}}
 """
 
+_SAVE = f"""
+local id, ttl_s = ARGV[1], ARGV[2]
+redis.call('HSET', '{_CONVERSATION}' .. id, unpack(ARGV, 5))
+redis.call('EXPIRE', '{_CONVERSATION}' .. id, ttl_s)
+for name in string.gmatch(ARGV[4], '%S+') do
+  if redis.call('GET', '{_NAME}' .. name) == id then redis.call('DEL', '{_NAME}' .. name) end
+end
+for name in string.gmatch(ARGV[3], '%S+') do redis.call('SET', '{_NAME}' .. name, id, 'EX', ttl_s) end
+"""
+
+_TIP = "return redis.call('HGET', KEYS[1], 'tip')"
+
 _NOTE_AHEAD = """
 if redis.call('HGET', KEYS[1], 'tip') ~= ARGV[1] then return 0 end
 redis.call('HDEL', KEYS[1], 'ahead')
@@ -113,43 +128,35 @@ class Beginning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Conversations:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._find = connection.redis.register_script(_FIND)
-        self._begin = connection.redis.register_script(_BEGIN)
-        self._note_ahead = connection.redis.register_script(_NOTE_AHEAD)
 
     async def find(self, names: Sequence[str]) -> tuple[str, Conversation] | None:
         """The first of these names that is known, and its conversation, in one round trip."""
-        with self._connection.attempt():
-            found = await self._find(args=names)
+        found = await self._connection.run(_FIND, " ".join(names))
         if not found:
             return None
-        position, flat = found
+        name, flat = found
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        seen = msgspec.json.decode(fields.get("seen", "null"))
-        return names[position - 1], msgspec.convert(fields | {"seen": seen}, Conversation, strict=False)
+        seen = _decode_seen(fields.pop("seen", "null"))
+        return name, msgspec.structs.replace(msgspec.convert(fields, Conversation, strict=False), seen=seen)
 
     async def begin(self, turn: Beginning) -> tuple[str, int | None]:
         """Choose and count in one step, so that a burst spreads evenly even across routers.
 
         Returns the worker and, if a prefill-ahead job is under way, the tokens that it has reached.
         """
-        with self._connection.attempt():
-            worker, ahead = await self._begin(args=[msgspec.json.encode(turn)])
+        worker, ahead = await self._connection.run(_BEGIN, msgspec.json.encode(turn))
         return worker, None if ahead is None else int(ahead)
 
-    async def save(self, conversation: Conversation, names: Sequence[str], ttl_s: int) -> None:
-        pipeline = self._connection.redis.pipeline()
+    async def save(
+        self, conversation: Conversation, names: Sequence[str], ttl_s: int, dropped: Sequence[str] = ()
+    ) -> None:
+        """The `dropped` names no longer lead to it."""
         fields = msgspec.structs.asdict(conversation) | {"seen": msgspec.json.encode(conversation.seen)}
-        pipeline.hset(_CONVERSATION + conversation.id, mapping=fields)  # type: ignore[arg-type]  # its keys are invariant
-        pipeline.expire(_CONVERSATION + conversation.id, ttl_s)
-        for name in names:
-            pipeline.set(_NAME + name, conversation.id, ex=ttl_s)
-        with self._connection.attempt():
-            await pipeline.execute()
+        flat = chain.from_iterable(fields.items())
+        self._connection.post(_SAVE, conversation.id, ttl_s, " ".join(names), " ".join(dropped), *flat)
 
     async def awaits_next_turn(self, conversation: Conversation) -> bool:
-        with self._connection.attempt():
-            return bool(await self._connection.redis.hget(_CONVERSATION + conversation.id, "tip") == conversation.tip)
+        return bool(await self._connection.run(_TIP, keys=[_CONVERSATION + conversation.id]) == conversation.tip)
 
     async def note_move(self, moved: Conversation) -> bool:
         """False if the next turn has begun."""
@@ -166,5 +173,5 @@ class Conversations:
         await self._note(conversation, *(fields if tokens else ()))
 
     async def _note(self, conversation: Conversation, *fields: str | bytes | int) -> bool:
-        with self._connection.attempt():
-            return bool(await self._note_ahead([_CONVERSATION + conversation.id], [conversation.tip, *fields]))
+        keys = [_CONVERSATION + conversation.id]
+        return bool(await self._connection.run(_NOTE_AHEAD, conversation.tip, *fields, keys=keys))

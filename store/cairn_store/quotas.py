@@ -65,7 +65,6 @@ class _Bucket(NamedTuple):
 class Quotas:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._begin, self._renew, self._end = map(connection.redis.register_script, (_BEGIN, _NOW + _LEASE, _END))
         self._full_at: defaultdict[tuple[str, _Bucket], float] = defaultdict(float)
         self._running: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -73,9 +72,8 @@ class Quotas:
         """A request needs room for itself, and for one token of each kind. One that is refused costs nothing."""
         needs = _costs(team, requestsPerMinute=1, uncachedInputTokensPerMinute=1, outputTokensPerMinute=1)
         try:
-            with self._connection.attempt():
-                arguments = [request_id, team.limits.concurrent_requests or 0, *_flat(needs)]
-                answer = await self._begin(_keys(team), arguments)  # type: ignore[arg-type]  # a list is invariant
+            most = team.limits.concurrent_requests or 0
+            answer = await self._connection.run(_BEGIN, request_id, most, *_flat(needs), keys=_keys(team))
             refusal = Refusal(answer[0], float(answer[1])) if answer else None
         except StoreUnavailable:
             refusal = self._refusal_here(team, needs)
@@ -85,15 +83,15 @@ class Quotas:
         return refusal
 
     async def renew(self, team: TeamEntry, request_id: str) -> None:
-        with suppress(StoreUnavailable), self._connection.attempt():
-            await self._renew(_keys(team), [request_id])
+        with suppress(StoreUnavailable):
+            await self._connection.run(_NOW + _LEASE, request_id, keys=_keys(team))
 
     async def end(self, team: TeamEntry, request_id: str, uncached_tokens: int, output_tokens: int) -> None:
         costs = _costs(team, uncachedInputTokensPerMinute=uncached_tokens, outputTokensPerMinute=output_tokens)
         self._running[team.name].discard(request_id)
         self._charge_here(team, costs)
-        with suppress(StoreUnavailable), self._connection.attempt():
-            await self._end(_keys(team), [request_id, *_flat(costs)])
+        with suppress(StoreUnavailable):
+            await self._connection.run(_END, request_id, *_flat(costs), keys=_keys(team))
 
     def _refusal_here(self, team: TeamEntry, needs: dict[_Bucket, float]) -> Refusal | None:
         for bucket, seconds in needs.items():

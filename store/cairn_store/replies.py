@@ -45,6 +45,9 @@ return found
 """
 
 
+_decode_said = msgspec.json.Decoder(Said).decode
+
+
 class Wanted(NamedTuple):
     position: int
     with_reasoning: bool
@@ -53,22 +56,18 @@ class Wanted(NamedTuple):
 class Replies:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._save = connection.redis.register_script(_SAVE)
-        self._find = connection.redis.register_script(_FIND)
 
     async def save(self, asked: Chain, reply: Json, ttl_s: int, *, restorable: bool = True) -> None:
         """Unless it is `restorable`, only a digest is kept, which tells it from another reply with its key."""
         said = Said.of(reply)
         spelling, reasoning = map(msgspec.json.encode, (replace(said, reasoning={}), said.reasoning))
         parts = (spelling, reasoning) if restorable else (b"", b"")
-        with self._connection.attempt():
-            await self._save(args=[*_names(asked.after(reply), len(asked.links)), digest(spelling), *parts, ttl_s])
+        self._connection.post(_SAVE, *_names(asked.after(reply), len(asked.links)), digest(spelling), *parts, ttl_s)
 
     async def find(self, chain: Chain, wanted: Sequence[Wanted], ttl_s: int) -> list[Said | None]:
         """Those that are found are kept for `ttl_s` more."""
         query = [(*_names(chain, position), with_reasoning) for position, with_reasoning in wanted]
-        with self._connection.attempt():
-            found = await self._find(args=[msgspec.json.encode(query), ttl_s])
+        found = await self._connection.run(_FIND, msgspec.json.encode(query), ttl_s)
         return [_said(*parts) for parts in found]
 
 
@@ -81,4 +80,5 @@ def _names(chain: Chain, position: int) -> tuple[str, str]:
 def _said(spelling: str | None, reasoning: str | None) -> Said | None:
     if not spelling:
         return None
-    return replace(msgspec.json.decode(spelling, type=Said), reasoning=msgspec.json.decode(reasoning or "{}"))
+    said = _decode_said(spelling)
+    return replace(said, reasoning=msgspec.json.decode(reasoning)) if reasoning else said

@@ -76,17 +76,22 @@ class RequestRecord(msgspec.Struct):
     seconds: Phases = msgspec.field(default_factory=Phases)
 
 
+_SAVE = f"""
+local id, record, ttl_s, team, time = unpack(ARGV)
+redis.call('SET', '{_REQUEST}' .. id, record, 'EX', ttl_s)
+if team then
+  local recent = '{_RECENT}' .. team
+  redis.call('ZADD', recent, time, id)
+  redis.call('ZREMRANGEBYRANK', recent, 0, {-MOST_LISTED - 1})
+  if redis.call('TTL', recent) < tonumber(ttl_s) then redis.call('EXPIRE', recent, ttl_s) end
+end
+"""
+
+
 async def save_request(connection: Connection, record: RequestRecord, ttl_s: int) -> None:
-    pipeline, recent = connection.redis.pipeline(transaction=False), _RECENT + record.team
-    pipeline.set(_REQUEST + record.id, msgspec.json.encode(record), ex=ttl_s)
     # A client that retries refusals without pause would push all else off the list.
-    if record.limit is None:
-        pipeline.zadd(recent, {record.id: record.time})
-        pipeline.zremrangebyrank(recent, 0, -MOST_LISTED - 1)
-        pipeline.expire(recent, ttl_s, nx=True)
-        pipeline.expire(recent, ttl_s, gt=True)
-    with connection.attempt():
-        await pipeline.execute()
+    listing = () if record.limit else (record.team, record.time)
+    await connection.run(_SAVE, record.id, msgspec.json.encode(record), ttl_s, *listing)
 
 
 async def list_requests(connection: Connection, teams: Iterable[str], since: float, most: int) -> list[RequestRecord]:

@@ -39,15 +39,13 @@ class Seat:
 class Seats:
     def __init__(self, connection: Connection, worker: str) -> None:
         self._connection = connection
-        self._take = connection.redis.register_script(_TAKE)
         self._owners = f"{PREFIX}slot-owners:{worker}"
         self._used = f"{PREFIX}slot-used:{worker}"
 
     async def take(self, conversation: str, parent: str | None, slots: int, lease_s: float) -> Seat | None:
         """Its own slot, or else its parent's, or else the one that has been idle longest. None if all are leased."""
-        arguments: list[str | float] = [conversation, parent or "", slots, time.time(), lease_s, _TTL_S]
-        with self._connection.attempt():
-            taken = await self._take([self._owners, self._used], arguments)
+        arguments = (conversation, parent or "", slots, time.time(), lease_s, _TTL_S)
+        taken = await self._connection.run(_TAKE, *arguments, keys=(self._owners, self._used))
         return Seat(taken[0], bool(taken[1])) if taken else None
 
     async def lease(self, seat: Seat, lease_s: float) -> None:

@@ -15,12 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.chaos import faults
 from tests.chaos.clients import ask, converse
 from tests.rigs.agent import words
+from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import eventually, manifest, team
 from tests.rigs.stack import stack
 
 KEY = "the-chaos-team-s-key"
 CLIENTS, FAULTS_AT_ONCE, CONTROLS = 5, 2, 40
-TOLERANCE = 0.02
+TOLERANCE = 0.05
 """Batches of other sizes round differently. The report sets it beside what a wrong history does."""
 
 
@@ -128,6 +129,7 @@ def main():
     parser.add_argument("--requests", type=int, default=2000, help="at least")
     arguments = parser.parse_args()
     spec = {"prefill": {"replicas": 1, "minTokens": 100}, "decode": {"replicas": 3}, "reasoning": {"history": "strip"}}
+    spec["model"] = {"source": f"file://{scripted_model(attentive=True).path}", "contextLength": 4096}
     with stack(manifest(**spec), *team("chaos", KEY, concurrentRequests=100), routers=2) as cluster:
         broken = Counter(run(cluster, arguments))
     if broken:

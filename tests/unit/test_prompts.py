@@ -24,7 +24,8 @@ async def probed(name):
 async def prompt(name, history, messages, dropped=(), **body):
     jinja, template = await probed(name)
     body = {"messages": messages, "tools": [READ_TOOL]} | body
-    return await jinja.render(History(Policy(Rules(history), template), body).request(dropped))
+    edited = History(Policy(Rules(history), template), body)
+    return await jinja.render(edited.request(edited.spelled(dropped)))
 
 
 async def assert_status_is_true(name):

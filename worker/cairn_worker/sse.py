@@ -9,9 +9,13 @@ DONE = b"[DONE]"
 
 async def data_lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
     """The events' payloads, in the batches in which they arrive. A line may be of any length."""
-    rest = b""
-    async for received in response.content.iter_any():
-        *lines, rest = (rest + received).split(b"\n")
+    unfinished: list[bytes] = []
+    while received := await response.content.readany():
+        *lines, rest = received.split(b"\n")
+        if lines and unfinished:
+            lines[0], unfinished = b"".join([*unfinished, lines[0]]), []
+        if rest:
+            unfinished.append(rest)
         if payloads := [line[5:].strip() for line in lines if line.startswith(b"data:")]:
             yield payloads
 

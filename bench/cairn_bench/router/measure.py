@@ -82,7 +82,7 @@ async def redis_bytes(session: aiohttp.ClientSession, router: Program, redis_url
     try:
         await connection.redis.flushall()
         await converse(Client(session, router.url, ""), shape, opening(shape))
-        keys = [key for key in await connection.redis.keys() if not key.startswith(_NOT_THE_CONVERSATION)]
+        keys = [key for key in await connection.redis.keys() if not str(key).startswith(_NOT_THE_CONVERSATION)]
         return sum([await connection.redis.memory_usage(key, samples=0) or 0 for key in keys])
     finally:
         await connection.close()

@@ -1,0 +1,73 @@
+"""The newest turn of each live conversation that this router has served. Redis holds no prompts.
+
+The next turn starts with the same messages, and is spared digesting and editing them again. And if the conversation's
+worker goes, its history can be computed on another.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cairn_prompt.bounded_json import memory_bytes
+from cairn_prompt.stable_prefix import common_prefix_length
+from cairn_router.ahead import Finished
+from cairn_router.turn import Turn
+from cairn_worker.wire import LIVE_S
+
+_MOST_BYTES = 128 * 2**20
+# Beside the request. The first also bounds the number of turns.
+_TURN_BYTES, _MESSAGE_BYTES = 16 * 2**10, 600
+
+
+@dataclass(frozen=True, slots=True)
+class _Kept:
+    done: Finished
+    history_bytes: int
+    size: int
+    live_until: float
+
+
+class Recent:
+    def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._by_opening: dict[int, Turn] = {}
+        self._room = most_bytes
+
+    def keep(self, done: Finished) -> None:
+        turn = done.turn
+        if turn.one_off or turn.revision or turn.last_role == "assistant":
+            return
+        messages, before = turn.body["messages"], self._kept.get(done.conversation.id)
+        same = common_prefix_length(before.done.turn.body["messages"], messages) if before else 0
+        history_bytes = (before.history_bytes if before and same else 0) + memory_bytes(messages[same:])
+        size = (
+            _TURN_BYTES + _MESSAGE_BYTES * len(messages) + history_bytes + sum(map(len, done.draft.reasoning.values()))
+        )
+        size += memory_bytes([turn.body | {"messages": None}, done.reply])
+        self.forget(done.conversation.id)
+        self._kept[done.conversation.id] = _Kept(done, history_bytes, size, time.monotonic() + LIVE_S)
+        self._room -= size
+        if turn.opening:
+            self._by_opening[turn.opening] = turn
+        while self._room < 0:
+            self.forget(next(iter(self._kept)))
+
+    def forget(self, conversation_id: str) -> None:
+        if kept := self._kept.pop(conversation_id, None):
+            self._room += kept.size
+            if self._by_opening.get(opening := kept.done.turn.opening) is kept.done.turn:
+                del self._by_opening[opening]
+
+    def of(self, conversation_id: str) -> Finished | None:
+        kept = self._kept.get(conversation_id)
+        return kept.done if kept else None
+
+    def with_opening(self, opening: int) -> Turn | None:
+        return self._by_opening.get(opening)
+
+    def live(self) -> Iterator[Finished]:
+        """The newest first."""
+        while self._kept and (oldest := next(iter(self._kept.values()))).live_until < time.monotonic():
+            self.forget(oldest.done.conversation.id)
+        return (kept.done for kept in reversed(self._kept.values()))
