@@ -89,13 +89,13 @@ class Fleet:
 
     def pool(self, deployment: Deployment, role: Role, revision: str | None = None) -> list[Worker]:
         """The workers that can take a turn now. Ejected ones are better than none."""
-        members = self._members(deployment, role, revision)
+        members = self.members(deployment, role, revision)
         return [worker for worker in members if worker.in_service] or [worker for worker in members if worker.ready]
 
     async def decode_pool(self, deployment: Deployment, revision: str | None) -> list[Worker]:
         """Kubernetes calls a new revision ready before the routers have probed it, so a turn waits for that."""
         while not (pool := self.pool(deployment, "decode", revision)):
-            if not any(one.learning or not one.probed for one in self._members(deployment, "decode", revision)):
+            if not any(one.learning or not one.probed for one in self.members(deployment, "decode", revision)):
                 break
             await asyncio.sleep(_LEARNING_POLL_S)
         return pool
@@ -118,7 +118,7 @@ class Fleet:
             return "it has no catalog yet"
         return None if all(worker.probed for worker in self._workers.values()) else "it is probing the workers"
 
-    def _members(self, deployment: Deployment, role: Role, revision: str | None) -> list[Worker]:
+    def members(self, deployment: Deployment, role: Role, revision: str | None) -> list[Worker]:
         """A candidate counts only if its revision is named."""
 
         def wanted(entry: WorkerEntry) -> bool:

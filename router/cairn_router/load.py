@@ -1,4 +1,4 @@
-"""What this router has measured of one worker: its queue, and its speeds."""
+"""What this router knows of one worker: its queue, with the other routers' part in it, and its speeds."""
 
 import math
 import time
@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from cairn_store.loads import Share
 from cairn_worker.wire import Report, Status
 
 _DECAY = 0.8
+_BUSY_MEMORY_S = 60
+# A prompt that is overdue is still not done.
+_MOST_PROGRESS = 0.9
 # Below this, a request's time is mostly overhead, and says little of the engine's speed.
 _LEAST_TIMED_TOKENS = 128
 _HANDOVER_RETRY_S = 30
@@ -56,7 +60,12 @@ class Ticket:
 class Load:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._tickets: set[Ticket] = set()
+        self.active = 0
+        """This router's requests."""
+        self._queue: list[Ticket] = []
+        self._others = Share()
+        self._advanced_at = self._noted_at = clock()
+        self._busy_share = 0.0
         self.prefill_tokens_per_s = Rate(100, 0.05)
         self.fetch_tokens_per_s = Rate(500, 0.01)
         self.seconds_per_request = Rate(2, 1)
@@ -65,17 +74,27 @@ class Load:
         self._handed_over_at = 0.0
 
     @property
-    def active(self) -> int:
-        return len(self._tickets)
+    def queued_tokens(self) -> int:
+        """Of every router's requests that have no first token yet."""
+        return sum(self._waiting_prompts()) + self._others.backlog_tokens
 
     @property
-    def queued_tokens(self) -> int:
-        now = self._clock()
-        return sum(ticket.queued_tokens for ticket in self._tickets if now < ticket.queued_until)
+    def backlog_tokens(self) -> int:
+        """What is left to compute of those."""
+        return self._own_backlog_tokens() + self._others.backlog_tokens
+
+    @property
+    def own(self) -> Share:
+        return Share(self.active, self._own_backlog_tokens())
+
+    @property
+    def busy_share(self) -> float:
+        busy = bool(self._others.backlog_tokens or self._waiting_prompts())
+        return busy + (self._busy_share - busy) * math.exp((self._noted_at - self._clock()) / _BUSY_MEMORY_S)
 
     def slot_wait_s(self, status: Status) -> float:
-        """From the requests that this router has sent, or else from the queue that the engine reports."""
-        queue = max(0, self.active + 1 - status.slots) if status.slots else status.waiting
+        """From the requests that the routers have sent, or else from the queue that the engine reports."""
+        queue = max(0, self.active + self._others.requests + 1 - status.slots) if status.slots else status.waiting
         return queue / (status.slots or status.running or 1) * self.seconds_per_request.value
 
     @contextmanager
@@ -84,16 +103,27 @@ class Load:
         now, queued = self._clock(), self.queued_tokens
         due = math.inf if watched else now + (queued + tokens) / self.prefill_tokens_per_s.value
         ticket = Ticket(max(1, tokens), now, alone=not queued, queued_until=due)
-        self._tickets.add(ticket)
+        self._note_busy_share()
+        if not self._waiting_prompts():
+            self._advanced_at = now
+        self._queue.append(ticket)
+        self.active += 1
         try:
             yield ticket
         finally:
-            self._tickets.remove(ticket)
+            self.active -= 1
+            if ticket.first_token_s is None:
+                self._dequeue(ticket)
 
     def first_token(self, ticket: Ticket) -> None:
         if ticket.first_token_s is None:
-            ticket.queued_until = self._clock()
-            ticket.first_token_s = ticket.queued_until - ticket.started_at
+            self._dequeue(ticket)
+            ticket.first_token_s = self._clock() - ticket.started_at
+
+    def observe_others(self, share: Share) -> None:
+        if share != self._others:
+            self._note_busy_share()
+            self._others = share
 
     def observe_reply(self, ticket: Ticket, computed_tokens: int) -> None:
         self.seconds_per_request.observe(self._clock() - ticket.started_at, 1)
@@ -123,3 +153,24 @@ class Load:
     def handover_pays(self) -> bool:
         """Despite trouble, one is tried now and then, to notice a change."""
         return not self.handover_trouble or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S
+
+    def _waiting_prompts(self) -> list[int]:
+        return [ticket.queued_tokens for ticket in self._queue if self._clock() < ticket.queued_until]
+
+    def _own_backlog_tokens(self) -> int:
+        """The oldest prompt has been under way since the queue last advanced, at this router's part of the speed."""
+        if not (prompts := self._waiting_prompts()):
+            return 0
+        tokens = sum(prompts)
+        speed = self.prefill_tokens_per_s.value * tokens / (tokens + self._others.backlog_tokens)
+        return math.ceil(tokens - min(prompts[0] * _MOST_PROGRESS, (self._clock() - self._advanced_at) * speed))
+
+    def _dequeue(self, ticket: Ticket) -> None:
+        self._note_busy_share()
+        if self._clock() < ticket.queued_until:
+            self._advanced_at = self._clock()
+        self._queue.remove(ticket)
+
+    def _note_busy_share(self) -> None:
+        """Before each change to the queue."""
+        self._busy_share, self._noted_at = self.busy_share, self._clock()

@@ -1,7 +1,8 @@
 """From a turn to a route: recognise its conversation, choose its workers, and record where it ended up."""
 
 import hashlib
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,17 +12,19 @@ from cairn_router import placement
 from cairn_router.causes import Whereabouts
 from cairn_router.editor import Draft
 from cairn_router.fleet import Fleet
-from cairn_router.lineage import Kin, Lineage, names_to_drop, names_to_look_up, trace
-from cairn_router.placement import Demand
+from cairn_router.lineage import BYTES_PER_TOKEN, Kin, Lineage, names_to_drop, names_to_look_up, trace
+from cairn_router.placement import Candidate, Demand
 from cairn_router.reply import Reply
+from cairn_router.shortlist import LENGTH, Shortlists
 from cairn_router.turn import Turn
 from cairn_router.worker import Worker
 from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
-from cairn_store.conversations import Beginning, Conversation, Conversations
+from cairn_store.conversations import Beginning, Conversation, Conversations, Option
 from cairn_worker.wire import LIVE_S, Handover, Plan
 
 _MOST_HELPERS = 2
+_INNER_NAMES = 2
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,9 @@ class Route:
 
 
 class Planner:
-    def __init__(self, fleet: Fleet, conversations: Conversations) -> None:
+    def __init__(self, fleet: Fleet, conversations: Conversations, clock: Callable[[], float] = time.time) -> None:
         self._fleet, self._conversations = fleet, conversations
+        self._shortlists, self._clock = Shortlists(fleet), clock
 
     async def recognise(self, turn: Turn) -> Lineage:
         found = None
@@ -49,18 +53,15 @@ class Planner:
         return trace(turn, found)
 
     async def route(self, turn: Turn, lineage: Lineage, failed: Collection[Worker]) -> Route | None:
-        able = await self._fleet.decode_pool(turn.deployment, turn.revision)
-        pool = {worker.name: worker for worker in able if worker not in failed}
-        if not pool:
-            return None
         holder = self._holder(lineage.relative)
-        demand = Demand(lineage.tokens)
-        if holder:
-            demand = Demand(lineage.tokens, lineage.shared_tokens, holder.name, settled=lineage.kin is not Kin.NEW)
-        candidates = placement.rank(demand, (worker.candidate() for worker in pool.values()))
-        ranked = [one.name for one in (candidates if demand.settled else placement.open_to(demand, candidates))]
-        name, ahead_tokens = await self._begin(turn, lineage, ranked, spread=not demand.settled)
-        worker = pool[name]
+        demand = _demand(turn, lineage, holder)
+        if not (candidates := await self._candidates(turn, demand, holder, failed)):
+            return None
+        try:
+            worker, ahead_tokens = await self._begin(turn, lineage, demand, candidates)
+        except StoreUnavailable:
+            able = [one for one in self._fleet.pool(turn.deployment, "decode", turn.revision) if one not in failed]
+            worker, ahead_tokens = _by_hash(turn, able or candidates), None
 
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
         # A tool step at home resumes from its own reply. Any other turn may need a checkpoint that was left elsewhere.
@@ -81,7 +82,7 @@ class Planner:
         whereabouts: Whereabouts = (
             "home" if worker is holder else "moved" if holder and holder not in failed else "lost"
         )
-        expected_tokens = placement.tokens_to_compute(demand, worker.candidate())
+        expected_tokens = placement.tokens_to_compute(demand, candidates.get(worker) or worker.candidate())
         return Route(worker, prefill, plan, whereabouts, expected_tokens, ahead_tokens)
 
     async def rehome(self, turn: Turn, conversation: Conversation) -> tuple[Worker, Conversation] | None:
@@ -97,7 +98,7 @@ class Planner:
         return (worker, moved) if await self._conversations.note_move(moved) else None
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
-        able = self._fleet.pool(deployment, "prefill", decode.entry.revision)
+        able = self._shortlists.of(deployment, "prefill", decode.entry.revision).draw()
         pool = {worker.name: worker for worker in able if _can_share(worker, decode)}
         if not pool or not decode.load.handover_pays:
             return None, None
@@ -115,7 +116,7 @@ class Planner:
         if turn.cold:
             return None
         chain, seen = turn.chain, draft.seen
-        names = [chain.tip.digest, chain.system.digest]
+        names = [chain.tip.digest, chain.system.digest, *_inner_names(turn, lineage)]
         if seen and (message := reply.message):
             chain = chain.after(message)
             seen = seen.after(message, chain)
@@ -151,24 +152,57 @@ class Planner:
         worker = self._fleet.worker(conversation.worker) if conversation else None
         return worker if conversation and worker and worker.ready and conversation.boot in ("", worker.boot) else None
 
-    async def _begin(self, turn: Turn, lineage: Lineage, ranked: list[str], *, spread: bool) -> tuple[str, int | None]:
+    async def _candidates(
+        self, turn: Turn, demand: Demand, holder: Worker | None, failed: Collection[Worker]
+    ) -> dict[Worker, Candidate]:
+        shortlist = self._shortlists.of(turn.deployment, "decode", turn.revision)
+        if holder and shortlist.offers(holder, failed) and placement.stays(demand, home := holder.candidate()):
+            return {holder: home}
+        if not (workers := shortlist.draw(failed, holder)):
+            able = await self._fleet.decode_pool(turn.deployment, turn.revision)
+            workers = sorted((one for one in able if one not in failed), key=lambda one: one is not holder)[:LENGTH]
+        return {worker: worker.candidate() for worker in workers}
+
+    async def _begin(
+        self, turn: Turn, lineage: Lineage, demand: Demand, candidates: Mapping[Worker, Candidate]
+    ) -> tuple[Worker, int | None]:
+        named = {candidate.name: worker for worker, candidate in candidates.items()}
+        workers = candidates.values() if demand.settled else placement.open_to(demand, list(candidates.values()))
         if turn.cold:
-            return ranked[0], None
+            return named[placement.rank(demand, workers)[0].name], None
         ttl_s = turn.deployment.ttl_s
         beginning = Beginning(
             id=lineage.conversation,
             request=turn.id,
-            workers=ranked if spread else ranked[:1],
+            options=[
+                Option(one.name, placement.cost_s(demand, one), placement.work_ms(demand, one)) for one in workers
+            ],
+            crowding_s=placement.crowding_s(demand, one_off=lineage.one_off),
             live_s=min(ttl_s, LIVE_S),
             ttl_s=ttl_s,
             one_off=lineage.one_off,
             session=turn.session,
             leaves=(lineage.succeeds.worker, lineage.succeeds.id) if lineage.succeeds else None,
+            now=self._clock(),
         )
-        try:
-            return await self._conversations.begin(beginning)
-        except StoreUnavailable:
-            return _by_hash(turn, ranked), None
+        name, ahead_tokens = await self._conversations.begin(beginning)
+        return named[name], ahead_tokens
+
+
+def _demand(turn: Turn, lineage: Lineage, holder: Worker | None) -> Demand:
+    if holder is None:
+        return Demand(lineage.tokens)
+    if lineage.kin is not Kin.NEW:
+        return Demand(lineage.tokens, lineage.shared_tokens, holder.name, settled=True)
+    # Every worker soon has a shared system prompt, so it must not draw new conversations to the last one that had it.
+    system_tokens = min(lineage.shared_tokens, turn.chain.system.size // BYTES_PER_TOKEN)
+    return Demand(lineage.tokens, lineage.shared_tokens, holder.name, common_tokens=system_tokens)
+
+
+def _inner_names(turn: Turn, lineage: Lineage) -> list[str]:
+    """A few of an opening's messages, such as a document or examples, which other conversations may start with too."""
+    links = turn.chain.links[lineage.shared_messages : -1] if lineage.kin is Kin.NEW else ()
+    return [link.digest for link in (*links[:_INNER_NAMES], *links[_INNER_NAMES:][-1:])]
 
 
 def _places(conversation: Conversation) -> list[str]:
@@ -180,7 +214,7 @@ def _can_share(one: Worker, other: Worker) -> bool:
     return alike and one.engine.shares_state and other.engine.shares_state
 
 
-def _by_hash(turn: Turn, workers: list[str]) -> str:
+def _by_hash(turn: Turn, workers: Iterable[Worker]) -> Worker:
     """Rendezvous hashing on what every turn of a conversation has in common, for when there is no Redis."""
     opening = turn.session or (turn.chain.links or [turn.chain.system])[0].digest
-    return max(workers, key=lambda name: hashlib.sha256(f"{opening} {name}".encode()).digest())
+    return max(workers, key=lambda worker: hashlib.sha256(f"{opening} {worker.name}".encode()).digest())

@@ -26,9 +26,11 @@ from cairn_router.inference import Inference, in_front_of
 from cairn_router.metrics import FleetGauges
 from cairn_router.planner import Planner
 from cairn_router.recent import Recent
+from cairn_router.sharing import keep_sharing_load
 from cairn_router.ui.routes import ui_routes
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
+from cairn_store.loads import Loads
 from cairn_store.replies import Replies
 from cairn_worker.client import new_session
 
@@ -109,6 +111,7 @@ async def serve(
             await server.serve([listener])
 
         jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection), drain.run()]
+        jobs.append(keep_sharing_load(fleet, Loads(connection)))
         if replica:
             health = new_app()
             health.include_router(health_routes(_until_first_ready(fleet.not_settled)))

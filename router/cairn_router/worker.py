@@ -69,11 +69,13 @@ class Worker:
         return Candidate(
             self.name,
             load.prefill_tokens_per_s.value,
-            load.queued_tokens,
+            load.backlog_tokens,
             load.slot_wait_s(self.status),
             load.fetch_tokens_per_s.value if self.engine.shares_state and load.handover_pays else None,
             self.status.free_tokens,
             load.seconds_per_request.value,
+            load.busy_share,
+            self.status.slots,
         )
 
     @property

@@ -4,6 +4,7 @@ A record is a hint. Workers check the tokens before they reuse anything, so a st
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
@@ -11,11 +12,13 @@ import msgspec
 
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_store.connection import PREFIX, Connection
+from cairn_store.loads import SHARE_S
 
 _NAME = PREFIX + "name:"
 _CONVERSATION = PREFIX + "conversation:"
 _LIVE = PREFIX + "live:"
 _ONE_OFFS = PREFIX + "one-offs:"
+_PLACED = PREFIX + "placed:"
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -58,21 +61,36 @@ end
 """
 
 _BEGIN = f"""
-local turn = cjson.decode(ARGV[1])
-local function count(set)
-  redis.call('ZREMRANGEBYSCORE', set, '-inf', turn.now)
-  return redis.call('ZCARD', set)
-end
+local turn, period, known_ms = unpack(cjson.decode(ARGV[1]))
+local after_now = '(' .. turn.now
+local function count(set) return redis.call('ZCOUNT', set, after_now, '+inf') end
 if turn.leaves then
   redis.call('ZREM', '{_LIVE}' .. turn.leaves[1], turn.leaves[2])
   redis.call('ZREM', '{_ONE_OFFS}' .. turn.leaves[1], turn.leaves[2])
 end
-local chosen, fewest
-for _, worker in ipairs(turn.workers) do
-  local share = count('{_LIVE}' .. worker) + count('{_ONE_OFFS}' .. worker) * (turn.one_off and 1 or 1e-9)
-  if not chosen or share < fewest then chosen, fewest = worker, share end
+
+local placed = '{_PLACED}' .. period
+local best, least = turn.options[1], math.huge
+if #turn.options > 1 then
+  local names = {{}}
+  for index, option in ipairs(turn.options) do names[index] = option.worker end
+  local newer = redis.call('HMGET', placed, unpack(names))
+  local older = redis.call('HMGET', '{_PLACED}' .. (period - 1), unpack(names))
+  for index, option in ipairs(turn.options) do
+    local unseen_ms = (newer[index] or 0) + (older[index] or 0) - known_ms[index]
+    local cost = option.cost_s + math.max(0, unseen_ms) / 1000
+    if turn.crowding_s and cost < least then
+      local one_offs = count('{_ONE_OFFS}' .. option.worker) * (turn.one_off and 1 or 1e-6)
+      cost = cost + turn.crowding_s * (count('{_LIVE}' .. option.worker) + one_offs)
+    end
+    if cost < least then best, least = option, cost end
+  end
 end
+local chosen = best.worker
+if redis.call('HINCRBY', placed, chosen, best.work_ms) == best.work_ms then redis.call('EXPIRE', placed, 2) end
+
 local set = (turn.one_off and '{_ONE_OFFS}' or '{_LIVE}') .. chosen
+redis.call('ZREMRANGEBYSCORE', set, '-inf', turn.now)
 redis.call('ZADD', set, turn.now + turn.live_s, turn.id)
 redis.call('EXPIRE', set, turn.live_s)
 
@@ -109,11 +127,21 @@ return 1
 """
 
 
+class Option(msgspec.Struct, frozen=True):
+    worker: str
+    cost_s: float
+    """As this router sees it. Redis adds the work that was placed there too lately for the router to know of it."""
+    work_ms: int
+    """What this turn would add to that."""
+
+
 class Beginning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     request: str
-    workers: list[str]
-    """The turn goes to the one with the fewest live conversations; of equals, to the first."""
+    options: list[Option]
+    """The turn goes to the cheapest; of equals, to the first."""
+    crowding_s: float = 0
+    """What each live conversation on a worker adds to its cost."""
     live_s: int
     ttl_s: int
     one_off: bool = False
@@ -128,6 +156,8 @@ class Beginning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Conversations:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._placed_ms: dict[int, defaultdict[str, int]] = {}
+        """What this router has placed, and so already knows of, in each of the last two periods."""
 
     async def find(self, names: Sequence[str]) -> tuple[str, Conversation] | None:
         """The first of these names that is known, and its conversation, in one round trip."""
@@ -144,7 +174,12 @@ class Conversations:
 
         Returns the worker and, if a prefill-ahead job is under way, the tokens that it has reached.
         """
-        worker, ahead = await self._connection.run(_BEGIN, msgspec.json.encode(turn))
+        period = int(turn.now / SHARE_S)
+        older, newer = (self._placed_ms.get(one, defaultdict(int)) for one in (period - 1, period))
+        self._placed_ms = {period - 1: older, period: newer}
+        known_ms = [older[option.worker] + newer[option.worker] for option in turn.options]
+        worker, ahead = await self._connection.run(_BEGIN, msgspec.json.encode((turn, period, known_ms)))
+        newer[worker] += next(option.work_ms for option in turn.options if option.worker == worker)
         return worker, None if ahead is None else int(ahead)
 
     async def save(
