@@ -15,6 +15,7 @@ from cairn_bench.agent import run_agents
 from cairn_bench.endpoint import BenchError, Endpoint
 from cairn_bench.report import Summary, summarise, table
 from cairn_bench.workload import Branch, Workload
+from cairn_cli.bench_trace import placement, trace
 from cairn_cli.options import ServerUrl
 from cairn_router.engines.openai import listed_models
 from cairn_worker.client import FAILURES, Client, new_session
@@ -31,7 +32,11 @@ def _json(shape: Any) -> Callable[[str], Any]:
 
 @click.group()
 def bench() -> None:
-    """Measure any OpenAI endpoint."""
+    """Measure any OpenAI endpoint, the router, or its placement."""
+
+
+bench.add_command(trace)
+bench.add_command(placement)
 
 
 @bench.command(context_settings={"show_default": True})

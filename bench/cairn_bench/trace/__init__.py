@@ -1,0 +1,1 @@
+"""Replaying a trace through the router's own placement, against simulated workers."""

@@ -1,0 +1,73 @@
+"""Running a trace under one policy, in simulated time."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import count, cycle
+from typing import cast
+
+import simpy
+
+from cairn_bench.endpoint import BenchError
+from cairn_bench.trace.baselines import BASELINES
+from cairn_bench.trace.cluster import Cluster, Outcome, Process, SimulatedWorker
+from cairn_bench.trace.router import Router
+from cairn_bench.trace.traffic import Request
+from cairn_store.connection import Connection
+from cairn_store.loads import SHARE_S
+
+
+def simulate_baseline(name: str, requests: Sequence[Request], cluster: Cluster) -> list[Outcome]:
+    clock = simpy.Environment()
+    return _replay(requests, BASELINES[name](_workers(cluster, clock)).serve, clock)
+
+
+def simulate_cairn(requests: Sequence[Request], cluster: Cluster, redis_url: str) -> list[Outcome]:
+    """The Redis is emptied first."""
+    clock, connection = simpy.Environment(), Connection(redis_url)
+    with closing(asyncio.new_event_loop()) as loop:
+        try:
+            loop.run_until_complete(connection.redis.flushdb())
+            workers, ids = _workers(cluster, clock), map(str, count())
+            routers = [
+                Router(cluster, workers, connection, loop, lambda: clock.now, ids) for _ in range(cluster.routers)
+            ]
+            in_turn = cycle(routers)
+
+            def serve(request: Request) -> Process[Outcome]:
+                outcome = yield from next(in_turn).serve(request)
+                if not connection.is_up:
+                    raise BenchError("Redis stopped answering, so the router placed turns without it.")
+                return outcome
+
+            if len(routers) > 1:
+                clock.process(_keep_sharing(routers, clock))
+            return _replay(requests, serve, clock)
+        finally:
+            loop.run_until_complete(connection.close())
+
+
+def _workers(cluster: Cluster, clock: simpy.Environment) -> list[SimulatedWorker]:
+    return [SimulatedWorker(number, cluster, clock) for number in range(cluster.workers)]
+
+
+def _keep_sharing(routers: Sequence[Router], clock: simpy.Environment) -> Process[None]:
+    for router in cycle(routers):
+        yield clock.timeout(SHARE_S / len(routers))
+        router.share_load()
+
+
+def _replay(
+    requests: Sequence[Request], serve: Callable[[Request], Process[Outcome]], clock: simpy.Environment
+) -> list[Outcome]:
+    clients: dict[Request, simpy.Process] = {}
+
+    def client(request: Request) -> Process[Outcome]:
+        yield clock.timeout(request.time_s)
+        if request.follows:
+            yield clients[request.follows]
+        return (yield from serve(request))
+
+    clients.update((request, clock.process(client(request))) for request in requests)
+    clock.run(clock.all_of(clients.values()))
+    return [cast(Outcome, process.value) for process in clients.values()]
