@@ -18,7 +18,7 @@ def split_reasoning(message: Json) -> tuple[str, Json]:
     thoughts = [thought for name in FIELDS if isinstance(thought := bare.pop(name, None), str)]
     match message.get("content"):
         case str(text) if _INLINE.match(text):
-            bare["content"] = _after_inline(text, thoughts)
+            bare["content"] = _after_inline(text, thoughts, _known(thoughts))
         case list(parts):
             bare["content"] = _visible_parts(parts, thoughts) or ""
     if len(thoughts) < 2:
@@ -38,8 +38,11 @@ def mentions_closing_tag(message: Json) -> bool:
     return bool(tag) and (bool(reasoning) or "<think>" in before or before.endswith((" ", "`")))
 
 
-def _after_inline(text: str, thoughts: list[str]) -> str:
-    known = {thought.strip() for thought in thoughts} - {""}
+def _known(thoughts: list[str]) -> set[str]:
+    return {thought.strip() for thought in thoughts} - {""}
+
+
+def _after_inline(text: str, thoughts: list[str], known: set[str]) -> str:
     start = 0
     while (block := _INLINE.match(text, start)) and not _is_about_the_tag(block, known):
         thoughts.append(block[1].strip())
@@ -55,11 +58,15 @@ def _is_about_the_tag(block: re.Match[str], known: set[str]) -> bool:
 
 def _visible_parts(parts: list[Json], thoughts: list[str]) -> list[Json]:
     visible: list[Json] = []
+    known: set[str] = set()
+    counted = 0
     for part in parts:
+        known |= _known(thoughts[counted:])
+        counted = len(thoughts)
         if part["type"] == "thinking" and isinstance(part.get("thinking"), str):
             thoughts.append(part["thinking"])
         elif part["type"] != "text" or visible:
             visible.append(part)
-        elif text := _after_inline(part["text"], thoughts):
+        elif text := _after_inline(part["text"], thoughts, known):
             visible.append(part | {"text": text})
     return visible
