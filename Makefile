@@ -5,7 +5,7 @@ RIG := $(CURDIR)/.cache/cluster
 KERNELS := .cache/kernels
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-vllm constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-limits bench-vllm constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -60,6 +60,9 @@ lint-kernels: $(KERNELS)/dev
 bench: .venv/dev .cache/vllm-router-0.1.17/installed .cache/smg-1.13.0/installed
 	$(BIN)/python -m tests.benchmarks.peers $(ARGS) \
 		--vllm-router .cache/vllm-router-0.1.17/bin/python --smg .cache/smg-1.13.0/bin/python
+
+bench-limits: .venv/dev
+	$(BIN)/python -m tests.benchmarks.limits $(ARGS)
 
 bench-vllm: .venv/dev .cache/vllm-router-0.1.17/installed
 	tests/rigs/vllm/install.sh

@@ -3,7 +3,7 @@
 import gc
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ MOST_DEPTH = 128
 MOST_ITEMS = 1_200_000
 """Keys and values. A raw prompt of 2**20 token ids fits."""
 
+_MOST_HALVES = 100_000
 _HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rb"\\u[dD](?:%s(?!\\u[dD]%s)|(?<!\\u[dD]%s\\u[dD])%s)" % (_HIGH, _LOW, _HIGH, _LOW))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,:'))
@@ -23,22 +24,26 @@ class TooMuch(ValueError):
     pass
 
 
+class TooDeep(ValueError):
+    pass
+
+
 def decode(raw: bytes, parse: Callable[[bytes], Any] = msgspec.json.decode) -> Any:
     """Raises ValueError. Half a surrogate pair, which a JavaScript client sends when it cuts a text, becomes U+FFFD."""
-    if len(raw) > 2 * MOST_ITEMS and _has_too_many_items(raw):
-        raise TooMuch(f"it has more than {MOST_ITEMS:,} keys and values")
+    if len(raw) > 2 * MOST_ITEMS:
+        check_items([raw])
     try:
         try:
             document = parse(raw)
         except msgspec.DecodeError:
-            if _STAND_IN in raw or not _HALF_PAIR.search(raw):
+            if (mended := with_whole_characters(raw)) is raw:
                 raise
-            document = parse(_with_whole_characters(raw))
+            document = parse(mended)
         too_deep = _is_too_deep(document)
     except RecursionError:
         too_deep = True
     if too_deep:
-        raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
+        raise TooDeep(f"it is nested more than {MOST_DEPTH} deep")
     return document
 
 
@@ -50,16 +55,21 @@ def memory_bytes(document: object) -> int:
     return total
 
 
-def _has_too_many_items(raw: bytes) -> bool:
-    """Each item but the first follows a mark that stands outside the strings."""
-    marks = raw.replace(_BACKSLASH, b"").replace(rb"\"", b"").translate(None, _NOT_STRUCTURE)
-    return marks.count(b'"') > 2 * MOST_ITEMS or sum(map(len, marks.split(b'"')[::2])) > MOST_ITEMS
+def check_items(texts: Iterable[bytes]) -> None:
+    """Of all these together, unparsed. Each item but the first follows a mark that stands outside the strings."""
+    room = MOST_ITEMS
+    for raw in texts:
+        marks = raw.replace(_BACKSLASH, b"").replace(rb"\"", b"").translate(None, _NOT_STRUCTURE)
+        if marks.count(b'"') > 2 * MOST_ITEMS or (room := room - sum(map(len, marks.split(b'"')[::2]))) < 0:
+            raise TooMuch(f"it has more than {MOST_ITEMS:,} keys and values")
 
 
-def _with_whole_characters(raw: bytes) -> bytes:
-    mended, count = _HALF_PAIR.subn(rb"\\ufffd", raw.replace(_BACKSLASH, _STAND_IN), count=MOST_ITEMS)
-    if count == MOST_ITEMS:
-        raise TooMuch(f"it has {MOST_ITEMS:,} halves of surrogate pairs, or more")
+def with_whole_characters(raw: bytes) -> bytes:
+    if _STAND_IN[0] in raw or not _HALF_PAIR.search(raw):
+        return raw
+    mended, count = _HALF_PAIR.subn(rb"\\ufffd", raw.replace(_BACKSLASH, _STAND_IN), count=_MOST_HALVES)
+    if count == _MOST_HALVES:
+        raise TooMuch(f"it has {_MOST_HALVES:,} halves of surrogate pairs, or more")
     return mended.replace(_STAND_IN, _BACKSLASH)
 
 

@@ -9,10 +9,12 @@ import msgspec
 
 from cairn_prompt import Json, bounded_json
 from cairn_router.errors import ApiError
+from cairn_router.tool_arguments import checked_arguments
 
 MOST_BODY_BYTES = 32 * 2**20
 MOST_MESSAGES = 20_000
 
+_MOST_QUOTED = 300
 _ROUTER_ONLY = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "id_slot", "cache_salt", "lora", "priority")
 _MEDIA_FIELDS = {"image_url", "video_url", "audio_url", "input_audio", "input_video"}
 
@@ -49,7 +51,7 @@ class _Request(msgspec.Struct, kw_only=True):
 
 
 class _Chat(_Request):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
@@ -59,14 +61,14 @@ class _Completion(_Request):
 
 
 def check_body(body: Json, *, chat: bool) -> Json:
+    if chat:
+        check_length(body, "messages")
     try:
         msgspec.convert(body, _Chat if chat else _Completion)
     except msgspec.ValidationError as error:
-        raise ApiError(400, f"The request is not valid: {error}.") from error
-    for message in body["messages"] if chat else ():
-        if isinstance(message.get("content"), list):
-            for part in message["content"]:
-                _check_part(part)
+        raise ApiError(400, f"The request is not valid: {in_brief(error)}.") from error
+    if chat:
+        _check_messages(body["messages"])
     for name in _ROUTER_ONLY:
         body.pop(name, None)
     return body
@@ -79,6 +81,33 @@ def decode_body(raw: bytes) -> Any:
         raise ApiError(413, f"The body is too large: {error}.") from error
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+
+
+def check_length(document: Any, name: str, items_per_message: int = 1) -> None:
+    """Before anything is spent on each of them."""
+    history = document.get(name) if isinstance(document, dict) else None
+    if isinstance(history, list) and len(history) > MOST_MESSAGES * items_per_message:
+        cause = f"`{name}` has {len(history):,} items, and a request may have {MOST_MESSAGES:,} messages."
+        raise ApiError(400, f"{cause} Shorten the conversation.")
+
+
+def in_brief(error: msgspec.ValidationError) -> str:
+    """It quotes a bad value whole, and ends with its place."""
+    text, half = str(error), _MOST_QUOTED // 2
+    return text if len(text) <= _MOST_QUOTED else f"{text[:half]}...{text[-half:]}"
+
+
+def _check_messages(messages: list[Json]) -> None:
+    functions = []
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            for part in message["content"]:
+                _check_part(part)
+        for call in message.get("tool_calls") or ():
+            if (function := call.get("function")) and isinstance(function.get("arguments"), str):
+                functions.append(function)
+    for function, text in zip(functions, checked_arguments([one["arguments"] for one in functions]), strict=True):
+        function["arguments"] = text
 
 
 def _check_part(part: Json) -> None:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Send
 from cairn_prompt import Json
 from cairn_router.body import MOST_BODY_BYTES
 from cairn_router.dialects.dialect import KEEP_ALIVE_S, Dialect
-from cairn_router.errors import ApiError
+from cairn_router.errors import ApiError, unavailable
 
 _MOST_UNSPOOLED_BYTES = 2 * 2**20
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -39,6 +39,12 @@ class Downstream:
         self.finished = False
 
     async def read_body(self, declared_bytes: int) -> bytes:
+        try:
+            return await self._read_body(declared_bytes)
+        except OSError as error:
+            raise unavailable(f"The router could not keep this large body on its disk: {error.strerror}.") from error
+
+    async def _read_body(self, declared_bytes: int) -> bytes:
         """A large body waits on disk until it is whole, so that many at once do not fill the memory."""
         with SpooledTemporaryFile(_MOST_UNSPOOLED_BYTES) as body:
             while max(declared_bytes, body.tell()) <= MOST_BODY_BYTES:

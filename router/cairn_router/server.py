@@ -25,6 +25,7 @@ from cairn_router.health import health_routes
 from cairn_router.inference import Inference, in_front_of
 from cairn_router.metrics import FleetGauges
 from cairn_router.planner import Planner
+from cairn_router.protocol import BoundedHttp
 from cairn_router.recent import Recent
 from cairn_router.sharing import keep_sharing_load
 from cairn_router.ui.routes import ui_routes
@@ -56,7 +57,7 @@ class Replica:
 class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
-            app, http="httptools", ws="none", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_S,
+            app, http=BoundedHttp, ws="none", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_S,
             log_config=None, log_level="warning", access_log=False, proxy_headers=False, server_header=False,
         )  # fmt: skip
         config.load()

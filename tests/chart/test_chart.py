@@ -93,6 +93,9 @@ def test_the_chart_and_its_images_have_the_version_of_the_package(default):
         ({"router": {"resources": {"limit": {}}}}, "limit"),
         ({"router": {"drainSeconds": "10m"}}, "drainSeconds"),
         ({"router": {"service": {"nodePort": 30080}}}, "router.service.type"),
+        ({"router": {"mediaOrigins": ["images.example"]}}, "mediaOrigins"),
+        ({"router": {"mediaOrigins": ["https://images.example/cats"]}}, "mediaOrigins"),
+        ({"router": {"mediaOrigins": ["https://a.example,https://b.example"]}}, "mediaOrigins"),
         ({"redis": {"maxMemory": "256Mi"}}, "maxMemory"),
         ({"redis": {"external": {"url": "cache:6379"}}}, "url"),
         ({"redis": {"external": {"url": "redis://cache", "secretName": "cache"}}}, "only one of"),
@@ -183,6 +186,12 @@ def test_a_router_stays_up_through_rollouts_and_evictions(default):
 def test_auth_is_on_until_turned_off(default):
     assert "--no-auth" not in container(default, "router")["args"]
     assert "--no-auth" in container(render({"auth": {"enabled": False}}), "router")["args"]
+
+
+def test_routers_allow_no_media_origin_but_those_given(default):
+    origins = ["https://images.example", "http://files.example:9000/"]
+    assert "CAIRN_MEDIA_ORIGINS" not in env(default, "router")
+    assert env(render({"router": {"mediaOrigins": origins}}), "router")["CAIRN_MEDIA_ORIGINS"] == ",".join(origins)
 
 
 def test_a_check_is_sent_to_the_routers_service(default):

@@ -43,7 +43,7 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character():
         (b"[]", "Expected `object`"),
         (b'{"messages": [{"role": "user"}]}', "`model`"),
         (chat(messages=[]), "$.messages"),
-        (chat(messages=[USER] * (MOST_MESSAGES + 1)), "<= 20000"),
+        (chat(messages=[USER] * (MOST_MESSAGES + 1)), "20,000 messages"),
         (chat(messages=[{"content": "hi"}]), "`role`"),
         (chat(messages=[USER | {"role": "robot"}]), "'robot'"),
         (chat(messages=[USER | {"content": 5}]), "$.messages[0].content"),

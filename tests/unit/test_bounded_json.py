@@ -31,9 +31,10 @@ def test_halves_of_pairs_are_replaced_and_all_else_is_kept(text):
 def test_items_are_counted_whatever_the_strings_hold(document):
     raw = json.dumps([document, 0]).encode()
     with pytest.MonkeyPatch.context() as patch:
-        for most, too_many in ((items(document) + 1, False), (items(document), True)):
-            patch.setattr(bounded_json, "MOST_ITEMS", most)
-            assert bounded_json._has_too_many_items(raw) == too_many
+        patch.setattr(bounded_json, "MOST_ITEMS", 2 * (items(document) + 1))
+        bounded_json.check_items([raw, raw])
+        with pytest.raises(TooMuch):
+            bounded_json.check_items([raw, raw, b"[0]"])
 
 
 @pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from cairn_prompt import Json
+from cairn_router.body import in_brief
 from cairn_router.errors import ApiError
 
 _T = TypeVar("_T", bound=msgspec.Struct)
@@ -21,9 +22,9 @@ def checked(document: Any, shape: type[_T]) -> _T:
     try:
         return msgspec.convert(document, shape)
     except msgspec.ValidationError as error:
-        if unknown := _UNKNOWN_TYPE.fullmatch(str(error)):
+        if unknown := _UNKNOWN_TYPE.fullmatch(cause := in_brief(error)):
             raise unsupported(f"The type `{unknown[1][:200]}`, at `{unknown[2]}`,") from error
-        raise ApiError(400, f"The request is not valid: {error}.") from error
+        raise ApiError(400, f"The request is not valid: {cause}.") from error
 
 
 def imply_type(document: Any, name: str, kind: str) -> None:

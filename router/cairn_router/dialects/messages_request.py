@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from cairn_prompt import Json
-from cairn_router.body import MOST_MESSAGES
+from cairn_router.body import check_length
 from cairn_router.dialects import chat_form
 from cairn_router.dialects.chat_form import content_of, given, text_part, unsupported
 from cairn_router.errors import ApiError
@@ -100,7 +100,7 @@ _Turn = _User | _Assistant | _System
 
 class _Request(Struct):
     model: str
-    messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[_Turn], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     system: str | list[_Text] | None = None
     stream: bool | None = None
@@ -114,6 +114,7 @@ class _Request(Struct):
 
 
 def to_chat(document: Any, *, counting: bool) -> Json:
+    check_length(document, "messages")
     chat_form.imply_type(document, "tools", "custom")
     request = chat_form.checked(document, _Request)
     for name in filter(document.get, _REFUSED):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from cairn_prompt import Json
+from cairn_router.body import check_length
 from cairn_router.dialects import chat_form
 from cairn_router.dialects.chat_form import given, unsupported
 from cairn_router.dialects.responses_tools import (
@@ -20,6 +21,7 @@ from cairn_router.dialects.responses_tools import (
 )
 from cairn_router.dialects.translation import arguments_of
 from cairn_router.errors import ApiError
+from cairn_router.tool_arguments import checked_arguments
 
 _STATELESS = "Cairn stores no response: send the whole history in `input`."
 _REFUSED = {
@@ -36,6 +38,8 @@ _IGNORED = (
     "safety_identifier", "service_tier", "store", "stream_options",
 )  # fmt: skip
 _LOGPROBS = "message.output_text.logprobs"
+# One reply is its reasoning, its text and its calls, and each call has a result that is a message.
+_ITEMS_PER_MESSAGE = 3
 
 
 class _InputText(Struct, tag="input_text"):
@@ -139,6 +143,7 @@ class _Request(Struct):
 
 def to_chat(document: Any) -> tuple[Json, dict[str, Declared]]:
     """Also returns what the name of each of its functions stands for."""
+    check_length(document, "input", _ITEMS_PER_MESSAGE)
     chat_form.imply_type(document, "input", "message")
     request = chat_form.checked(document, _Request)
     for name in filter(document.get, _REFUSED):
@@ -151,6 +156,9 @@ def to_chat(document: Any) -> tuple[Json, dict[str, Declared]]:
         raise ApiError(400, "The request is not valid: Object missing required field `input`.")
     head = [_Message("system", request.instructions)] if request.instructions else []
     items = [_Message("user", request.input)] if isinstance(request.input, str) else request.input
+    calls = [item for item in items if isinstance(item, _Call)]
+    for call, text in zip(calls, checked_arguments([call.arguments for call in calls]), strict=True):
+        call.arguments = text
     functions, declared = flattened(request.tools or ())
     choice = request.tool_choice
     named = isinstance(choice, _FunctionChoice) and chat_form.named_choice(flat_name(choice.namespace, choice.name))

@@ -1,9 +1,9 @@
 """The Responses API's tools, as the plain functions that chat templates know."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from cairn_prompt import Json
 from cairn_router.dialects.chat_form import function_tool
@@ -34,7 +34,8 @@ class Custom(Struct, tag="custom"):
 
 
 class Namespace(Struct, tag="namespace"):
-    name: str
+    name: Annotated[str, Meta(max_length=256)]
+    """Bounded, because each of its tools gets a copy."""
     tools: list[Function | Custom]
     description: str | None = None
 
