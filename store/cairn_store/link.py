@@ -35,10 +35,12 @@ class Link(asyncio.Protocol):
             self.send(("SELECT", settings.db))
 
     def send(self, command: tuple[Word, ...], answer: asyncio.Future[Any] | None = None) -> None:
+        # First, since it can raise: a command that is awaited but never sent would shift every later answer.
+        packed = hiredis.pack_command(command)  # type: ignore[arg-type]  # its stub allows one word
         self._awaited.append((self._tick, answer))
         if not self._unsent:
             self._loop.call_soon(self._flush)
-        self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]  # its stub allows one word
+        self._unsent.append(packed)
 
     def close(self, cause: object = "the connection was closed") -> None:
         self.closed = True
