@@ -1,5 +1,6 @@
 """Whether a vLLM engine still computes. Its API server is another process, and answers probes all the same. Pure."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ class Pulse:
         self._clock = clock
         self._progress: tuple[object, ...] = ()
         self._owed_since: float | None = None
-        self._tested = False
+        self._tested_at = -math.inf
 
     def asked(self) -> None:
         if self._owed_since is None:
@@ -25,13 +26,16 @@ class Pulse:
         """A long prefill counts no tokens until it ends, but it fills the cache."""
         progress = (gauges.started, gauges.computed_tokens, gauges.cache_use)
         if progress != self._progress:
-            self._progress, self._tested = progress, False
-            self._owed_since = self._clock() if gauges.running else None
+            self._progress = progress
+            self._owed_since = self._clock() if gauges.running or gauges.waiting else None
 
     def wants_test(self) -> bool:
-        """True once. A request that was refused moves no gauge, so only one that must succeed can settle a doubt."""
-        wanted = not self._tested and self._still_s > _DOUBT_S
-        self._tested |= wanted
+        """A request that was refused moves no gauge, so only one that must succeed can settle a doubt.
+
+        A test can be lost, and a stuck engine gets no other request, so it is asked for again and again.
+        """
+        if wanted := min(self._still_s, self._clock() - self._tested_at) > _DOUBT_S:
+            self._tested_at = self._clock()
         return wanted
 
     @property

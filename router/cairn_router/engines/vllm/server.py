@@ -141,6 +141,8 @@ class VllmServer(Client):
     def _check_pulse(self, gauges: Gauges) -> None:
         self._pulse.observe(gauges)
         if self._pulse.wants_test():
+            if self._test:
+                self._test.cancel()
             self._test = asyncio.create_task(self._compute_a_token())
         if self._pulse.stuck:
             raise TimeoutError("its engine has stopped computing")
