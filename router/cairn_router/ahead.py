@@ -45,6 +45,8 @@ class PrefillAhead:
         self._jobs: set[asyncio.Task[None]] = set()
         self._put_off: dict[str, asyncio.Task[None]] = {}
         # One job at a time on a worker, so that jobs never take all of its slots.
+        self._running: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # Jobs that are put off wait here, so that they hold up no move.
         self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def schedule(self, done: Finished) -> None:
@@ -59,7 +61,7 @@ class PrefillAhead:
 
     async def at_once(self, done: Finished) -> None:
         """For a conversation that is moving, whose old worker will not wait for the new one to be idle."""
-        async with self._queues[done.worker.name]:
+        async with self._running[done.worker.name]:
             await self._prefill(done)
 
     def withdraw(self, conversation_id: str) -> None:
@@ -76,10 +78,11 @@ class PrefillAhead:
         async with self._queues[done.worker.name]:
             while done.worker.busy:
                 await asyncio.sleep(_POLL_S)
-            del self._put_off[done.conversation.id]
-            if done.worker.entry.state != "draining":
-                with suppress(StoreUnavailable):
-                    await self._prefill(done)
+            async with self._running[done.worker.name]:
+                del self._put_off[done.conversation.id]
+                if done.worker.entry.state != "draining":
+                    with suppress(StoreUnavailable):
+                        await self._prefill(done)
 
     async def _prefill(self, done: Finished) -> None:
         turn, conversation, worker = done.turn, done.conversation, done.worker

@@ -32,7 +32,7 @@ class Recent:
     def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._by_opening: dict[int, Turn] = {}
-        self._room = most_bytes
+        self._room = self._most_bytes = most_bytes
 
     def keep(self, done: Finished) -> None:
         turn = done.turn
@@ -46,6 +46,8 @@ class Recent:
         )
         size += memory_bytes([turn.body | {"messages": None}, done.reply])
         self.forget(done.conversation.id)
+        if size > self._most_bytes:
+            return
         self._kept[done.conversation.id] = _Kept(done, history_bytes, size, time.monotonic() + LIVE_S)
         self._room -= size
         if turn.opening:
