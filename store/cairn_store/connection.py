@@ -90,8 +90,8 @@ class Connection:
             pool = self.redis.connection_pool
             self._link = Link(pool.connection_class(**pool.connection_kwargs), _TIMEOUT_S)
         named = ("EVALSHA", _sha(script)) if script in self._link.scripts else ("EVAL", script)
-        self._link.scripts.add(script)
         self._link.send((*named, len(keys), *keys, *arguments), answer)
+        self._link.scripts.add(script)
 
     async def close(self) -> None:
         if self._link:
