@@ -21,7 +21,7 @@ spec:
     scaleUp:
       stabilizationWindowSeconds: 60
       policies: [{type: Pods, value: 2, periodSeconds: 300}]
-    # A worker that stops takes its conversations' checkpoints with it.
+    # The conversations of a worker that stops are moved, which is work for the others.
     scaleDown:
       stabilizationWindowSeconds: 1800
       policies: [{type: Pods, value: 1, periodSeconds: 600}]
