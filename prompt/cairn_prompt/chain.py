@@ -1,9 +1,9 @@
 """The digest chain: one link for each message, which names the whole history up to it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, dropwhile, takewhile
+from functools import cache
+from itertools import accumulate, compress, count, dropwhile, takewhile
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -37,8 +37,7 @@ class Link(msgspec.Struct, frozen=True, gc=False):
         return digest(" ".join((self.digest, *words)).encode())
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(msgspec.Struct, frozen=True):
     root: Link
     """The team and model. Every other link descends from it, so none is shared across them."""
     system: Link
@@ -47,6 +46,8 @@ class Chain:
     """One for each message after the system prompt. A message's *position* is its index here."""
     leading: tuple[str, ...] = ()
     """The digest of each message of the system prompt."""
+    replies: tuple[int, ...] = ()
+    """The positions of the assistant's messages."""
 
     @property
     def start(self) -> int:
@@ -56,17 +57,14 @@ class Chain:
     def tip(self) -> Link:
         return self.links[-1] if self.links else self.system
 
-    @cached_property
-    def replies(self) -> list[int]:
-        return [position for position, link in enumerate(self.links) if link.reply]
-
     @property
     def is_opening(self) -> bool:
         """It holds no reply of the model's: at most a canned greeting, and a last message to go on with."""
         return not any(link.reply for link in dropwhile(lambda link: link.reply == "answer", self.links[:-1]))
 
     def after(self, reply: Json) -> "Chain":
-        return Chain(self.root, self.system, (*self.links, self.tip.then_message(reply)), self.leading)
+        links, replies = (*self.links, self.tip.then_message(reply)), (*self.replies, len(self.links))
+        return Chain(self.root, self.system, links, self.leading, replies)
 
     def session(self, session_id: str) -> str:
         return self.root.name("session", session_id)
@@ -92,8 +90,9 @@ def chat_chain(team: str, model: str, body: Json, known: Chain | None = None, sa
     system = root.then(canonical_head(body)).then(b"".join(leading))
     kept = known.links[: max(0, same - len(leading))] if known and known.system == system else ()
     rest = body["messages"][len(leading) + len(kept) :]
-    links = accumulate(rest, Link.then_message, initial=kept[-1] if kept else system)
-    return Chain(root, system, kept + _without_first(links), tuple(map(digest, leading)))
+    links = kept + _without_first(accumulate(rest, Link.then_message, initial=kept[-1] if kept else system))
+    replies = tuple(compress(count(), map(attrgetter("reply"), links)))
+    return Chain(root, system, links, tuple(map(digest, leading)), replies)
 
 
 def text_chain(team: str, model: str, prompt: object) -> Chain:
@@ -105,6 +104,7 @@ def text_chain(team: str, model: str, prompt: object) -> Chain:
     return Chain(root, root, _without_first(accumulate(blocks, Link.then, initial=root)))
 
 
+@cache
 def _root(team: str, model: str) -> Link:
     return Link(digest(msgspec.json.encode([team, model])))
 

@@ -1,10 +1,10 @@
 """A prompt's parts as short digests: enough to tell where the next prompt differs, with none of its text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
@@ -17,8 +17,7 @@ from cairn_prompt.restoration import thought_digest
 _LENGTH = 8
 
 
-@dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(msgspec.Struct, frozen=True):
     settings: str
     tools: tuple[str, ...]
     system: tuple[str, ...]

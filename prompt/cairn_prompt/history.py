@@ -1,9 +1,7 @@
 """One chat request's history under a policy: whose reasoning the model sees, and the request that shows it."""
 
-import copy
 from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Self
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import template_settings
@@ -32,11 +30,9 @@ class History:
         self.replies = [index for index, message in rest if message["role"] == "assistant"]
         """An assistant message that ends the request is no reply: the model is to go on writing it."""
 
-    def mended(self, messages: list[Json]) -> Self:
-        """With the same messages, restored."""
-        history = copy.copy(self)
-        history.body, history._messages = self.body | {"messages": messages}, messages
-        return history
+    def mend(self, messages: list[Json]) -> None:
+        """Takes the same messages, restored."""
+        self.body, self._messages = self.body | {"messages": messages}, messages
 
     def is_earlier(self, index: int) -> bool:
         return index < self._newest_user

@@ -1,22 +1,22 @@
 """Putting back what a client dropped from a reply, or spelled otherwise."""
 
-from dataclasses import dataclass, field
 from typing import Self
+
+import msgspec
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.reasoning import FIELDS, split_reasoning
 
 
-@dataclass(frozen=True)
-class Said:
+class Said(msgspec.Struct, frozen=True):
     """What the canonical form of a reply leaves out."""
 
     content: str
     arguments: tuple[object, ...]
     thought: str
     """The digest of its reasoning."""
-    reasoning: Json = field(default_factory=dict)
+    reasoning: Json = msgspec.field(default_factory=dict)
     """In the fields that the engine gave it in. It is left out where the model would not see it."""
 
     @classmethod
@@ -28,6 +28,11 @@ class Said:
 
 def thought_digest(reasoning: str) -> str:
     return digest(reasoning.strip().encode())
+
+
+def is_intact(message: Json, reply: Json) -> bool:
+    """The client sent the reply back as it was given, so there is nothing to restore."""
+    return all(message.get(name) == reply.get(name) for name in ("content", "tool_calls", *FIELDS))
 
 
 def restored(message: Json, said: Said) -> Json:

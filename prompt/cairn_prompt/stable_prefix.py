@@ -14,6 +14,8 @@ _PROBES = ("a", "\n0")
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    if first == second[: len(first)]:  # The usual case, and several times as fast.
+        return len(first)
     differences = compress(count(), map(operator.ne, first, second))
     return next(differences, min(len(first), len(second)))
 

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+
+import msgspec
 
 from cairn_prompt import Json
 from cairn_router.editor import Draft, Editor
@@ -27,8 +28,7 @@ _TOOL_GRACE_S = 0.5
 _POLL_S = 0.02
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(msgspec.Struct, frozen=True):
     """A turn, and how it ended."""
 
     turn: Turn
@@ -51,7 +51,8 @@ class PrefillAhead:
 
     def schedule(self, done: Finished) -> None:
         turn = done.turn
-        if not turn.deployment.prefill_ahead or turn.one_off or turn.last_role == "assistant":
+        can = turn.deployment.prefill_ahead and done.worker.engine.renderer
+        if not can or turn.one_off or turn.last_role == "assistant":
             return
         self.withdraw(done.conversation.id)
         job = asyncio.create_task(self._run(done))

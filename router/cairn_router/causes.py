@@ -1,7 +1,9 @@
 """Why a turn waits for more than its new tokens. Pure."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
 
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.stable_prefix import common_prefix_length
@@ -17,8 +19,7 @@ Whereabouts = Literal["home", "moved", "lost"]
 _SLACK_TOKENS = 32
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(msgspec.Struct, frozen=True):
     cause: Cause
     changed: int | None = None
     """The index of the first message that the model sees otherwise than before."""

@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, suppress
 
 import aiohttp
+import msgspec
+from msgspec.structs import replace
 
 from cairn_router.account import Account
 from cairn_router.admission import within_limits
 from cairn_router.ahead import Finished, PrefillAhead
 from cairn_router.causes import diagnose
 from cairn_router.downstream import Downstream
-from cairn_router.editor import Before, Editor
+from cairn_router.editor import Before, Draft, Editor
 from cairn_router.engines.engine import Order
 from cairn_router.errors import ApiError, blame_client, unavailable
 from cairn_router.lineage import Lineage
@@ -25,7 +26,9 @@ from cairn_router.worker import Worker
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.quotas import Quotas
 from cairn_store.requests import save_request
+from cairn_worker import logs
 from cairn_worker.client import FAILURES, ServerError
+from cairn_worker.wire import Report
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +36,14 @@ _MOST_ATTEMPTS = 3
 _LOGGED = ("team", "model", "status", "worker", "cause", "prompt_tokens", "waited_tokens", "seconds")
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(msgspec.Struct, frozen=True):
     """What all the attempts at one turn share."""
 
     turn: Turn
     lineage: Lineage
     client: Downstream
     account: Account
-    cached_limits: list[int] = field(default_factory=list)
+    cached_limits: list[int] = msgspec.field(default_factory=list)
 
 
 class Dispatcher:
@@ -77,7 +79,7 @@ class Dispatcher:
     async def _close(self, account: Account, turn: Turn) -> None:
         record = account.closed()
         count_request(record)
-        log.info("request ended", extra={"fields": {name: getattr(record, name) for name in _LOGGED}})
+        logs.info(log, "request ended", {name: getattr(record, name) for name in _LOGGED})
         with suppress(StoreUnavailable):
             await save_request(self._connection, record, turn.deployment.ttl_s)
 
@@ -114,36 +116,21 @@ class Dispatcher:
 
     async def _attempt(self, call: _Call, route: Route) -> Relay:
         turn, lineage, account, worker, load = call.turn, call.lineage, call.account, route.worker, route.worker.load
-        deployment = turn.deployment
 
         def on_first_output() -> None:
             load.first_token(ticket)
             account.first_token(relay.reply)
 
-        async with worker.vitals.waits.patiently(), AsyncExitStack() as attempt:
-            ticket = attempt.enter_context(load.carrying(route.expected_tokens, watched=turn.stream))
-            with account.queueing():
-                await attempt.enter_async_context(worker.line.place(turn.team.name))
-            prefilling = attempt.enter_context(ExitStack())
-            if route.prefill and route.expected_tokens >= deployment.min_tokens:
-                prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
-            last = self._recent.of(lineage.conversation)
-            draft = await self._editor.draft(turn, lineage, worker, Before(last.turn, last.draft) if last else None)
-            diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
-            account.sent(worker.name, lineage, draft, replace(diagnosis, match_unit=worker.status.match_unit))
-            call.client.headers = account.headers
-            resumes = bool(lineage.succeeds) and route.whereabouts == "home"
-            order = Order(turn.path, draft.request, route.plan, resumes, deployment.ttl_s, deployment.rules.restore)
-            async with worker.engine.decode(order) as answer:
-                prefilling.close()
-                prefill = route.prefill if answer.report and answer.report.handed_over else None
-                if answer.report:
-                    load.observe_transfers(answer.report)
-                    call.cached_limits.append(answer.report.cached_tokens)
-                    account.prefilled(answer.report, prefill.name if prefill else None)
-                    call.client.headers = account.headers
-                relay = Relay(turn, call.client, min(call.cached_limits, default=None))
-                await relay.receive(answer, on_first_output, worker.vitals.heard)
+        with load.carrying(route.expected_tokens, watched=turn.stream) as ticket, ExitStack() as prefilling:
+            async with worker.vitals.waits.patiently(), worker.line.place(turn.team.name, account.queueing):
+                if route.prefill and route.expected_tokens >= turn.deployment.min_tokens:
+                    prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
+                draft, order = await self._prepare(call, route)
+                async with worker.engine.decode(order) as answer:
+                    prefilling.close()
+                    prefill = _take_report(call, route, answer.report) if answer.report else None
+                    relay = Relay(turn, call.client, min(call.cached_limits, default=None))
+                    await relay.receive(answer, on_first_output, worker.vitals.heard)
             load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
 
         account.replied(relay.reply)
@@ -155,6 +142,27 @@ class Dispatcher:
             self._ahead.schedule(done)
             self._recent.keep(done)
         return relay
+
+    async def _prepare(self, call: _Call, route: Route) -> tuple[Draft, Order]:
+        turn, lineage, worker, deployment = call.turn, call.lineage, route.worker, call.turn.deployment
+        last = self._recent.of(lineage.conversation)
+        before = Before(last.turn, last.draft, last.reply) if last else None
+        draft = await self._editor.draft(turn, lineage, worker, before)
+        diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
+        call.account.sent(worker.name, lineage, draft, replace(diagnosis, match_unit=worker.status.match_unit))
+        call.client.headers = call.account.headers
+        resumes = bool(lineage.succeeds) and route.whereabouts == "home"
+        return draft, Order(turn.path, draft.request, route.plan, resumes, deployment.ttl_s, deployment.rules.restore)
+
+
+def _take_report(call: _Call, route: Route, report: Report) -> Worker | None:
+    """Returns the prefill worker, if one was used."""
+    prefill = route.prefill if report.handed_over else None
+    route.worker.load.observe_transfers(report)
+    call.cached_limits.append(report.cached_tokens)
+    call.account.prefilled(report, prefill.name if prefill else None)
+    call.client.headers = call.account.headers
+    return prefill
 
 
 def _how(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """The client's side of a request, on raw ASGI."""
 
 import asyncio
-import uuid
+import os
 from collections.abc import Mapping
 from tempfile import SpooledTemporaryFile
 
@@ -18,7 +18,7 @@ _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cac
 
 
 def new_request_id() -> str:
-    return "req_" + uuid.uuid4().hex[:20]
+    return "req_" + os.urandom(10).hex()
 
 
 class ClientLeft(Exception):

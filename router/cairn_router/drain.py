@@ -6,7 +6,8 @@ A move is a prefill-ahead job on another worker, which fetches the old one's sta
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from cairn_router.ahead import Finished, PrefillAhead
 from cairn_router.editor import Editor
@@ -39,13 +40,12 @@ class Drain:
 
     def _take_due(self) -> Finished | None:
         """With nowhere to go, as in a rollout with no spare GPUs, a conversation waits."""
-        for done in self._recent.live():
-            if done.worker.entry.state == "draining":
-                with suppress(ApiError):
-                    deployment = self._fleet.deployment(done.turn.deployment.model, done.turn.team)
-                    if self._fleet.pool(deployment, "decode"):
-                        self._recent.forget(done.conversation.id)
-                        return replace(done, turn=replace(done.turn, deployment=deployment))
+        for done in self._recent.live(lambda worker: worker.entry.state == "draining"):
+            with suppress(ApiError):
+                deployment = self._fleet.deployment(done.turn.deployment.model, done.turn.team)
+                if self._fleet.pool(deployment, "decode"):
+                    self._recent.forget(done.conversation.id)
+                    return replace(done, turn=replace(done.turn, deployment=deployment))
         return None
 
     async def _try_moving(self, done: Finished) -> None:

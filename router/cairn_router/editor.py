@@ -3,15 +3,17 @@
 import math
 from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from cairn_prompt import Json
 from cairn_prompt.chain import Chain
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History, over_budget
 from cairn_prompt.reasoning import split_reasoning
-from cairn_prompt.restoration import restored, restored_inline, thought_digest
+from cairn_prompt.restoration import is_intact, restored, restored_inline, thought_digest
 from cairn_prompt.stable_prefix import common_prefix_length, followed
 from cairn_router.lineage import Kin, Lineage
 from cairn_router.turn import Turn
@@ -26,16 +28,15 @@ _MOST_SETTLED_S = 120
 _BYTES_PER_TOKEN = 3
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     request: Json
     history: History | None = None
     """After restoration, and before the policy. None for a raw prompt."""
     seen: Fingerprint | None = None
     capped: frozenset[int] = frozenset()
-    spelled: list[Json] = field(default_factory=list)
+    spelled: list[Json] = msgspec.field(default_factory=list)
     """After the policy, and before system messages are merged."""
-    reasoning: dict[int, str] = field(default_factory=dict)
+    reasoning: dict[int, str] = msgspec.field(default_factory=dict)
     restored: tuple[int, ...] = ()
     """The messages that got something back."""
     restored_at: float = -math.inf
@@ -50,6 +51,7 @@ class Before(NamedTuple):
 
     turn: Turn
     draft: Draft
+    reply: Json
 
 
 class Editor:
@@ -69,14 +71,18 @@ class Editor:
         history = History(worker.policy(turn.deployment), body, last.history, same)
         settled = history.settled
         messages = (last.history.body["messages"][:settled] if last.history else []) + sent[settled:]
+        doubtful = history.replies
+        if before and doubtful[-1:] == [same] == [len(before.turn.body["messages"])]:
+            doubtful = doubtful[:-1] if is_intact(sent[same], before.reply) else doubtful
         try:
-            await self._restore(turn, history, messages)
+            await self._restore(turn, history, doubtful, messages)
             restored_at = last.restored_at if settled else turn.time
         except StoreUnavailable:
             restored_at = -math.inf
         restored = [index for index in last.restored if index < settled]
         restored += [index for index in history.replies if _was_mended(sent[index], messages[index])]
-        draft = await self._apply(history.mended(messages), turn.chain, worker, last)
+        history.mend(messages)
+        draft = await self._apply(history, turn.chain, worker, last)
         return replace(draft, restored=tuple(restored), restored_at=restored_at)
 
     async def following(self, turn: Turn, draft: Draft, reply: Json, worker: Worker) -> Draft:
@@ -98,11 +104,11 @@ class Editor:
                 for reply in replies:
                     await self._replies.save(turn.chain, reply, turn.deployment.ttl_s, restorable=not turn.cold)
 
-    async def _restore(self, turn: Turn, history: History, messages: list[Json]) -> None:
-        if turn.deployment.rules.restore and history.replies:
-            wanted = [Wanted(index - turn.chain.start, history.shows(index)) for index in history.replies]
+    async def _restore(self, turn: Turn, history: History, replies: list[int], messages: list[Json]) -> None:
+        if turn.deployment.rules.restore and replies:
+            wanted = [Wanted(index - turn.chain.start, history.shows(index)) for index in replies]
             found = await self._replies.find(turn.chain, wanted, turn.deployment.ttl_s)
-            for index, said in zip(history.replies, found, strict=True):
+            for index, said in zip(replies, found, strict=True):
                 if said and history.inline_only:
                     messages[index] = restored_inline(messages[index], said, in_loop=not history.is_earlier(index))
                 elif said:

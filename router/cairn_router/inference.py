@@ -77,13 +77,17 @@ class Inference:
 
     async def _serve_while_wanted(self, turn: Turn, client: Downstream) -> None:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""
-        serving = asyncio.create_task(self._dispatcher.serve(turn, client))
-        leaving = asyncio.create_task(client.gone())
+
+        async def watch() -> None:
+            await client.gone()
+            wanted.reschedule(0)
+
+        watching = asyncio.create_task(watch())
         try:
-            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not serving.done() and not client.finished:
-                raise ClientLeft
-            await serving
+            async with asyncio.timeout(None) as wanted:
+                await self._dispatcher.serve(turn, client)
+        except TimeoutError:
+            if not wanted.expired():
+                raise
         finally:
-            serving.cancel()
-            leaving.cancel()
+            watching.cancel()

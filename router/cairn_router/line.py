@@ -3,8 +3,8 @@
 import asyncio
 import math
 from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 from cairn_router.errors import over_limit
 
@@ -32,24 +32,39 @@ class Line:
         self._call_next()
 
     @asynccontextmanager
-    async def place(self, team: str) -> AsyncIterator[None]:
+    async def place(
+        self, team: str, waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> AsyncIterator[None]:
         """A free place goes to the team that holds the fewest, and among equals to each in turn."""
+        if self._waiting or self.served >= self._places:
+            with waiting():
+                await self._wait(team)
+        else:
+            self._served[team] += 1
+        try:
+            yield
+        finally:
+            self._leave(team)
+
+    async def _wait(self, team: str) -> None:
         if len(self._waiting.get(team, ())) >= MOST_WAITING:
             cause = f"The workers are full, and the team {team} has {MOST_WAITING} requests in one's queue."
             raise over_limit(cause, "queue", 1)
         called = asyncio.Event()
         self._waiting.setdefault(team, deque()).append(called)
-        self._call_next()
         try:
             await called.wait()
-            yield
-        finally:
+        except asyncio.CancelledError:
             if called.is_set():
-                self._served[team] -= 1
-                self._call_next()
+                self._leave(team)
             else:
                 self._waiting[team].remove(called)
                 self._forget_if_gone(team)
+            raise
+
+    def _leave(self, team: str) -> None:
+        self._served[team] -= 1
+        self._call_next()
 
     def _call_next(self) -> None:
         while self._waiting and self.served < self._places:

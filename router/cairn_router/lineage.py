@@ -1,7 +1,8 @@
 """How a turn relates to the conversations that the cluster knows. Pure."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
+
+import msgspec
 
 from cairn_prompt.fingerprint import mark
 from cairn_prompt.stable_prefix import common_prefix_length
@@ -27,8 +28,7 @@ class Kin(Enum):
     """It has another system prompt, tools or settings, or only a session id in common: it may be a side request."""
 
 
-@dataclass(frozen=True)
-class Lineage:
+class Lineage(msgspec.Struct, frozen=True):
     kin: Kin
     conversation: str
     """Only a turn that extends the newest reply keeps the id, so that no other can displace the main line."""

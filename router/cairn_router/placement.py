@@ -1,7 +1,8 @@
 """Where a turn should go: one cost, in seconds that it and the turns behind it will wait. Pure."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 # Estimates are noisy, and a move leaves older checkpoints behind, so a conversation moves only for a clear gain.
 MOVE_MARGIN_S = 1.0
@@ -14,8 +15,7 @@ _RECOMPUTED_BURDEN, _FETCHED_BURDEN = 4.0, 0.5
 _LEAST_IDLE_SHARE = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(msgspec.Struct, frozen=True):
     tokens: int
     held_tokens: int = 0
     """How many of them are in the holder's checkpoint."""
@@ -26,8 +26,7 @@ class Demand:
     """How many of the held tokens every worker has, or soon will."""
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(msgspec.Struct, frozen=True):
     name: str
     prefill_tokens_per_s: float
     queued_tokens: int = 0

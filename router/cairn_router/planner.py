@@ -4,9 +4,9 @@ import hashlib
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 
 import msgspec
+from msgspec.structs import replace
 
 from cairn_router import placement
 from cairn_router.causes import Whereabouts
@@ -27,8 +27,7 @@ _MOST_HELPERS = 2
 _INNER_NAMES = 2
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(msgspec.Struct, frozen=True):
     worker: Worker
     prefill: Worker | None
     """Offered to the worker, which uses it only if it has enough to compute."""
@@ -94,7 +93,7 @@ class Planner:
         if (route := await self.route(replace(turn, id=conversation.tip), lineage, ())) is None:
             return None
         worker, helpers = route.worker, " ".join(_places(conversation)[:_MOST_HELPERS])
-        moved = msgspec.structs.replace(conversation, worker=worker.name, boot=worker.boot, helpers=helpers)
+        moved = replace(conversation, worker=worker.name, boot=worker.boot, helpers=helpers)
         return (worker, moved) if await self._conversations.note_move(moved) else None
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:

@@ -5,14 +5,16 @@ worker goes, its history can be computed on another.
 """
 
 import time
-from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+
+import msgspec
 
 from cairn_prompt.bounded_json import memory_bytes
 from cairn_prompt.stable_prefix import common_prefix_length
 from cairn_router.ahead import Finished
 from cairn_router.turn import Turn
+from cairn_router.worker import Worker
 from cairn_worker.wire import LIVE_S
 
 _MOST_BYTES = 128 * 2**20
@@ -20,8 +22,7 @@ _MOST_BYTES = 128 * 2**20
 _TURN_BYTES, _MESSAGE_BYTES = 16 * 2**10, 600
 
 
-@dataclass(frozen=True, slots=True)
-class _Kept:
+class _Kept(msgspec.Struct, frozen=True):
     done: Finished
     history_bytes: int
     size: int
@@ -33,6 +34,7 @@ class Recent:
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._by_opening: dict[int, Turn] = {}
         self._room = self._most_bytes = most_bytes
+        self._workers: Counter[Worker] = Counter()
 
     def keep(self, done: Finished) -> None:
         turn = done.turn
@@ -50,6 +52,7 @@ class Recent:
             return
         self._kept[done.conversation.id] = _Kept(done, history_bytes, size, time.monotonic() + LIVE_S)
         self._room -= size
+        self._workers[done.worker] += 1
         if turn.opening:
             self._by_opening[turn.opening] = turn
         while self._room < 0:
@@ -58,6 +61,9 @@ class Recent:
     def forget(self, conversation_id: str) -> None:
         if kept := self._kept.pop(conversation_id, None):
             self._room += kept.size
+            self._workers[worker := kept.done.worker] -= 1
+            if not self._workers[worker]:
+                del self._workers[worker]
             if self._by_opening.get(opening := kept.done.turn.opening) is kept.done.turn:
                 del self._by_opening[opening]
 
@@ -68,8 +74,9 @@ class Recent:
     def with_opening(self, opening: int) -> Turn | None:
         return self._by_opening.get(opening)
 
-    def live(self) -> Iterator[Finished]:
-        """The newest first."""
+    def live(self, wanted: Callable[[Worker], bool] = lambda _: True) -> Iterator[Finished]:
+        """Those on the wanted workers, the newest first."""
         while self._kept and (oldest := next(iter(self._kept.values()))).live_until < time.monotonic():
             self.forget(oldest.done.conversation.id)
-        return (kept.done for kept in reversed(self._kept.values()))
+        workers = set(filter(wanted, self._workers))
+        return (kept.done for kept in reversed(self._kept.values() if workers else ()) if kept.done.worker in workers)

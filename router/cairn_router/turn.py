@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Self
 
 import msgspec
@@ -19,8 +18,7 @@ _OPENING, _SHORT_HISTORY = 4, 8
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(msgspec.Struct, frozen=True):
     id: str
     path: str
     body: Json
@@ -34,7 +32,7 @@ class Turn:
     """The one that the request insists on."""
     opening: int = 0
     """Its first exchange, which likely only the other turns of its conversation have. 0 for a short history."""
-    time: float = field(default_factory=time.time)
+    time: float = msgspec.field(default_factory=time.time)
 
     @classmethod
     def read(

@@ -52,19 +52,13 @@ class Connection:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Wraps every call. After a failure they fail at once, all but a trial now and then, so few requests wait."""
-        if self._failed_at is not None:
-            if time.monotonic() < self._failed_at + _REST_S:
-                raise StoreUnavailable("Redis failed a moment ago")
-            self._failed_at = time.monotonic()
+        """Wraps every call on `redis`."""
+        self._admit()
         cancellations = _cancellations()
         try:
             yield
         except RedisError as error:
-            if self._failed_at is None:
-                log.warning("Redis is unavailable: %s", error)
-            self._failed_at = time.monotonic()
-            raise StoreUnavailable(str(error)) from error
+            raise self._failure(error) from error
         finally:
             # On Python 3.11, redis-py's wait_for swallows a cancellation that comes just as a send ends.
             if _cancellations() > cancellations:
@@ -73,15 +67,33 @@ class Connection:
 
     async def run(self, script: str, *arguments: Word, keys: Sequence[str] = ()) -> Any:
         """A Lua script's result. Scripts run in the order in which they were given."""
-        with self.attempt():
-            self._send(script, keys, arguments, answer := asyncio.get_running_loop().create_future())
-            return await answer
+        self._admit()
+        self._send(script, keys, arguments, answer := asyncio.get_running_loop().create_future())
+        try:
+            result = await answer
+        except RedisError as error:
+            raise self._failure(error) from error
+        self._failed_at = None
+        return result
 
     def post(self, script: str, *arguments: Word) -> None:
         """Without waiting: it has run once any later script has."""
         if not self.is_up:
             raise StoreUnavailable("Redis failed a moment ago")
         self._send(script, (), arguments, None)
+
+    def _admit(self) -> None:
+        """After a failure calls fail at once, all but a trial now and then, so that few requests wait."""
+        if self._failed_at is not None:
+            if time.monotonic() < self._failed_at + _REST_S:
+                raise StoreUnavailable("Redis failed a moment ago")
+            self._failed_at = time.monotonic()
+
+    def _failure(self, error: RedisError) -> StoreUnavailable:
+        if self._failed_at is None:
+            log.warning("Redis is unavailable: %s", error)
+        self._failed_at = time.monotonic()
+        return StoreUnavailable(str(error))
 
     def _send(
         self, script: str, keys: Sequence[str], arguments: Sequence[Word], answer: asyncio.Future[Any] | None

@@ -1,10 +1,10 @@
 """The replies that were given, for restoration. They are the only conversation text in Redis."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest

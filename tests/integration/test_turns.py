@@ -10,6 +10,7 @@ from cairn_prompt.jinja_template import JinjaTemplate
 from cairn_prompt.policy import Policy, Rules
 from cairn_router.causes import diagnose
 from cairn_router.editor import Editor
+from cairn_router.fleet import Fleet
 from cairn_router.lineage import Kin
 from cairn_router.planner import Planner
 from cairn_router.reply import Reply
@@ -35,7 +36,7 @@ def redis_url():
 @pytest.fixture
 async def router(redis_url):
     connection, team = Connection(redis_url), uuid4().hex
-    editor, planner = Editor(Replies(connection)), Planner(None, Conversations(connection))
+    editor, planner = Editor(Replies(connection)), Planner(Fleet(None, connection), Conversations(connection))
 
     async def with_template(name, history="auto"):
         jinja = JinjaTemplate(vendor_templates()[name])

@@ -2,11 +2,11 @@
 
 import copy
 import time
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from cairn_prompt.canonical import canonical_message
 from cairn_prompt.chain import chat_chain

@@ -1,7 +1,5 @@
-from dataclasses import replace
-
-import msgspec
 import pytest
+from msgspec.structs import replace
 
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History
@@ -32,7 +30,7 @@ def after(first, reply, following, **fields):
     record = Conversation("old", "w", chain.tip.digest, tokens=500, size=chain.tip.size, asked=asked, head=head)
     known = {chain.tip.digest, asked, head, first.session, chain.reply_name(chain.replies[-1]), *chain.opening_names()}
     name = next((name for name in names_to_look_up(following) if name in known), None)
-    return trace(following, name and (name, msgspec.structs.replace(record, seen=seen, **fields)))
+    return trace(following, name and (name, replace(record, seen=seen, **fields)))
 
 
 @pytest.mark.parametrize(

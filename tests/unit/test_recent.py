@@ -133,12 +133,12 @@ async def test_editing_a_growing_conversation_from_its_last_turn_equals_editing_
             engine=SimpleNamespace(renderer=None),
             policy=lambda _, policy=Policy(rules, template): policy,  # noqa: B008
         )
-        messages, fields = [system("Be brief."), user()], {"tools": TOOLS} if seed % 3 else {}
+        messages, reply, fields = [system("Be brief."), user()], None, {"tools": TOOLS} if seed % 3 else {}
         for step in range(14):
             lineage, last = Lineage(Kin.NEXT, "c", None, 0), recent.of("c")
             turn, alone = (turn_of(messages, kept, rules=rules, **fields) for kept in (recent, None))
             replies.down = chance.random() < 0.05
-            draft = await editor.draft(turn, lineage, worker, Before(last.turn, last.draft) if last else None)
+            draft = await editor.draft(turn, lineage, worker, Before(last.turn, last.draft, reply) if last else None)
             if not replies.down:
                 fresh = await editor.draft(alone, lineage, worker)
                 assert turn.chain == alone.chain, (seed, step)
@@ -160,7 +160,10 @@ async def test_a_move_does_not_wait_behind_a_job_that_is_put_off(monkeypatch):
         prefilled.append(done.conversation.id)
 
     monkeypatch.setattr(PrefillAhead, "_prefill", prefill)
-    ahead, worker = PrefillAhead(None, None, None), SimpleNamespace(name="w", busy=True)
+    ahead, worker = (
+        PrefillAhead(None, None, None),
+        SimpleNamespace(name="w", busy=True, engine=SimpleNamespace(renderer=object())),
+    )
     ahead.schedule(finished("put off", turn_of(history("a")), worker=worker))
     await asyncio.sleep(0.01)
     async with asyncio.timeout(10):

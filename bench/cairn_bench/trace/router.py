@@ -6,11 +6,11 @@ It gets what a real one gets: a request's text, the time of its first token, its
 import asyncio
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import cast
 
 import aiohttp
+from msgspec.structs import replace
 
 from cairn_bench.trace.cluster import Cluster, Outcome, Process, SimulatedWorker
 from cairn_bench.trace.traffic import Part, Request

@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Protocol
 
 import aiohttp
+import msgspec
 
 from cairn_prompt import Json
 from cairn_worker.wire import Plan, Primed, Report, Status
@@ -14,8 +14,7 @@ Reached = Callable[[int], Awaitable[bool]]
 """For an engine that cannot tell a turn what it waited for: records how far a job is. False means stop."""
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(msgspec.Struct, frozen=True):
     path: str
     body: Json
     plan: Plan
@@ -26,8 +25,7 @@ class Order:
     """Redis may hold the reply, or its tokens."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(msgspec.Struct, frozen=True):
     response: aiohttp.ClientResponse
     """An OpenAI reply. It may be a stream though the order was not for one."""
     report: Report | None = None

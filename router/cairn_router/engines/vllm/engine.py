@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
+import msgspec
+
 from cairn_prompt import Json
 from cairn_prompt.prefixes import Prefix, starting
 from cairn_prompt.splices import Sampled, Splice, spliced, splices_for
@@ -116,7 +118,7 @@ class VllmEngine:
 
     @asynccontextmanager
     async def _running(self, order: Order, prefix: Prefix, journey: Journey) -> AsyncIterator[None]:
-        announced = replace(order, ttl_s=_JOB_LEASE_S)
+        announced = msgspec.structs.replace(order, ttl_s=_JOB_LEASE_S)
 
         async def renew() -> None:
             while True:
