@@ -12,6 +12,7 @@ import pytest
 
 from cairn_kernels.catalog import PROOFS
 
+DOCKERFILE = Path(__file__).parents[2] / "images" / "vllm.Dockerfile"
 SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 FUNCTIONS = {"_attend", "_merge", "_score", "_keep_best", "_multiply", "_route"}
 OPERAND_TYPES = {"_attend": "bf16|kind::f16", "_score": "e4m3|kind::f8f6f4", "_multiply": "bf16|kind::f16"}
@@ -20,7 +21,7 @@ OPERAND_TYPES = {"_attend": "bf16|kind::f16", "_score": "e4m3|kind::f8f6f4", "_m
 WARM_UP = """
 import functools, pathlib, sys, triton
 from cairn_kernels.precompile import PROOFS, adopt, draw, pretend
-pretend(120)
+pretend(int(sys.argv[2]))
 adopt(pathlib.Path(sys.argv[1]))
 triton.JITFunction.__getitem__ = lambda function, grid: functools.partial(function.warmup, grid=grid)
 triton.knobs.compilation.listener = lambda *, cache_hit, **_: print(cache_hit)
@@ -40,11 +41,11 @@ def python(*arguments, **environment):
 @pytest.fixture(scope="session")
 def compiled(tmp_path_factory):
     @cache
-    def folder_for(architecture):
-        folder = tmp_path_factory.mktemp(f"sm_{architecture}")
-        result = python("-m", "cairn_kernels", "compile", f"--sm={architecture}", TRITON_CACHE_DIR=str(folder))
+    def folder_for(flags):
+        folder = tmp_path_factory.mktemp("compiled")
+        result = python("-m", "cairn_kernels", "compile", *flags.split(), TRITON_CACHE_DIR=str(folder))
         assert result.returncode == 0, result.stderr
-        assert len(result.stdout.splitlines()) == len(PROOFS)
+        assert len(result.stdout.splitlines()) == len(PROOFS) * flags.count("--sm")
         return folder
 
     return folder_for
@@ -52,7 +53,7 @@ def compiled(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", [90, 100, pytest.param(120, marks=pytest.mark.smoke)])
 def test_every_variant_fits_the_card_and_multiplies_on_tensor_cores(architecture, compiled):
-    cubins = list(compiled(architecture).glob("*/*.cubin"))
+    cubins = list(compiled(f"--sm {architecture}").glob("*/*.cubin"))
     assert {cubin.stem for cubin in cubins} == FUNCTIONS
     for cubin in cubins:
         ptx = cubin.with_suffix(".ptx").read_text()
@@ -62,8 +63,10 @@ def test_every_variant_fits_the_card_and_multiplies_on_tensor_cores(architecture
             assert re.search(rf"(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*({types})", ptx), cubin.stem
 
 
-def test_the_images_cache_serves_other_shapes_with_no_compiling(compiled, tmp_path):
-    result = python("-c", WARM_UP, compiled(120), TRITON_CACHE_DIR=str(tmp_path))
+@pytest.mark.parametrize("architecture", ["100", "120"])
+def test_the_images_cache_serves_other_shapes_with_no_compiling(architecture, compiled, tmp_path):
+    (flags,) = re.findall(r"python3 -m cairn_kernels compile (.*)", DOCKERFILE.read_text())
+    result = python("-c", WARM_UP, compiled(flags), architecture, TRITON_CACHE_DIR=str(tmp_path))
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.split()) == {"True"}
 
