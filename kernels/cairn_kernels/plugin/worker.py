@@ -27,7 +27,9 @@ log = init_logger(f"vllm.{__name__}")
 
 class Worker(gpu_worker.Worker):
     def load_model(self, **options: Any) -> None:
-        names = chosen()
+        if not (names := chosen()):
+            # vLLM does not pass this variable on to the nodes of a Ray cluster.
+            raise RuntimeError("This worker is for Cairn's kernels, and has none. Set CAIRN_KERNELS on every node.")
         with _telling_kubernetes():
             if compiled := os.environ.get("CAIRN_KERNELS_COMPILED"):
                 adopt(Path(compiled))

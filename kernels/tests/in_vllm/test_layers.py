@@ -6,6 +6,7 @@ import pytest
 import torch
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.models.deepseek_v4.nvidia import flashinfer_sparse
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer as indexer_backend
@@ -87,7 +88,7 @@ def rank(build_layer, config, monkeypatch):
     monkeypatch.setattr(indexer_backend, "num_compute_units", lambda _: 188)
     layer = build_layer(1).attn.indexer.indexer_op
 
-    def rank(batch, amend=lambda metadata: None, depth=1):
+    def rank(batch, amend=lambda metadata: None, depth=1, **modes):
         contexts = [range(context - new + 1, context + 1) for context, new in batch if new]
         arguments = queries, weights, contexts = draw(indexer.case(*contexts, ties=True), "cpu")
         layer.k_cache.kv_cache = contexts.cache
@@ -96,6 +97,8 @@ def rank(build_layer, config, monkeypatch):
         # As a speculative configuration sets them.
         building.num_speculative_tokens, building.decode_threshold = depth - 1, depth
         building.offsets_buffer = torch.arange(depth, dtype=torch.int32)
+        for mode, value in modes.items():
+            monkeypatch.setattr(building, mode, value)
         metadata = building.build(0, common(batch, page_table))
         amend(metadata)
         with set_forward_context({layer.k_cache.prefix: metadata}, config):
@@ -128,6 +131,13 @@ def test_the_indexer_ranks_speculated_tokens(padding, rank):
     assert torch.equal(got, wanted)
 
 
+@pytest.mark.parametrize("mode", ["use_flattening", "supports_varlen"], ids=["as on sm_120", "as on sm_100"])
+def test_the_indexer_ranks_speculated_tokens_that_have_a_row_each(mode, rank):
+    got, wanted, metadata = rank([(2053, 3), (9, 1), (2400, 2)], depth=3, **{mode: True})
+    assert (metadata.num_prefills, metadata.decode.seq_lens.shape) == (0, (6, 1))
+    assert torch.equal(got, wanted)
+
+
 def test_the_indexer_ranks_only_its_own_share_of_a_prefill(rank, monkeypatch):
     exchanges = []
     monkeypatch.setattr(sparse_attn_indexer, "get_tensor_model_parallel_rank", lambda: 1)
@@ -143,6 +153,14 @@ def test_the_gate_gives_fp32_logits(build_layer):
     hidden, gate.weight.data = draw(router_gemm.case(3), "cpu")
     logits, _ = gate(hidden)
     router_gemm.PROOF.compare(logits, router_gemm.PROOF.reference(hidden, gate.weight), ())
+
+
+@pytest.mark.parametrize(("tokens", "path"), [(16, "ours"), (17, "vLLM's")])
+def test_the_gate_leaves_only_large_batches_to_vllm(tokens, path, build_layer, monkeypatch):
+    gate = build_layer(1).ffn.gate
+    monkeypatch.setattr(GateLinear, "forward", lambda *_: ("vLLM's", None))
+    monkeypatch.setattr("cairn_kernels.plugin.router_gemm.router_logits", lambda *_: "ours")
+    assert gate(torch.empty(tokens, 4096)) == (path, None)
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["hashed", "biased"])

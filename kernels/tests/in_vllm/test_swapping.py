@@ -71,6 +71,11 @@ def test_a_kernel_that_fails_its_check_stops_the_worker_and_kubernetes_is_told(s
     assert worker._TERMINATION_LOG.read_text() == str(refusal.value)
 
 
+def test_a_worker_that_the_names_did_not_reach_stops(start):
+    with pytest.raises(RuntimeError, match="Set CAIRN_KERNELS on every node"):
+        start()
+
+
 def test_a_swap_that_vllm_passes_over_stops_the_worker(start, config, monkeypatch):
     monkeypatch.setattr(config.attention_config, "backend", AttentionBackendEnum.FLASHMLA_SPARSE_DSV4)
     with pytest.raises(Refusal, match="vLLM chose DeepseekV4FlashMLAAttention instead"):
