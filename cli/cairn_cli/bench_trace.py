@@ -42,7 +42,8 @@ def _picture(_: click.Context, __: click.Parameter, path: Path | None) -> Path |
 @click.option("--fetch-speedup", default=25.0, type=_Number(min=0), help="How much faster fetching is than computing.")
 @click.option("--half", type=click.Choice(["first", "second"]), help="Of the file's lines.  [default: all]")
 @click.option("--copies", default=12, type=_COUNT, help="How many unrelated agents play each conversation.")
-@click.option("--seed", default=0, help="For when those agents start.")
+@click.option("--window", "window_s", default=7200.0, type=_Number(min=0), help="Seconds within which they start.")
+@click.option("--seed", default=0, help="For when each starts.")
 @click.option(
     "--plot",
     metavar="FILE",
@@ -55,6 +56,7 @@ def trace(
     file: Path,
     half: Literal["first", "second"] | None,
     copies: int,
+    window_s: float,
     seed: int,
     plot: Path | None,
     as_json: bool,
@@ -70,7 +72,7 @@ def trace(
     from cairn_bench.trace.traffic import arrange
 
     try:
-        requests = arrange(read_recordings(file, half), copies, seed)
+        requests = arrange(read_recordings(file, half), copies, window_s, seed)
         cluster = Sizing(**sizing).cluster(requests)
         with _own_redis() as redis_url:
             runs = compare(requests, cluster, redis_url)

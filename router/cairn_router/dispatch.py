@@ -17,6 +17,7 @@ from cairn_router.editor import Before, Draft, Editor
 from cairn_router.engines.engine import Order
 from cairn_router.errors import ApiError, blame_client, unavailable
 from cairn_router.lineage import Lineage
+from cairn_router.load import Ticket
 from cairn_router.metrics import count_request
 from cairn_router.planner import Planner, Route
 from cairn_router.recent import Recent
@@ -128,7 +129,7 @@ class Dispatcher:
                 draft, order = await self._prepare(call, route)
                 async with worker.engine.decode(order) as answer:
                     prefilling.close()
-                    prefill = _take_report(call, route, answer.report) if answer.report else None
+                    prefill = _take_report(call, route, ticket, answer.report) if answer.report else None
                     relay = Relay(turn, call.client, min(call.cached_limits, default=None))
                     await relay.receive(answer, on_first_output, worker.vitals.heard)
             load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
@@ -155,10 +156,11 @@ class Dispatcher:
         return draft, Order(turn.path, draft.request, route.plan, resumes, deployment.ttl_s, deployment.rules.restore)
 
 
-def _take_report(call: _Call, route: Route, report: Report) -> Worker | None:
+def _take_report(call: _Call, route: Route, ticket: Ticket, report: Report) -> Worker | None:
     """Returns the prefill worker, if one was used."""
     prefill = route.prefill if report.handed_over else None
     route.worker.load.observe_transfers(report)
+    ticket.transfer_s = report.transfer_s
     call.cached_limits.append(report.cached_tokens)
     call.account.prefilled(report, prefill.name if prefill else None)
     call.client.headers = call.account.headers

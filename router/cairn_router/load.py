@@ -55,6 +55,8 @@ class Ticket:
     alone: bool
     queued_until: float
     first_token_s: float | None = None
+    transfer_s: float = 0
+    """The part of that in which state travelled, and nothing was computed."""
 
 
 class Load:
@@ -127,8 +129,9 @@ class Load:
 
     def observe_reply(self, ticket: Ticket, computed_tokens: int) -> None:
         self.seconds_per_request.observe(self._clock() - ticket.started_at, 1)
-        if ticket.alone and ticket.first_token_s and computed_tokens >= _LEAST_TIMED_TOKENS:
-            self.prefill_tokens_per_s.observe(computed_tokens, ticket.first_token_s)
+        compute_s = (ticket.first_token_s or 0) - ticket.transfer_s
+        if ticket.alone and compute_s > 0 and computed_tokens >= _LEAST_TIMED_TOKENS:
+            self.prefill_tokens_per_s.observe(computed_tokens, compute_s)
 
     def observe_transfers(self, report: Report) -> None:
         if report.transferred_tokens:

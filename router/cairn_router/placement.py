@@ -7,7 +7,7 @@ import msgspec
 # Estimates are noisy, and a move leaves older checkpoints behind, so a conversation moves only for a clear gain.
 MOVE_MARGIN_S = 1.0
 # What each live conversation on a worker costs a new one, which will share that worker with it for many turns.
-_CROWDING_S, _ONE_OFF_CROWDING_S = 30.0, 0.02
+_CROWDING_S, _ONE_OFF_CROWDING_S = 5.0, 0.02
 # What a token of history costs others on a busy worker, in tokens computed. A fetched one takes room in a second
 # cache, and pushes out another conversation's. Both are tuned with `cairn bench trace`.
 _RECOMPUTED_BURDEN, _FETCHED_BURDEN = 4.0, 0.5

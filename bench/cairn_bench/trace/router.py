@@ -86,9 +86,8 @@ class Router:
             draft = self._run(self._editor.draft(turn, lineage, route.worker))
             worker = self._workers[int(route.worker.entry.url)]
             outcome = yield from worker.serve(request, peers, lambda: load.first_token(ticket))
-            load.observe_transfers(
-                Report(outcome.cached_tokens, transfer_s=outcome.fetch_s, transferred_tokens=outcome.fetched_tokens)
-            )
+            load.observe_transfers(Report(0, transfer_s=outcome.fetch_s, transferred_tokens=outcome.fetched_tokens))
+            ticket.transfer_s = outcome.fetch_s
             load.observe_reply(ticket, outcome.tokens - outcome.cached_tokens)
         self._run(self._planner.record(turn, lineage, draft, route.worker, None, reply_to(request)))
         return outcome

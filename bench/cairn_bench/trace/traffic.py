@@ -13,7 +13,6 @@ from typing import NamedTuple
 from cairn_bench.trace.formats import Entry, Recording
 from cairn_prompt import Json
 
-_STARTS_WITHIN_S = 3600
 # A few pauses last all night, and would leave most of a run idle.
 _LONGEST_PAUSE_S = 300
 # Clients move a marker from one turn's last blocks to the next's.
@@ -64,7 +63,7 @@ class Request:
         return {"role": "assistant", "content": str((to or (self.parts or self.prompt)[-1]).id)}
 
 
-def arrange(recordings: Sequence[Recording], copies: int, seed: int) -> list[Request]:
+def arrange(recordings: Sequence[Recording], copies: int, window_s: float, seed: int) -> list[Request]:
     """In order of time. Each agent's conversation is played `copies` times, as unrelated ones that start at random."""
     chance, ids = random.Random(seed), count()
     requests: list[Request] = []
@@ -75,7 +74,7 @@ def arrange(recordings: Sequence[Recording], copies: int, seed: int) -> list[Req
         pauses = [min(later - earlier, _LONGEST_PAUSE_S) for earlier, later in pairwise(times)]
         for _ in range(copies if recording.agent else 1):
             if recording.agent:
-                times = list(accumulate(pauses, initial=chance.uniform(0, _STARTS_WITHIN_S)))
+                times = list(accumulate(pauses, initial=chance.uniform(0, window_s)))
             requests += _requests(recording, list(zip(times, entries, cuts, strict=False)), ids)
     return sorted(requests, key=lambda request: request.time_s)
 
