@@ -21,7 +21,7 @@ from tests.rigs.stack import stack
 
 KEY = "the-chaos-team-s-key"
 CLIENTS, FAULTS_AT_ONCE, CONTROLS = 5, 2, 40
-TOLERANCE = 0.05
+TOLERANCE = 0.004
 """Batches of other sizes round differently. The report sets it beside what a wrong history does."""
 
 
@@ -53,10 +53,10 @@ def loads(cluster):
 
 
 def distance(outcome, cold):
-    """The largest difference in the log-probability of a likely token, over all that the client was given."""
+    """The root mean square difference in the likeliest tokens' log-probabilities, over all that the client got."""
     pairs = zip(outcome.logprobs, cold.logprobs, strict=False)
-    gaps = (abs(got.get(token, -999) - right[token]) for got, right in pairs for token in list(right)[:4])
-    return max(gaps, default=0)
+    gaps = [got.get(token, -999) - right[token] for got, right in pairs for token in list(right)[:4]]
+    return math.hypot(*gaps) / math.sqrt(len(gaps) or 1)
 
 
 def cold_run(cluster, body):

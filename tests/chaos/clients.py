@@ -8,6 +8,7 @@ import requests
 
 from cairn_bench.workload import Workload
 from cairn_worker.wire import CHAT_PATH, bearer
+from tests.rigs.scripted_model import scripted_model
 
 # Several times what the longest chain of faults can cost a request.
 HANG_S = 120
@@ -69,8 +70,11 @@ def _read_stream(response, outcome, leave):
 def converse(seed, urls, key, outcomes, done):
     """Like an SDK, it asks again after a failure. Now and then it edits its history, or walks away."""
     chance, words = random.Random(seed), Workload(seed=seed)
+    # The script's branches are tied, so without a bias it is rounding that would pick one.
+    script = scripted_model(attentive=True).script
+    branch = {"logit_bias": {str(script[name]): -100 for name in ("call", "drift")}}
     while not done.is_set():
-        settings = {"chat_template_kwargs": {"enable_thinking": chance.random() < 0.5}}
+        settings = branch | {"chat_template_kwargs": {"enable_thinking": chance.random() < 0.5}}
         messages = [{"role": "system", "content": Workload().text(str(chance.randrange(2)), 100)}]
         for _ in range(chance.randint(3, 8)):
             if len(messages) > 3 and chance.random() < 0.1:
