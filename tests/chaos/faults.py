@@ -46,7 +46,7 @@ def disk_full(cluster, part, chance):
 def snapshots_corrupted(cluster, part, chance):
     """The newest ones are cut short, zeroed, or given another's state."""
     found = {}
-    for path in (cluster.folder / "snapshots" / part.name).iterdir():
+    for path in (cluster.folder / "snapshots" / part.name).glob("*.snapshot"):
         with suppress(FileNotFoundError):
             found[path] = path.stat().st_mtime
     other = b""

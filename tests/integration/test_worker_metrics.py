@@ -42,6 +42,7 @@ def test_evictions_are_counted_by_what_was_lost(tmp_path):
     store = SnapshotStore(tmp_path, 10, 60)
     for conversation, tokens in [("a", [1]), ("a", [1, 2]), ("b", [3])]:
         with store.new_file() as path:
+            path.touch()
             store.add(Snapshot(path, "red", pack(tokens), 10, 0, False), wire.Plan("red", conversation))
     counted = {worth.name: count for worth, count in store.evictions.items() if count}
     assert counted == {"SUPERSEDED": 1, "LIVE_NEWEST": 1}

@@ -67,8 +67,9 @@ class LlamaCpp(Client):
                     if "prompt_progress" in update:
                         yield update["prompt_progress"]["processed"]
 
-    async def save(self, slot: int, filename: str) -> None:
-        await self.read(f"/slots/{slot}?action=save", {"filename": filename})
+    async def save(self, slot: int, filename: str) -> int:
+        """Returns the bytes that it wrote. It does not notice if the last of them found the disk full."""
+        return int((await self.call(f"/slots/{slot}?action=save", {"filename": filename}))["n_written"])
 
     async def restore(self, slot: int, filename: str) -> None:
         await self.read(f"/slots/{slot}?action=restore", {"filename": filename})

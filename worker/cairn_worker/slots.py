@@ -75,8 +75,9 @@ class Slots:
                 return len(snapshot)
             slot.holds = None
             try:
-                await asyncio.to_thread(snapshot.verify)
-                await self._engine.restore(slot.id, snapshot.path.name)
+                with snapshot.unchanging():
+                    await asyncio.to_thread(snapshot.verify)
+                    await self._engine.restore(slot.id, snapshot.path.name)
             except (BadSnapshot, OSError, ServerError) as error:
                 log.warning("dropping a snapshot of %d tokens: %s", len(snapshot), error)
                 self._store.remove(snapshot)
@@ -94,11 +95,12 @@ class Slots:
         """Snapshot the slot, which should start with these tokens. A failure, such as a full disk, only costs time."""
         with self._store.new_file() as path:
             try:
-                await self._engine.save(slot.id, path.name)
+                written_bytes = await self._engine.save(slot.id, path.name)
                 # The engine can still start a request that was cancelled, in a slot that has changed hands.
                 snapshot = await asyncio.to_thread(Snapshot.read, path, plan.team, packed)
+                if snapshot.size_bytes != written_bytes:
+                    raise BadSnapshot("it was cut short")
+                snapshot.anchor = anchor
+                slot.holds = self._store.add(snapshot, plan)
             except (BadSnapshot, OSError, ServerError) as error:
                 log.warning("could not save a snapshot: %s", error)
-                return
-            snapshot.anchor = anchor
-            slot.holds = self._store.add(snapshot, plan)

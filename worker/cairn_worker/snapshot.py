@@ -2,6 +2,8 @@
 
 import zlib
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -59,6 +61,14 @@ class Snapshot:
     def verify(self) -> None:
         if _checksum(self.path) != self.checksum:
             raise BadSnapshot("its checksum does not hold")
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """The engine reads the file for itself, a moment after its checksum was verified."""
+        written_at = self.path.stat().st_mtime_ns
+        yield
+        if self.path.stat().st_mtime_ns != written_at:
+            raise BadSnapshot("it changed while it was loaded")
 
 
 def _checksum(path: Path) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from cairn_worker.snapshot import Snapshot
 from cairn_worker.wire import LIVE_S, Plan
 
-_SUFFIX = ".snapshot"
+_STORED, _PARTIAL = ".snapshot", ".partial"
 
 
 class _Worth(IntEnum):
@@ -50,14 +50,13 @@ class SnapshotStore:
     @contextmanager
     def new_file(self) -> Iterator[Path]:
         """A path to write a snapshot to. It is removed unless the snapshot has been added by the end."""
-        path = self._folder / (uuid.uuid4().hex + _SUFFIX)
+        path = self._folder / (uuid.uuid4().hex + _PARTIAL)
         self._being_written.add(path)
         try:
             yield path
         finally:
             self._being_written.remove(path)
-            if not any(snapshot.path == path for snapshot in self._used_at):
-                path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def longest(self, team: str, packed: bytes) -> Snapshot | None:
         return max((s for s in self._used_at if s.serves(team, packed)), key=len, default=None)
@@ -68,6 +67,8 @@ class SnapshotStore:
         if known is not None and len(known) == len(snapshot):
             known.anchor |= snapshot.anchor
             snapshot = known
+        else:
+            snapshot.path = snapshot.path.rename(snapshot.path.with_suffix(_STORED))
         self.use(snapshot, plan)
         self._evict()
         return snapshot
@@ -102,7 +103,7 @@ class SnapshotStore:
         self._evict()
         self._conversations = {key: one for key, one in self._conversations.items() if one.newest in self._used_at}
         ours = self._being_written | {snapshot.path for snapshot in self._used_at}
-        for stray in set(self._folder.glob("*" + _SUFFIX)) - ours:
+        for stray in {path for path in self._folder.glob("*") if path.suffix in (_STORED, _PARTIAL)} - ours:
             stray.unlink(missing_ok=True)
 
     def _evict(self) -> None:
