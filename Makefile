@@ -3,9 +3,12 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 RIG := $(CURDIR)/.cache/cluster
 KERNELS := .cache/kernels
+VLLM_ROUTER := .cache/vllm-router-0.1.17
+SMG := .cache/smg-1.13.0
+PEERS := --vllm-router $(VLLM_ROUTER)/bin/python --smg $(SMG)/bin/python
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-limits bench-vllm constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-router bench-simulator bench-limits bench-vllm constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -57,16 +60,21 @@ lint: .venv/dev
 lint-kernels: $(KERNELS)/dev
 	cd kernels && ../$(KERNELS)/bin/mypy --cache-dir ../$(KERNELS)/mypy
 
-bench: .venv/dev .cache/vllm-router-0.1.17/installed .cache/smg-1.13.0/installed
-	$(BIN)/python -m tests.benchmarks.peers $(ARGS) \
-		--vllm-router .cache/vllm-router-0.1.17/bin/python --smg .cache/smg-1.13.0/bin/python
+bench: .venv/dev $(VLLM_ROUTER)/installed $(SMG)/installed
+	$(BIN)/python -m tests.benchmarks.peers $(PEERS) $(ARGS)
+
+bench-router: .venv/dev $(VLLM_ROUTER)/installed $(SMG)/installed
+	$(BIN)/cairn bench router $(PEERS) $(ARGS)
+
+bench-simulator: .venv/dev
+	$(BIN)/python -m tests.benchmarks.simulator $(ARGS)
 
 bench-limits: .venv/dev
 	$(BIN)/python -m tests.benchmarks.limits $(ARGS)
 
-bench-vllm: .venv/dev .cache/vllm-router-0.1.17/installed
+bench-vllm: .venv/dev $(VLLM_ROUTER)/installed
 	tests/rigs/vllm/install.sh
-	$(BIN)/python -m tests.benchmarks.vllm_peers --vllm-router .cache/vllm-router-0.1.17/bin/python
+	$(BIN)/python -m tests.benchmarks.vllm_peers --vllm-router $(VLLM_ROUTER)/bin/python
 
 crds: .venv/dev
 	$(BIN)/python -m cairn_crds.definition > charts/cairn/templates/crds.yaml

@@ -1,5 +1,6 @@
 """Reading the two public formats: Mooncake's, a request a line, and kv-cache-tester's, a conversation a line."""
 
+import codecs
 import gzip
 import zlib
 from collections.abc import Iterator, Sequence
@@ -94,7 +95,8 @@ def _lines(path: Path) -> list[tuple[int, bytes]]:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BenchError(f"{path} is not a whole gzip file: {error}.") from error
-    return [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
+    lines = data.removeprefix(codecs.BOM_UTF8).splitlines()
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def _parse(path: Path, lines: Sequence[tuple[int, bytes]], shape: type[_Line]) -> list[_Line]:
