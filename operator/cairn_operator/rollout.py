@@ -131,7 +131,11 @@ class _Rollout:
 
     def _owed(self, role: Role) -> int:
         """How many workers the old revisions still stand in for."""
-        return self._spec.replicas(role) - self._taken_over(role)
+        wanted = self._spec.replicas(role)
+        if self._target not in self._serving and len(self._serving) == 1 and self._surge and self._spec.decode.replicas:
+            # Fewer replicas may be meant for a candidate that never serves, so those beyond go only to make room.
+            return max(wanted, self._old_size(role) - (self._crowded and self._quiet))
+        return wanted - self._taken_over(role)
 
     def _taken_over(self, role: Role) -> int:
         return sum(self._new[role].ready) if self._target in self._serving else 0

@@ -194,3 +194,18 @@ def test_a_lost_status_stops_nothing():
     pools = {("decode", "a"): Pool([True, True]), ("decode", "b"): Pool([False])}
     step = next_step(spec_of(prefill=0), "b", Situation(pools, []))
     assert (step.sizes["decode", "a"], "a" in step.serving) == (2, True)
+
+
+@pytest.mark.parametrize("on_trial", [(), ("b",)])
+def test_fewer_replicas_take_nothing_from_the_old_revision_until_the_new_one_serves(on_trial):
+    old = {("decode", "a"): Pool([True] * 4), ("prefill", "a"): Pool([True] * 2)}
+
+    def old_sizes(new, decode=1):
+        situation = Situation(old | {("decode", "b"): new}, ["a"], on_trial=on_trial)
+        sizes = next_step(spec_of(prefill=0, decode=decode), "b", situation).sizes
+        return sizes["decode", "a"], sizes["prefill", "a"]
+
+    assert old_sizes(Pool()) == old_sizes(Pool([False], placed=1)) == (4, 2)
+    assert old_sizes(Pool([True], placed=1)) == ((4, 2) if on_trial else (0, 0))
+    assert old_sizes(Pool([False], crowded=True))[0] == 3
+    assert old_sizes(Pool(), decode=0) == (0, 0)
