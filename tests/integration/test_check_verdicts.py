@@ -80,15 +80,20 @@ async def test_a_sound_endpoint_passes_at_every_length_with_its_reasoning_echoed
     }
     longest = max((body["messages"] for body in bodies), key=len)
     assert 27_000 < sum(len(message["content"]) for message in longest) / 4 < 30_000
-    assert {message["reasoning"] for message in longest if message["role"] == "assistant"} == {"Hm."}
+    replies = [message for message in longest if message["role"] == "assistant" and message["content"] != "OK."]
+    assert (len(longest) > 250, {message["reasoning"] for message in replies}) == (True, {"Hm."})
 
 
 def without_results(messages):
     return [message | {"content": ""} if message["role"] == "tool" else message for message in messages]
 
 
-def loops_after_history(messages):
-    return len(messages) > 1 and messages[-1]["content"].startswith(("Explain", "Describe")) and "and so " * 60
+def after_history(reply):
+    return lambda messages: len(messages) > 1 and messages[-1]["content"].startswith(("Explain", "Describe")) and reply
+
+
+SENTENCE = "Sunlight enters a raindrop, bends, reflects off its back, and leaves split into the colours we see. "
+LOOP = "Each of the drops then sends one colour to your eye, and the others go somewhere else. "
 
 
 @pytest.mark.parametrize(
@@ -104,7 +109,11 @@ def loops_after_history(messages):
         ({"refuses": lambda messages: 400 if len(messages) > 14 else None}, RECALLS[2:]),
         ({"calls": {"content": f"<call>{CALL['function']}</call>"}}, ["tool-call"]),
         ({"calls": {"tool_calls": [{"function": CALL["function"]}]}}, ["tool-call"]),
-        ({"loops": loops_after_history}, ["repetition"]),
+        ({"refuses": lambda messages: 400 if messages[-1]["role"] == "tool" else None}, ["tool-result"]),
+        ({"sees": lambda messages: messages[-48:], "counts": False}, RECALLS[3:]),
+        ({"sees": lambda messages: [messages[0], *messages[3:]] if len(messages) > 6 else messages}, RECALLS[1:]),
+        ({"loops": after_history("and so " * 60)}, ["repetition"]),
+        ({"loops": after_history(SENTENCE + (LOOP * 4)[:300])}, ["repetition"]),
         ({"loops": lambda messages: long(messages) and "!" * 99}, ["repetition"]),
     ],
 )
@@ -124,7 +133,13 @@ async def test_a_model_that_cannot_see_far_in_one_turn_either_is_weak():
 
 @pytest.mark.parametrize(
     ("warm", "colds", "outcome"),
-    [(0.9, (1, 1), "passed"), (0.5, (1, 1), "failed"), (0.6, (0.9, 0.7), "passed"), (0.01, (1, 0.8), "failed")],
+    [
+        (0.9, (1, 1), "passed"),
+        (0.5, (1, 1), "failed"),
+        (0.6, (0.9, 0.7), "passed"),
+        (0.01, (1, 0.8), "failed"),
+        (0.01, (1, 0.05), "unjudged"),
+    ],
 )
 async def test_a_cached_turn_is_judged_beside_the_noise_of_cold_runs(warm, colds, outcome):
     found = await outcomes(is_cairn=True, likelihood=lambda cold, run: colds[run - 3] if cold else warm)

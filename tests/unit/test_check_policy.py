@@ -39,11 +39,11 @@ class Renderer:
         return json.dumps({"prompt": prompt, "policy": self.policy.summary} | declared), {}
 
 
-async def failures(source):
+async def failures(source, tokens=0):
     jinja = JinjaTemplate(source)
     template = await jinja.probe()
     renderers = [Renderer(jinja, Policy(Rules(history), template)) for history in ("auto", "strip", "preserve")]
-    verdicts = [await rendering.policy(renderer) for renderer in renderers]
+    verdicts = [await rendering.policy(renderer, tokens) for renderer in renderers]
     return {verdict.detail for verdict in verdicts if verdict.outcome != "passed"}
 
 
@@ -72,3 +72,8 @@ async def test_all_vendors_templates():
 async def test_a_template_that_mangles_history_fails(messages, flaw):
     [detail] = await failures(f"{{% for message in {messages} %}}{{{{ message.content }}}}{{% endfor %}}")
     assert flaw in detail
+
+
+async def test_a_longer_context_is_checked_with_more_messages():
+    [detail] = await failures("{% for message in messages[-200:] %}{{ message.content }}{% endfor %}", 30_000)
+    assert "lacks 404 of 604 messages" in detail

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cairn_bench.check.filler import filler
 from cairn_bench.check.findings import Finding, Verdict
-from cairn_bench.check.subject import ANSWER_TOKENS, Refused, Subject, assistant, user
-from cairn_bench.check.trial import Question, says, try_questions
+from cairn_bench.check.subject import ANSWER_TOKENS, Refused, Reply, Subject, assistant, user
+from cairn_bench.check.trial import Question, in_one_turn, says, try_questions
 from cairn_prompt import Json
 from cairn_worker.client import CONTEXT_EXCEEDED
 
@@ -23,6 +23,8 @@ _MOST_TURN_TOKENS = 2000
 # For a turn's reply and frame, and the question after it.
 _MARGIN_TOKENS = ANSWER_TOKENS + 50
 _FRAME_TOKENS = 8
+# Some paths keep only the last so many messages, and an agent's conversation has hundreds.
+_TOKENS_PER_SHORT_TURN = 250
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant. Answer briefly."}
 
 
@@ -46,18 +48,35 @@ class Conversation:
         self._subject = subject
         self.messages: list[Json] = []
         self._tokens = 0
+        self._lost_opening_before = False
 
     async def recall_at(self, tokens: int) -> Verdict:
         try:
             if not self.messages:
                 await self._plant()
             await self._grow_to(tokens)
-            questions = (Question([*self.messages, user(fact.question)], says(fact.word)) for fact in _FACTS)
-            return await try_questions(self._subject, questions)
+            return await self._ask_for_facts()
         except Refused as refusal:
             if refusal.code != CONTEXT_EXCEEDED and await self._takes_one_turn_of(tokens):
                 return Verdict("failed", f"It takes as much in one turn, and refuses the conversation: {refusal}")
             raise
+
+    async def _ask_for_facts(self) -> Verdict:
+        first, *others = (Question([*self.messages, user(fact.question)], says(fact.word)) for fact in _FACTS)
+        knew_first: list[bool] = []
+
+        def noted(reply: Reply) -> bool:
+            knew_first.append(first.is_right(reply))
+            return knew_first[-1]
+
+        verdict = await try_questions(self._subject, [Question(first.messages, noted), *others])
+        # The later facts would outvote the loss of the first exchange alone, which holds an agent's task.
+        outvoted = verdict.outcome == "passed" and not knew_first[0]
+        lost = outvoted and first.is_right(await self._subject.ask(in_one_turn(first.messages)))
+        twice, self._lost_opening_before = lost and self._lost_opening_before, lost
+        if twice:
+            return Verdict("failed", "At two lengths, it knew the first turn's fact only when asked in one turn.")
+        return verdict
 
     async def _plant(self) -> None:
         self.messages = [_SYSTEM]
@@ -66,10 +85,16 @@ class Conversation:
                 await self._say(fact.statement, fact.word)
             else:
                 # There is no reasoning to echo, and a small model's own replies would lead it astray.
-                self.messages += [user(fact.statement), assistant("Good to know.")]
-                self._tokens += self._subject.tokens_in(self.messages[-2:]) + 2 * _FRAME_TOKENS
+                self._add_turn(fact.statement, "Good to know.")
+
+    def _add_turn(self, said: str, answer: str) -> None:
+        self.messages += [user(said), assistant(answer)]
+        self._tokens += self._subject.tokens_in(self.messages[-2:]) + 2 * _FRAME_TOKENS
 
     async def _grow_to(self, tokens: int) -> None:
+        if (room := tokens - self._tokens) > _MOST_TURN_TOKENS:
+            for _ in range(room // _TOKENS_PER_SHORT_TURN):
+                self._add_turn(f"Step {len(self.messages)} is done.", "OK.")
         while (room := tokens - self._tokens - _MARGIN_TOKENS) > _MARGIN_TOKENS:
             log = self._filler(min(room, _MOST_TURN_TOKENS))
             await self._say(f"Here is a part of today's build log. {log} Just say OK.")

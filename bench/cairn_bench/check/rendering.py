@@ -10,7 +10,8 @@ from cairn_bench.check.subject import Refused, Subject, assistant, user
 from cairn_bench.check.tools import TOOL, TOOL_NAME
 from cairn_prompt import Json
 
-_TURNS = 12
+# A turn takes under half of these tokens, so the conversation fits wherever recall's did.
+_LEAST_TURNS, _TOKENS_PER_TURN = 12, 100
 _THOUGHTS = {
     "earlier_calls": "an earlier tool call",
     "earlier_answers": "an earlier answer",
@@ -25,15 +26,17 @@ class _Rendered(msgspec.Struct):
     keeps: dict[str, bool]
 
 
-async def policy(subject: Subject) -> Verdict:
-    rendered = await _render(subject, _conversation(tools=False))
-    flaws = list(_flaws(rendered, tools=False))
+async def policy(subject: Subject, tokens: int = 0) -> Verdict:
+    turns = max(_LEAST_TURNS, tokens // _TOKENS_PER_TURN)
+    chat, agent = _conversation(turns, tools=False), _conversation(turns, tools=True)
+    rendered = await _render(subject, chat)
+    flaws = list(_flaws(rendered, chat))
     try:
-        with_tools = await _render(subject, _conversation(tools=True))
+        with_tools = await _render(subject, agent)
     except Refused:
         pass  # The template, or the engine as it is set up, takes no tools.
     else:
-        flaws += _flaws(with_tools, tools=True) if TOOL_NAME in with_tools.prompt else ()
+        flaws += _flaws(with_tools, agent) if TOOL_NAME in with_tools.prompt else ()
     return Verdict("failed", flaws[0]) if flaws else Verdict("passed", rendered.policy)
 
 
@@ -42,7 +45,7 @@ async def _render(subject: Subject, body: Json) -> _Rendered:
     return msgspec.json.decode(document, type=_Rendered)
 
 
-def _conversation(*, tools: bool) -> Json:
+def _conversation(turns: int, *, tools: bool) -> Json:
     """Each text is a mark that occurs nowhere else."""
 
     def loop(place: str, call_id: str) -> list[Json]:
@@ -53,15 +56,15 @@ def _conversation(*, tools: bool) -> Json:
 
     messages = [{"role": "system", "content": _mark("system")}, user(_mark("question-0"))]
     messages += loop("earlier_calls", "call00001")
-    for turn in range(_TURNS):
+    for turn in range(turns):
         messages.append(assistant(_mark(f"answer-{turn}")) | {"reasoning_content": _mark("earlier_answers")})
         messages.append(user(_mark(f"question-{turn + 1}")))
     messages += [assistant(f"<think>{_mark('inline')}</think>{_mark('answer')}"), user(_mark("question"))]
     return {"messages": messages + loop("current_loop", "call00002")} | ({"tools": [TOOL]} if tools else {})
 
 
-def _flaws(rendered: _Rendered, *, tools: bool) -> Iterator[str]:
-    prompt, messages = rendered.prompt, _conversation(tools=tools)["messages"]
+def _flaws(rendered: _Rendered, body: Json) -> Iterator[str]:
+    prompt, messages, tools = rendered.prompt, body["messages"], "tools" in body
     texts = [(message["role"], message["content"].rpartition("</think>")[2]) for message in messages]
     # Some templates drop the results of earlier tool calls on purpose.
     owed = [(role, text) for role, text in texts if text and text != _mark("result-earlier_calls")]

@@ -14,6 +14,7 @@ _MOST_TOKENS = 96
 _LEAST_BYTES, _TAIL_BYTES = 64, 2000
 # Prose of this length compresses to about half.
 _LEAST_COMPRESSED = 0.25
+_PHRASE_BYTES, _LEAST_REPEATS = 40, 3
 
 
 async def repetition(subject: Subject, history: Sequence[Json]) -> Verdict:
@@ -24,7 +25,7 @@ async def repetition(subject: Subject, history: Sequence[Json]) -> Verdict:
         text = (reply.answer or reply.reasoning) if reply.cut_off else ""
         if is_looping(text) and len(set(text[-_LEAST_BYTES:])) == 1:
             stuck.append(text[-1])
-        return not is_looping(text)
+        return not is_looping(text) and bool(reply.answer or reply.reasoning)
 
     questions = (Question([*history, user(task)], is_sound) for task in _TASKS)
     verdict = await try_questions(subject, questions, _MOST_TOKENS, temperature=_TEMPERATURE, seed=0)
@@ -34,4 +35,8 @@ async def repetition(subject: Subject, history: Sequence[Json]) -> Verdict:
 
 def is_looping(text: str) -> bool:
     tail = text.encode(errors="replace")[-_TAIL_BYTES:]
-    return len(tail) >= _LEAST_BYTES and len(zlib.compress(tail)) < _LEAST_COMPRESSED * len(tail)
+    if len(tail) < _LEAST_BYTES:
+        return False
+    # A sound start hides a loop from the compressor.
+    ends_in_a_loop = tail.count(tail[-_PHRASE_BYTES:]) >= _LEAST_REPEATS
+    return ends_in_a_loop or len(zlib.compress(tail)) < _LEAST_COMPRESSED * len(tail)

@@ -60,7 +60,7 @@ class _Check:
         await self._probe("repetition", partial(repetition, subject, history))
         await self._probe("handed-over", reuse.handed_over if subject.is_cairn else _not_cairn)
         await self._probe("cached", reuse.cached if subject.is_cairn else _not_cairn)
-        await self._probe("policy", partial(policy, subject) if subject.is_cairn else _not_cairn)
+        await self._probe("policy", partial(policy, subject, tokens) if subject.is_cairn else _not_cairn)
 
     def note(self, name: str, verdict: Verdict) -> None:
         self.findings.append(Finding(name, verdict.outcome, " ".join(verdict.detail.split())))

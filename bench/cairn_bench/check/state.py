@@ -63,6 +63,8 @@ class Reuse:
         # Two runs may part at a tie before either comes to the fact, as when they think first.
         if drift > min(tolerance, _MOST_TOLERANCE) > noise or (knows(cold) and knows(twin) and not knows(reply)):
             return Verdict("failed", f"{measured}. It said {quoted(reply.answer)}, and cold {quoted(cold.answer)}.")
+        if noise >= _MOST_TOLERANCE:
+            return Verdict("unjudged", f"{measured}, which would hide any difference.")
         if knows(reply):
             return Verdict("passed", f"{measured}.")
         return Verdict("weak", f"{measured}, but no answer is sure of the conversation's fact.")

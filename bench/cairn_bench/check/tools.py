@@ -1,9 +1,10 @@
 """`tool-call` and `tool-result`: a call that a client can run, and the use of what it gave."""
 
 from cairn_bench.check.findings import Verdict
-from cairn_bench.check.subject import Subject, user
+from cairn_bench.check.subject import Refused, Subject, user
 from cairn_bench.check.trial import Question, quoted, says, try_questions
 from cairn_prompt import Json
+from cairn_worker.client import CONTEXT_EXCEEDED
 
 TOOL_NAME = "read_file"
 TOOL = {
@@ -54,4 +55,9 @@ class ToolLoop:
             Question([*step, result | {"content": f"{_PATH}: The code word is {word}."}], says(word), [TOOL])
             for word in _CODE_WORDS
         )
-        return await try_questions(self._subject, questions, _MOST_TOKENS)
+        try:
+            return await try_questions(self._subject, questions, _MOST_TOKENS)
+        except Refused as refusal:
+            if refusal.code == CONTEXT_EXCEEDED:
+                raise
+            return Verdict("failed", f"It calls a tool, and refuses the result: {refusal}")
