@@ -6,13 +6,14 @@ vLLM swallows a failure to import a plug-in, but not a failure in calling it. So
 import os
 from typing import Any
 
-from cairn_kernels.refusal import Refusal
+from cairn_kernels.refusal import Refusal, telling_kubernetes
 
 WORKER_CLASS = "cairn_kernels.plugin.worker.Worker"
 _NAMES = ("attention", "indexer", "router-gemm", "moe-routing")
 _MAJOR_CAPABILITIES = (9, 10, 12)
 
 
+@telling_kubernetes()
 def register() -> None:
     """Refuses what it can before any weight is loaded, and leaves the rest to the worker on each GPU."""
     if not (names := chosen()):
@@ -23,6 +24,7 @@ def register() -> None:
         vet(name, current_platform)
     configure = current_platform.check_and_update_config
 
+    @telling_kubernetes()
     def configure_with_our_worker(config: Any) -> None:
         if (theirs := config.parallel_config.worker_cls) not in ("auto", WORKER_CLASS):
             raise Refusal(names[0], f"it needs a worker class of its own; remove --worker-cls={theirs}")

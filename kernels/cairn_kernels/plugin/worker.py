@@ -1,15 +1,14 @@
 """vLLM's worker for one GPU, which checks the kernels there, swaps them in, and makes sure that the model has them."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from vllm import envs
+from vllm import __version__, envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker
@@ -17,9 +16,9 @@ from vllm.v1.worker import gpu_worker
 from cairn_kernels import catalog
 from cairn_kernels.plugin import chosen, vet
 from cairn_kernels.precompile import adopt
-from cairn_kernels.refusal import Refusal
+from cairn_kernels.refusal import Refusal, telling_kubernetes
 
-_TERMINATION_LOG = Path("/dev/termination-log")
+_VLLM_RELEASE = "0.33"
 
 # vLLM shows only the loggers below its own.
 log = init_logger(f"vllm.{__name__}")
@@ -30,7 +29,7 @@ class Worker(gpu_worker.Worker):
         if not (names := chosen()):
             # vLLM does not pass this variable on to the nodes of a Ray cluster.
             raise RuntimeError("This worker is for Cairn's kernels, and has none. Set CAIRN_KERNELS on every node.")
-        with _telling_kubernetes():
+        with telling_kubernetes():
             if compiled := os.environ.get("CAIRN_KERNELS_COMPILED"):
                 adopt(Path(compiled))
             for name in names:
@@ -44,10 +43,13 @@ class Worker(gpu_worker.Worker):
 
 def adapter(name: str) -> ModuleType:
     """A module with `swap`, `layers` and `OURS`. It imports the model, which vLLM does only once it has its GPU."""
+    # Another release could build our class and never call the private method that it overrides.
+    if not __version__.startswith(f"{_VLLM_RELEASE}."):
+        raise Refusal(name, f"it is written for vLLM {_VLLM_RELEASE}, and this is {__version__}")
     try:
         return import_module(f"cairn_kernels.plugin.{name.replace('-', '_')}")
     except ImportError as error:
-        raise Refusal(name, f"it is written for vLLM 0.33, and this one differs: {error}") from error
+        raise Refusal(name, f"it is written for vLLM {_VLLM_RELEASE}, and this build differs: {error}") from error
 
 
 def vet_model(name: str, config: Any) -> None:
@@ -66,14 +68,3 @@ def confirm(names: Sequence[str], model: torch.nn.Module) -> None:
             if not isinstance(layer, adapter(name).OURS):
                 raise Refusal(name, f"vLLM chose {type(layer).__name__} instead; remove the flag that picks a backend")
         log.info("The kernel %s matches its reference, and is in use in %d layers.", name, len(layers))
-
-
-@contextmanager
-def _telling_kubernetes() -> Iterator[None]:
-    """Otherwise a pod's last words are those of vLLM's first process, which says only that a worker failed."""
-    try:
-        yield
-    except Refusal as refusal:
-        if _TERMINATION_LOG.exists():
-            _TERMINATION_LOG.write_text(str(refusal))
-        raise

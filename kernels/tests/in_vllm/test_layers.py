@@ -86,11 +86,14 @@ def test_attention_reads_what_vllms_layer_gives_flashinfer(index, build_layer, c
 def rank(build_layer, config, monkeypatch):
     """Gives the layer's buffer, the reference's answer for the batch's tokens, and the metadata."""
     monkeypatch.setattr(indexer_backend, "num_compute_units", lambda _: 188)
-    layer = build_layer(1).attn.indexer.indexer_op
 
-    def rank(batch, amend=lambda metadata: None, depth=1, **modes):
+    def rank(batch, amend=lambda metadata: None, depth=1, exponent_scales=False, **modes):
+        monkeypatch.setattr("cairn_kernels.plugin.indexer.mqa_logits_use_mx_scales", lambda: exponent_scales)
+        layer = build_layer(1).attn.indexer.indexer_op
         contexts = [range(context - new + 1, context + 1) for context, new in batch if new]
-        arguments = queries, weights, contexts = draw(indexer.case(*contexts, ties=True), "cpu")
+        arguments = queries, weights, contexts = draw(
+            indexer.case(*contexts, ties=True, exponent_scales=exponent_scales), "cpu"
+        )
         layer.k_cache.kv_cache = contexts.cache
         page_table = torch.nn.functional.pad(contexts.page_table, (0, 0, 0, len(batch) - len(contexts.page_table)))
         building = builder(layer.k_cache, config, block_table_width=page_table.shape[1])
@@ -121,6 +124,11 @@ def test_the_indexer_ranks_decodes_beside_a_prefill_cut_into_chunks(rank, monkey
     chunks = metadata.prefill.chunks
     assert any(chunk.skip_kv_gather for chunk in chunks), "a request is cut"
     assert any(chunk.num_reqs > 1 for chunk in chunks), "requests share a chunk"
+    assert torch.equal(got, wanted)
+
+
+def test_the_indexer_reads_scales_as_exponents_where_vllm_writes_them_so(rank):
+    got, wanted, _ = rank([(3000, 1)], exponent_scales=True)
     assert torch.equal(got, wanted)
 
 

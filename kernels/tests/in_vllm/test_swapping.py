@@ -22,12 +22,17 @@ def platform(major, minor=0):
     return SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(major, minor))
 
 
+@pytest.fixture(autouse=True)
+def termination_log(monkeypatch, tmp_path):
+    monkeypatch.setattr("cairn_kernels.refusal._TERMINATION_LOG", path := tmp_path / "termination-log")
+    path.touch()
+    return path
+
+
 @pytest.fixture
-def start(config, build_layer, monkeypatch, tmp_path):
+def start(config, build_layer, monkeypatch):
     """Our worker's `load_model`, over vLLM's real layers with no weights. Each check is cut to one case."""
     monkeypatch.setattr(worker, "current_platform", platform(12))
-    monkeypatch.setattr(worker, "_TERMINATION_LOG", tmp_path / "termination-log")
-    worker._TERMINATION_LOG.touch()
     # On a CPU the experts' own kernel would route.
     monkeypatch.setattr(MoERunner, "is_monolithic", False)
     for name, proof in PROOFS.items():
@@ -63,12 +68,31 @@ def test_the_selector_of_attention_keeps_vllms_class_on_sm_100(config, swapped, 
     assert _select_dsv4_attn_cls(config).__name__ == "DeepseekV4FlashMLAAttention"
 
 
-def test_a_kernel_that_fails_its_check_stops_the_worker_and_kubernetes_is_told(start, monkeypatch):
+def test_a_kernel_that_fails_its_check_stops_the_worker_and_kubernetes_is_told(start, termination_log, monkeypatch):
     proof = PROOFS["router-gemm"]
     monkeypatch.setitem(PROOFS, "router-gemm", replace(proof, kernel=lambda *given: proof.kernel(*given) * 1.01))
     with pytest.raises(Refusal, match="router-gemm cannot be used: it fails its check on cpu") as refusal:
         start("router-gemm")
-    assert worker._TERMINATION_LOG.read_text() == str(refusal.value)
+    assert termination_log.read_text() == str(refusal.value)
+
+
+def test_a_refusal_before_any_worker_starts_is_told_too(termination_log, monkeypatch):
+    monkeypatch.setenv("CAIRN_KERNELS", "indexer")
+    with pytest.raises(Refusal, match="it needs an NVIDIA GPU") as refusal:
+        plugin.register()
+    assert termination_log.read_text() == str(refusal.value)
+
+
+def test_another_release_of_vllm_stops_the_worker(start, monkeypatch):
+    monkeypatch.setattr(worker, "__version__", "0.34.0")
+    with pytest.raises(Refusal, match=r"written for vLLM 0\.33, and this is 0\.34\.0"):
+        start("router-gemm")
+
+
+def test_the_benchmark_finds_a_baseline_in_vllm_for_each_kernel():
+    from cairn_kernels.baselines import BASELINES
+
+    assert BASELINES.keys() == PROOFS.keys()
 
 
 def test_a_worker_that_the_names_did_not_reach_stops(start):
