@@ -226,6 +226,10 @@ spec:
                         rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
+                      - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
+                      - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(worker[-_]cls)([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                     maxItems: 64
@@ -428,6 +432,10 @@ spec:
                         rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
+                      - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
+                      - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(worker[-_]cls)([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                     maxItems: 64
@@ -656,6 +664,10 @@ spec:
                         rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
+                      - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
+                      - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(worker[-_]cls)([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                     maxItems: 64

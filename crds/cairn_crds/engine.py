@@ -39,6 +39,8 @@ Argument = Annotated[
         "(no-)?enable-(prefix-caching|prompt-tokens-details|scale-out|tokenizer-info-endpoint)",
         "Cairn always turns it on; remove it",
     ),
+    _owned("disable-log-stats", "the routers read the engine's load from its metrics; remove it"),
+    _owned("worker-cls", "Cairn picks the class, for engine.kernels; remove it"),
     _owned("shutdown-timeout", "set rollout.drainTimeout instead"),
 ]
 Arguments = Annotated[list[Argument], Field(max_length=64)]

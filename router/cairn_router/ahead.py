@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -18,7 +18,7 @@ from cairn_router.worker import Worker
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations
 from cairn_worker.client import FAILURES
-from cairn_worker.wire import Plan, Primed
+from cairn_worker.wire import LIVE_S, Plan, Primed
 
 log = logging.getLogger(__name__)
 
@@ -75,15 +75,23 @@ class PrefillAhead:
             job.cancel()
 
     async def _run(self, done: Finished) -> None:
-        await asyncio.sleep(_TOOL_GRACE_S if done.reply.get("tool_calls") and done.worker.status.keeps_replies else 0)
-        async with self._queues[done.worker.name]:
-            while done.worker.busy:
+        worker, live_until = done.worker, time.monotonic() + LIVE_S
+
+        def is_wanted() -> bool:
+            """A worker that has gone may look busy for ever, and each job holds a whole history."""
+            return worker.listed and worker.ready and time.monotonic() < live_until
+
+        await asyncio.sleep(_TOOL_GRACE_S if done.reply.get("tool_calls") and worker.status.keeps_replies else 0)
+        async with self._queues[worker.name]:
+            while worker.busy and is_wanted():
                 await asyncio.sleep(_POLL_S)
-            async with self._running[done.worker.name]:
+            async with self._running[worker.name]:
                 del self._put_off[done.conversation.id]
-                if done.worker.entry.state != "draining":
-                    with suppress(StoreUnavailable):
+                try:
+                    if is_wanted() and worker.entry.state != "draining":
                         await self._prefill(done)
+                except (StoreUnavailable, *FAILURES) as error:
+                    log.warning("prefill ahead on %s failed: %r", worker.name, error)
 
     async def _prefill(self, done: Finished) -> None:
         turn, conversation, worker = done.turn, done.conversation, done.worker
@@ -100,8 +108,6 @@ class PrefillAhead:
                 following = await self._editor.following(turn, done.draft, done.reply, worker)
                 order = Order(turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s)
                 seen, primed = following.seen, await worker.engine.prefill_ahead(order, reached)
-        except FAILURES as error:
-            log.warning("prefill ahead on %s failed: %r", worker.name, error)
         finally:
             count_ahead(turn.deployment.model, primed.computed)
             await self._conversations.end_ahead(conversation, seen, primed.tokens, primed.computed)

@@ -108,6 +108,8 @@ class Dispatcher:
                 log.warning("the request failed on %s: %r", route.worker.name, error)
                 cause = f"The worker {route.worker.name} failed. {_how(error)}"
                 failed.append(route.worker)
+                if call.client.committed:  # No other worker can show whether the request is to blame.
+                    route.worker.strike()
             else:
                 route.worker.vitals.served()
                 for worker in failed:

@@ -82,7 +82,7 @@ class Worker:
     def note(self) -> str | None:
         """Why it gets no work, or takes no part in hand-overs."""
         if self.vitals.ejected:
-            return "It is ejected for now, because it failed requests that other workers then served."
+            return "It is ejected for now, because it cut streams, or failed requests that others then served."
         if self.ready and self.entry.role == "prefill" and not self.engine.shares_state:
             return "It gets no work, because it cannot hand state over. That takes vLLM with the NIXL connector."
         if trouble := self.load.handover_trouble:
@@ -96,7 +96,7 @@ class Worker:
         self.ready = False
 
     def strike(self) -> None:
-        """For a request that another worker then served. One that fails everywhere says nothing of the workers."""
+        """For a stream that it cut, or a request that another worker then served."""
         if self.ready and (seconds := self.vitals.strike()):
             log.warning("%s is ejected for %d s, because it fails requests", self.name, seconds)
 

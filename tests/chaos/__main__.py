@@ -25,7 +25,7 @@ TOLERANCE = 0.004
 """Batches of other sizes round differently. The report sets it beside what a wrong history does."""
 
 
-def inject(cluster, seed, count):
+def inject(cluster, seed, count, outages):
     chance, locks = random.Random(seed), defaultdict(threading.Lock)
     menu = [(part, fault) for part in cluster.parts for fault in faults.OF_KIND[part.kind]]
     plan = chance.sample(menu * math.ceil(count / len(menu)), count)
@@ -33,7 +33,10 @@ def inject(cluster, seed, count):
     def one(number):
         part, fault = plan[number]
         with locks[part.name]:
+            since = time.monotonic()
             fault(cluster, part, random.Random(f"{seed} {number}"))
+            if part.kind == "router" and fault is faults.killed:
+                outages[part.url].append((since, time.monotonic()))
         time.sleep(0.5)
 
     with ThreadPoolExecutor(FAULTS_AT_ONCE) as pool:
@@ -71,11 +74,14 @@ def with_another_opening(body):
     return body | {"messages": [system, first | {"content": words(len(first["content"].split()))}, *rest]}
 
 
-def judge(cluster, outcomes):
+def judge(cluster, outcomes, outages):
     """Yields each broken promise."""
     for outcome in outcomes:
         if outcome.ending in ("hung", "short") or (outcome.ending == "error" and outcome.status != 503):
             yield f"a request ended as {outcome.ending!r}, with the status {outcome.status}"
+        overlaps = (since < outcome.ended_at and outcome.started_at < until for since, until in outages[outcome.url])
+        if outcome.ending == "broken" and not any(overlaps):
+            yield "a request lost its connection to a router that was not killed"
     answered = [outcome for outcome in outcomes if outcome.logprobs or outcome.ending == "whole"]
     whole = [outcome for outcome in answered if outcome.ending == "whole"]
     later = [outcome for outcome in whole if len(outcome.body["messages"]) > 2][:CONTROLS]
@@ -99,12 +105,12 @@ def judge(cluster, outcomes):
 
 
 def run(cluster, arguments):
-    outcomes, done = [], threading.Event()
+    outcomes, outages, done = [], defaultdict(list), threading.Event()
     urls = [router.url for router in cluster.routers]
     with ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(converse, f"{arguments.seed} {n}", urls, KEY, outcomes, done) for n in range(CLIENTS)]
         try:
-            injected = inject(cluster, arguments.seed, arguments.faults)
+            injected = inject(cluster, arguments.seed, arguments.faults, outages)
             eventually(lambda: len(outcomes) >= arguments.requests or any(one.done() for one in clients), 3600)
         finally:
             done.set()
@@ -119,7 +125,7 @@ def run(cluster, arguments):
     eventually(lambda: not loads(cluster) or time.monotonic() > deadline, 120, every_s=0.5)
     stuck = [f"{name} stays at {count}" for name, count in loads(cluster).items()]
     crashes = [line for part in cluster.routers for line in part.output.splitlines() if "Traceback" in line]
-    return [*stuck, *crashes, *judge(cluster, outcomes)]
+    return [*stuck, *crashes, *judge(cluster, outcomes, outages)]
 
 
 def main():

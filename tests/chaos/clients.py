@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from dataclasses import dataclass, field
 
 import requests
@@ -16,6 +17,7 @@ HANG_S = 120
 
 @dataclass
 class Outcome:
+    url: str
     body: dict
     ending: str = "short"
     """`whole`, `error`, `broken` for a lost connection, `left`, `hung`, or `short` for a clean end with no verdict."""
@@ -24,6 +26,8 @@ class Outcome:
     message: dict = field(default_factory=lambda: {"role": "assistant", "content": "", "reasoning_content": ""})
     logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
+    started_at: float = field(default_factory=time.monotonic)
+    ended_at: float = 0
 
     def take(self, chunk):
         if chunk.get("error"):
@@ -39,7 +43,7 @@ class Outcome:
 
 
 def ask(url, body, headers, *, leave=False):
-    outcome = Outcome(body)
+    outcome = Outcome(url, body)
     try:
         patience_s = 0.05 if leave and not body["stream"] else HANG_S
         with requests.post(url + CHAT_PATH, json=body, headers=headers, stream=True, timeout=patience_s) as response:
@@ -51,6 +55,7 @@ def ask(url, body, headers, *, leave=False):
                 outcome.take(response.json())
     except requests.RequestException as error:
         outcome.ending = "left" if leave else "hung" if "timed out" in str(error) else "broken"
+    outcome.ended_at = time.monotonic()
     return outcome
 
 

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import psutil
@@ -146,6 +147,22 @@ def test_a_worker_that_fails_what_another_serves_is_ejected_and_let_back_in(flak
     bad.fault = good.fault = "500"
     assert [short_question(route).status_code for _ in range(5)] == [503] * 5
     assert all(worker["ready"] for worker in route.workers())
+
+
+def test_a_worker_that_cuts_every_stream_is_ejected(flaky):
+    route, bad, _ = flaky
+    bad.fault, name = "cut", bad.url.removeprefix("http://")
+
+    def ejected_after_a_stream():
+        with suppress(openai.APIError):
+            messages = [{"role": "user", "content": words(5)}]
+            list(
+                sdk(route.url).chat.completions.create(model="scripted", messages=messages, max_tokens=12, stream=True)
+            )
+        return not is_ready(route, name)
+
+    eventually(ejected_after_a_stream)
+    assert len(bad.bodies) == 3
 
 
 @pytest.mark.parametrize("fault", ["cut", "abort"])

@@ -107,6 +107,15 @@ def test_a_test_that_was_lost_does_not_leave_a_sound_engine_stuck():
     assert probes(pulse, clock, Gauges(computed_tokens=2), 200) == ([], False)
 
 
+def test_an_engine_that_passes_its_test_is_sound_though_it_has_no_gauges():
+    pulse = Pulse(clock := Clock())
+    pulse.observe(Gauges())
+    pulse.asked()
+    assert probes(pulse, clock, Gauges(), 31) == ([31], False)
+    pulse.computed()
+    assert probes(pulse, clock, Gauges(), 200) == ([], False)
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 120), st.sampled_from(["cache_use", "computed_tokens"])), max_size=20))
 def test_an_engine_that_moves_every_two_minutes_is_never_stuck(steps):

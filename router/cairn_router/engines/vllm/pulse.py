@@ -22,6 +22,10 @@ class Pulse:
         if self._owed_since is None:
             self._owed_since = self._clock()
 
+    def computed(self) -> None:
+        """It has passed a test, whatever its gauges say."""
+        self._owed_since = None
+
     def observe(self, gauges: Gauges) -> None:
         """A long prefill counts no tokens until it ends, but it fills the cache."""
         progress = (gauges.started, gauges.computed_tokens, gauges.cache_use)

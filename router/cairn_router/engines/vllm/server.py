@@ -150,6 +150,7 @@ class VllmServer(Client):
     async def _compute_a_token(self) -> None:
         with suppress(*FAILURES):
             await self.read(COMPLETIONS_PATH, {"model": self.model.id, "prompt": [0], "max_tokens": 1})
+            self._pulse.computed()
 
     async def _render_chat(self, chat: Json) -> Prompt:
         if self._has_render_route:
