@@ -1,16 +1,18 @@
 """Where a turn should go: one cost, in seconds that it and the turns behind it will wait. Pure."""
 
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 import msgspec
 
 # Estimates are noisy, and a move leaves older checkpoints behind, so a conversation moves only for a clear gain.
 MOVE_MARGIN_S = 1.0
 # What each live conversation on a worker costs a new one, which will share that worker with it for many turns.
-_CROWDING_S, _ONE_OFF_CROWDING_S = 5.0, 0.02
+# A long one costs more, as so many times its own prefill: too many of those on one worker evict each other.
+_CROWDING_S, _CROWDING_PREFILLS, _ONE_OFF_CROWDING_S = 5.0, 3, 0.02
 # What a token of history costs others on a busy worker, in tokens computed. A fetched one takes room in a second
-# cache, and pushes out another conversation's. Both are tuned with `cairn bench trace`.
-_RECOMPUTED_BURDEN, _FETCHED_BURDEN = 4.0, 0.5
+# cache, and pushes out another conversation's. All are tuned with `cairn bench trace`.
+_RECOMPUTED_BURDEN, _FETCHED_BURDEN = 4.0, 1.5
 # Keeps the burden finite on a worker that is never idle.
 _LEAST_IDLE_SHARE = 0.1
 
@@ -79,8 +81,12 @@ def stays(demand: Demand, holder: Candidate) -> bool:
     return demand.settled and wait_s(demand, holder) < MOVE_MARGIN_S
 
 
-def crowding_s(demand: Demand, *, one_off: bool) -> float:
-    return 0 if demand.settled else _ONE_OFF_CROWDING_S if one_off else _CROWDING_S
+def crowding_s(demand: Demand, workers: Iterable[Candidate], *, one_off: bool) -> float:
+    if demand.settled:
+        return 0
+    if one_off:
+        return _ONE_OFF_CROWDING_S
+    return _CROWDING_S + _CROWDING_PREFILLS * demand.tokens / fmean(worker.prefill_tokens_per_s for worker in workers)
 
 
 def work_ms(demand: Demand, worker: Candidate) -> int:

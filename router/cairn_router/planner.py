@@ -176,7 +176,7 @@ class Planner:
             options=[
                 Option(one.name, placement.cost_s(demand, one), placement.work_ms(demand, one)) for one in workers
             ],
-            crowding_s=placement.crowding_s(demand, one_off=lineage.one_off),
+            crowding_s=placement.crowding_s(demand, workers, one_off=lineage.one_off),
             live_s=min(ttl_s, LIVE_S),
             ttl_s=ttl_s,
             one_off=lineage.one_off,

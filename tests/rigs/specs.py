@@ -116,6 +116,7 @@ BAD_SPECS = [
     ({"reasoning": {"history": "keep"}}, "reasoning.history", "preserve"),
     ({"reasoning": {"maxHistoryTokens": -1}}, "reasoning.maxHistoryTokens", "greater than or equal to 0"),
     ({"checkpoints": {"ttl": "1d"}}, "checkpoints.ttl", "like 90s"),
+    ({"engine": {"args": ["--kv-offloading-size=64"]}}, "engine.args", "set checkpoints.capacityPerWorker"),
     ({"engine": {"args": ["--disable-log-stats"]}}, "engine.args", "load from its metrics"),
     ({"engine": {"args": ["--worker-cls=auto"]}}, "engine.args", "Cairn picks the class"),
     ({"engine": LLAMACPP, "checkpoints": {"capacityPerWorker": "4GB"}}, "checkpoints.capacityPerWorker", "like 512Mi"),

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cairn_router.load import Load
-from cairn_router.placement import MOVE_MARGIN_S, Candidate, Demand, open_to, rank, wait_s
+from cairn_router.placement import MOVE_MARGIN_S, Candidate, Demand, crowding_s, open_to, rank, wait_s
 from cairn_worker.wire import Report, Status
 
 TURN = Demand(tokens=50_000, held_tokens=49_000, holder="home", settled=True)
@@ -102,3 +102,10 @@ def test_a_full_cache_turns_new_conversations_away_and_costs_others_a_wait():
     demand = Demand(2000)
     assert (open_to(demand, [full, free]), open_to(demand, [full])) == ([free], [full])
     assert wait_s(demand, full) == wait_s(demand, free) + 30
+
+
+def test_a_long_new_conversation_shuns_a_crowd_more_than_a_short_one():
+    workers = [Candidate("a", 500), Candidate("b", 1500)]
+    assert [crowding_s(Demand(tokens), workers, one_off=False) for tokens in (0, 20_000)] == [5, 65]
+    assert crowding_s(Demand(20_000), workers, one_off=True) < 0.1
+    assert crowding_s(Demand(20_000, 19_000, "a", settled=True), workers, one_off=False) == 0
