@@ -53,7 +53,8 @@ def _after_inline(text: str, thoughts: list[str], known: set[str]) -> str:
 def _is_about_the_tag(block: re.Match[str], known: set[str]) -> bool:
     """As in "<think> opens reasoning". Real reasoning can show any one of these signs, so it takes two."""
     unclosed, reads_as_a_word = not block[2], block[1].startswith(" ")
-    return block[1].strip() not in {"", *known} and unclosed + reads_as_a_word + bool(known) >= 2
+    text = block[1].strip()
+    return bool(text) and text not in known and unclosed + reads_as_a_word + bool(known) >= 2
 
 
 def _visible_parts(parts: list[Json], thoughts: list[str]) -> list[Json]:

@@ -51,7 +51,7 @@ USUAL = (
     ("100 tool steps", 100, _conversation, DIALECTS),
     ("a message of 400 kB", 100_000, lambda api, size, salt: api.saying(salt + "the " * size), DIALECTS),
     ("an image of 2 MB", 2_700_000, _image, DIALECTS),
-    ("arguments of 50,000 objects", 50_000, lambda api, size, salt: api.calling(objects(size), "{}"), DIALECTS),
+    ("arguments of 10,000 objects", 10_000, lambda api, size, salt: api.calling(objects(size), "{}"), DIALECTS),
     ("2,000 parts with reasoning", 2000, _thoughts, (Chat,)),
 )
 

@@ -28,7 +28,6 @@ OUTPUT_TOKENS, FRAME_TOKENS = 2, 12
 FETCH_SPEEDUP = 100
 ROWS = {
     "reuse": "reuse",
-    "work_balance": "the busier worker's work, over the mean",
     "first_token_p50_s": "first token, p50, in seconds",
     "first_token_p90_s": "first token, p90, in seconds",
 }
@@ -61,7 +60,8 @@ async def replay(url, requests, seed):
         messages = [*history, message(request.parts[-1])]
         body = {"messages": messages, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
         got = await endpoint.chat(body, {"x-session-id": f"{seed} {request.parts[0].id}"})
-        outcome = Outcome(int(got.worker[-1]), got.prompt_tokens, got.cached_tokens, 0, 0, got.first_token_s)
+        # A stream that waits long starts before its worker is known, so the workers are not told apart.
+        outcome = Outcome(0, got.prompt_tokens, got.cached_tokens, 0, 0, got.first_token_s)
         return outcome, [*messages, got.message]
 
     async with new_session() as session:
