@@ -47,6 +47,6 @@ def _draw_balance(axes: Axes, report: Report) -> None:
         work = np.array(run.computed_by_worker)
         axes.scatter(work / work.mean(), [name] * len(work), alpha=0.6)
     axes.axvline(1, color="grey", linestyle=":")
-    axes.set(xlabel="tokens that each worker computed, over the mean")
+    axes.set(xlabel="each worker's work, over the mean")
     axes.tick_params(labelleft=False)
     axes.invert_yaxis()
