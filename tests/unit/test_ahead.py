@@ -1,0 +1,60 @@
+"""Jobs that wait for a worker which never becomes idle. A real worker cannot be made to vanish with a queue."""
+
+import asyncio
+from types import SimpleNamespace as Stub
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from cairn_router import ahead
+from cairn_router.ahead import Finished, PrefillAhead
+from cairn_worker.client import ServerError
+from cairn_worker.waits import Waits
+from cairn_worker.wire import Primed
+
+
+def worker(*, busy):
+    engine = Stub(renderer=object(), prefill_ahead=AsyncMock(return_value=Primed()))
+    parts = {"engine": engine, "entry": Stub(state="ready"), "vitals": Stub(waits=Waits())}
+    return Stub(name="decode-0", listed=True, ready=True, busy=busy, **parts)
+
+
+def finished(conversation, on):
+    deployment = Stub(prefill_ahead=True, model="m", ttl_s=60)
+    turn = Stub(id="r", path="", deployment=deployment, one_off=False, last_role="user", team=Stub(name="t"))
+    return Finished(turn, None, {}, Stub(id=conversation), on, one_off=False)
+
+
+@pytest.fixture
+def jobs():
+    return PrefillAhead(Mock(offer_prefill=lambda *_: (None, None)), AsyncMock(), AsyncMock())
+
+
+async def all_ended():
+    async with asyncio.timeout(5):
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+
+@pytest.mark.parametrize("lost", ["listed", "ready"])
+async def test_a_worker_that_was_lost_while_busy_holds_up_no_job_of_its_namesake(jobs, lost):
+    old, new = worker(busy=True), worker(busy=False)
+    jobs.schedule(finished("a", old))
+    await asyncio.sleep(0.01)
+    setattr(old, lost, False)
+    jobs.schedule(finished("b", new))
+    await all_ended()
+    assert [one.engine.prefill_ahead.await_count for one in (old, new)] == [0, 1]
+
+
+async def test_a_job_is_dropped_once_its_conversation_is_no_longer_live(jobs, monkeypatch):
+    monkeypatch.setattr(ahead, "LIVE_S", 0.01)
+    jobs.schedule(finished("a", busy := worker(busy=True)))
+    await all_ended()
+    busy.engine.prefill_ahead.assert_not_awaited()
+
+
+async def test_a_move_is_told_that_its_job_failed(jobs):
+    target = worker(busy=False)
+    target.engine.prefill_ahead.side_effect = ServerError(500, "No.")
+    with pytest.raises(ServerError):
+        await jobs.at_once(finished("a", target))
