@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
@@ -140,7 +141,14 @@ def test_the_indexer_ranks_speculated_tokens(padding, rank):
 
 
 @pytest.mark.parametrize("mode", ["use_flattening", "supports_varlen"], ids=["as on sm_120", "as on sm_100"])
-def test_the_indexer_ranks_speculated_tokens_that_have_a_row_each(mode, rank):
+def test_the_indexer_ranks_speculated_tokens_that_have_a_row_each(mode, rank, monkeypatch):
+    load = InterpreterBuilder.create_masked_load
+
+    def load_with_a_boolean_mask(builder, pointers, mask, *options):
+        """The interpreter makes integers of a scalar comparison that is broadcast, as vLLM's kernel has one."""
+        return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *options)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load_with_a_boolean_mask)
     got, wanted, metadata = rank([(2053, 3), (9, 1), (2400, 2)], depth=3, **{mode: True})
     assert (metadata.num_prefills, metadata.decode.seq_lens.shape) == (0, (6, 1))
     assert torch.equal(got, wanted)
