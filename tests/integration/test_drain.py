@@ -6,6 +6,7 @@ import requests
 from tests.rigs.agent import Agent, counter, sdk, words
 from tests.rigs.services import eventually, manifest
 from tests.rigs.stack import TOKEN, stack
+from tests.rigs.traffic import steady_traffic
 
 
 def at_every_stage(url):
@@ -62,6 +63,14 @@ def test_a_scale_down_moves_snapshots_and_no_turn_waits():
             agent.give_result()
             agent.say()
         assert computed(cluster, "decode-1") - before < sum(step.prompt_tokens for step in steps) * 0.7
+
+
+def test_a_worker_that_has_nothing_more_to_give_goes_though_its_peers_keep_asking():
+    spec = manifest(prefill={"replicas": 1, "minTokens": 100}, decode={"replicas": 1})
+    with stack(spec) as cluster, steady_traffic(cluster.url, "none") as traffic:
+        eventually(lambda: any(prefill for _, prefill in traffic.served))
+        cluster.drain("prefill-0")
+        assert cluster.workers["prefill-0"].process.wait(30) == 0
 
 
 @pytest.mark.slow

@@ -81,9 +81,13 @@ class Worker:
             return await handler(request)
         self._working += 1
         try:
-            return await handler(request)
+            response = await handler(request)
         finally:
-            self._working, self._worked_at = self._working - 1, time.monotonic()
+            self._working -= 1
+        # Peers go on asking for snapshots for as long as this worker answers, so only one that is given counts.
+        if response.status == 200:
+            self._worked_at = time.monotonic()
+        return response
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         arrival = self._prefiller.jobs.arrive()
