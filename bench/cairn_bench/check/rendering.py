@@ -26,7 +26,7 @@ class _Rendered(msgspec.Struct):
     keeps: dict[str, bool]
 
 
-async def policy(subject: Subject, tokens: int = 0) -> Verdict:
+async def policy(subject: Subject, tokens: int) -> Verdict:
     turns = max(_LEAST_TURNS, tokens // _TOKENS_PER_TURN)
     chat, agent = _conversation(turns, tools=False), _conversation(turns, tools=True)
     rendered = await _render(subject, chat)
