@@ -106,8 +106,14 @@ class PrefillAhead:
         try:
             async with worker.vitals.waits.patiently():
                 following = await self._editor.following(turn, done.draft, done.reply, worker)
-                order = Order(turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s)
+                held, ttl_s = _still_held(conversation, following), turn.deployment.ttl_s
+                order = Order(turn.path, following.request, plan, resumes=True, ttl_s=ttl_s, held_tokens=held)
                 seen, primed = following.seen, await worker.engine.prefill_ahead(order, reached)
         finally:
             count_ahead(turn.deployment.model, primed.computed)
             await self._conversations.end_ahead(conversation, seen, primed.tokens, primed.computed)
+
+
+def _still_held(conversation: Conversation, following: Draft) -> int:
+    before, after = conversation.seen, following.seen
+    return conversation.tokens if before and after and before.thoughts == after.thoughts else conversation.anchor_tokens

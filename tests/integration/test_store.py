@@ -42,4 +42,5 @@ async def test_a_conversation_gets_its_own_seat_its_parents_or_the_one_idle_long
     assert await sit("c", lease_s=60) == Seat(1, False)
     assert await sit("d") is None
     await seats.lease(Seat(0, True), 0)
-    assert await sit("c") == Seat(0, False), "its own is still leased"
+    assert await sit("c") is None, "a job whose turn has come unseats nobody"
+    assert await sit("c", lease_s=60) == Seat(0, False), "its own is still leased"

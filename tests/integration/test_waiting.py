@@ -2,11 +2,14 @@
 
 import json
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
 from tests.rigs.agent import FRAME, Agent, Engines, counter, sdk, words
+from tests.rigs.facade import Handler, serving
 from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import CAIRN, cairn_route, cairn_up, eventually, manifest, stock_servers
 
@@ -119,6 +122,33 @@ def test_a_turn_that_joins_a_running_job_reports_the_rest_as_waited(endpoint):
     computed = engines.computed() - started
     assert 12_000 < computed < 12_400, "nothing is computed twice"
     assert 1000 < step.waited <= computed
+
+
+class StallsJobs(Handler):
+    def do_GET(self):
+        self.relay(requests.get(self.server.upstream + self.path))
+
+    def do_POST(self):
+        if self.path == "/completion":
+            self.server.stalled.set()
+            self.server.ended.wait()
+        else:
+            super().do_POST()
+
+
+@pytest.mark.parametrize("call", [False, True])
+def test_a_turn_that_overtakes_a_job_still_counts_what_the_worker_held(stock, call):
+    events = {"stalled": threading.Event(), "ended": threading.Event()}
+    with serving(StallsJobs, upstream=stock[0], fault=None, bodies=[], **events) as proxy:
+        try:
+            with cairn_route([proxy.url]) as route:
+                agent = Agent(route.url)
+                agent.say(call=call)
+                assert proxy.stalled.wait(30)
+                step = agent.give_result(40) if call else agent.say(40)
+        finally:
+            proxy.ended.set()
+    assert (step.waited < 150, step.cause) == (True, "hit" if call else "reasoning-stripped")
 
 
 def test_a_one_off_request_gets_no_job(endpoint):

@@ -23,6 +23,8 @@ class Order(msgspec.Struct, frozen=True):
     ttl_s: int = 3600
     may_keep_text: bool = False
     """Redis may hold the reply, or its tokens."""
+    held_tokens: int = 0
+    """How much of a prefill-ahead job the worker should already hold."""
 
 
 class Answer(msgspec.Struct, frozen=True):

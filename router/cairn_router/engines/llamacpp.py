@@ -71,12 +71,12 @@ class LlamaCppEngine:
 
     async def prefill_ahead(self, order: Order, reached: Reached) -> Primed:
         tokens = await stable_prefix(order.body, self._server.render)
-        if not await reached(0):
+        if not await reached(order.held_tokens):
             return Primed()
         # The seat is not leased, so that the conversation's next turn can take it, and go on from where this stops.
         while (seat := await self._take(order, _left_s(order))) is None:
             await asyncio.sleep(_POLL_S)
-            if not await reached(0):
+            if not await reached(order.held_tokens):
                 return Primed()
         async with aclosing(self._server.prefill(seat.slot, tokens, media_of(order.body))) as progress:
             async with self._launching(order, seat):
