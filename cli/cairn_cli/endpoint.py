@@ -19,7 +19,8 @@ from filelock import FileLock
 
 from cairn_cli.key import new_key
 from cairn_router.health import POLICY_REFUSED
-from cairn_worker.client import FAILURES, Client, ServerError, new_session
+from cairn_worker.client import FAILURES, Client, ServerError
+from cairn_worker.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Endpoint:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def announce_when_ready(self) -> None:
-        async with new_session() as session:
+        async with Session() as session:
             router = Client(session, self.url, self.admin_key)
             for attempt in itertools.count(1):
                 try:

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from starlette.requests import empty_send
 
 from cairn_prompt import Json
 from cairn_router.auth import ADMIN, CHECK_TEAM, Gate, refuse_check, require_admin
@@ -104,7 +103,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
 
     @routes.post("/render")
     async def render(request: Request) -> Json:
-        turn = await read_turn(admit_to_render, fleet, request.scope, Downstream(request.receive, empty_send))
+        turn = await read_turn(admit_to_render, fleet, Downstream(request.scope["exchange"]))
         lineage = await planner.recognise(turn)
         pool = await fleet.decode_pool(turn.deployment, turn.revision)
         if not pool:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
-import aiohttp
 import msgspec
 
 from cairn_crds.model_deployment import Role
@@ -19,6 +18,7 @@ from cairn_router.worker import PROBE_TIMEOUT_S
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_worker.client import FAILURES, Client, ServerError
+from cairn_worker.session import Session
 from cairn_worker.wire import TOKEN_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ async def follow_redis(fleet: Fleet, connection: Connection) -> None:
         await asyncio.sleep(_POLL_S)
 
 
-async def discover(fleet: Fleet, session: aiohttp.ClientSession, servers: Servers) -> None:
+async def discover(fleet: Fleet, session: Session, servers: Servers) -> None:
     """Each server is served from the moment it has said what it is."""
     found: list[tuple[str, WorkerEntry]] = []
     fleet.awaited = list(servers.roles)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from contextlib import ExitStack, suppress
 
-import aiohttp
 import msgspec
 from msgspec.structs import replace
 
@@ -29,6 +28,7 @@ from cairn_store.quotas import Quotas
 from cairn_store.requests import save_request
 from cairn_worker import logs
 from cairn_worker.client import FAILURES, ServerError
+from cairn_worker.session import Unreachable
 from cairn_worker.wire import Report
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Dispatcher:
             raise
         finally:
             await self._close(account, turn)
-        await relay.finish()
+        relay.finish()
 
     async def _admitted(self, turn: Turn, client: Downstream, account: Account) -> Relay:
         keeping_alive = asyncio.create_task(client.keep_alive()) if turn.stream else None
@@ -100,7 +100,7 @@ class Dispatcher:
                 relay = await self._attempt(call, route)
             except FAILURES as error:
                 blame_client(error)
-                if isinstance(error, aiohttp.ClientConnectorError):
+                if isinstance(error, Unreachable):
                     route.worker.mark_down(error)
                 elif route.prefill:
                     # The prefill worker may hold the new tokens now, but the client has waited for them.

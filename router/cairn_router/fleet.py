@@ -3,8 +3,6 @@
 import asyncio
 from weakref import WeakValueDictionary
 
-import aiohttp
-
 from cairn_crds.model_deployment import Role
 from cairn_router.engines.cairn import CairnEngine
 from cairn_router.engines.engine import Engine
@@ -21,12 +19,13 @@ from cairn_store.seats import Seats
 from cairn_store.trails import Trails
 from cairn_worker.client import Client
 from cairn_worker.llamacpp import LlamaCpp
+from cairn_worker.session import Session
 
 _LEARNING_POLL_S = 0.05
 
 
 class Fleet:
-    def __init__(self, session: aiohttp.ClientSession, connection: Connection) -> None:
+    def __init__(self, session: Session, connection: Connection) -> None:
         self._session, self._connection = session, connection
         self._templates = Templates(connection)
         self.catalog: Catalog | None = None

@@ -12,6 +12,7 @@ from cairn_router.reply import Reply
 from cairn_router.turn import Turn
 from cairn_worker import sse
 from cairn_worker.client import ServerError
+from cairn_worker.http_parts import Congestion
 
 _decode_chunk = msgspec.json.Decoder(Json | None).decode
 # In a string, the closing quote of these names would be escaped.
@@ -45,17 +46,19 @@ class Relay:
         if self.reply.given_up:
             raise ServerError(502, "It gave up in the middle of the reply.")
 
-    async def finish(self) -> None:
+    def finish(self) -> None:
         if self._turn.stream:
-            await self._client.end_events(self._ending)
+            self._client.end_events(self._ending)
         else:
-            await self._client.send_reply(self._unstreamed or self.reply.whole())
+            self._client.send_reply(self._unstreamed or self.reply.whole())
 
     async def _receive_stream(
         self, answer: Answer, on_first_output: Callable[[], None], on_output: Callable[[], None]
     ) -> None:
         done, reply, stream = False, self.reply, self._turn.stream
-        async for payloads in answer.events or sse.data_lines(answer.response):
+
+        def pass_on(payloads: list[bytes]) -> Congestion:
+            nonlocal done
             on_output()
             if not reply.chunks:
                 on_first_output()
@@ -65,8 +68,9 @@ class Relay:
                 done = done or sse.DONE in payloads
                 taken = (self._take(payload, answer.amend) for payload in payloads if payload != sse.DONE)
                 payloads = list(filter(None, taken))
-            if payloads and stream:
-                await self._client.send_events(payloads)
+            return self._client.send_events(payloads) if payloads and stream else None
+
+        await (answer.events or sse.Events(answer.response)).feed(pass_on)
         reply.catch_up()
         if not done and not self.reply.finished:
             raise ServerError(502, "Its stream ended in the middle of the reply.")

@@ -4,13 +4,11 @@ import asyncio
 import gc
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-import uvicorn
 from prometheus_client import REGISTRY
-from starlette.types import ASGIApp
 
 from cairn_router.admin import admin_routes
 from cairn_router.ahead import PrefillAhead
@@ -22,10 +20,11 @@ from cairn_router.drain import Drain
 from cairn_router.editor import Editor
 from cairn_router.fleet import Fleet
 from cairn_router.health import health_routes
+from cairn_router.http.asgi import handler_for
+from cairn_router.http.server import Server
 from cairn_router.inference import Inference, in_front_of
 from cairn_router.metrics import FleetGauges
 from cairn_router.planner import Planner
-from cairn_router.protocol import BoundedHttp
 from cairn_router.recent import Recent
 from cairn_router.sharing import keep_sharing_load
 from cairn_router.ui.routes import ui_routes
@@ -33,10 +32,8 @@ from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
 from cairn_store.loads import Loads
 from cairn_store.replies import Replies
-from cairn_worker.client import new_session
+from cairn_worker.session import Session
 
-# Longer than clients keep an idle connection, so that they never send on one that is being closed.
-_KEEP_ALIVE_S = 120
 _MOST_SETTLING_S = 3
 # A Service goes on sending new connections to a pod for a moment after the pod is told to stop.
 _LINGER_S = 5
@@ -54,35 +51,6 @@ class Replica:
     terminated: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
-            app, http=BoundedHttp, ws="none", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_S,
-            log_config=None, log_level="warning", access_log=False, proxy_headers=False, server_header=False,
-        )  # fmt: skip
-        config.load()
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are for whoever runs the router."""
-        yield
-
-    async def drain_when(self, replica: Replica) -> None:
-        await replica.terminated.wait()
-        # Busy clients move to another replica now, and none sends on a connection just as it is closed.
-        self.config.encoded_headers.append((b"connection", b"close"))
-        await asyncio.sleep(_LINGER_S)
-        self.config.timeout_graceful_shutdown = replica.drain_s
-        self.should_exit = True
-
-    async def cut_requests(self) -> None:
-        requests = list(self.server_state.tasks)
-        for request in requests:
-            request.cancel()
-        await asyncio.gather(*requests, return_exceptions=True)
-
-
 async def serve(
     listener: socket.socket, redis_url: str, gate: Gate, servers: Servers | None = None, replica: Replica | None = None
 ) -> None:
@@ -90,7 +58,7 @@ async def serve(
     if sys.platform == "linux":
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _MOST_UNREAD_MS)
     connection = Connection(redis_url)
-    async with new_session() as session:
+    async with Session() as session:
         fleet = Fleet(session, connection)
         conversations = Conversations(connection)
         planner, editor = Planner(fleet, conversations), Editor(Replies(connection))
@@ -101,7 +69,7 @@ async def serve(
         app = build_app(gate, fleet)
         app.include_router(admin_routes(gate, fleet, planner, editor, connection))
         app.include_router(ui_routes())
-        server = _Server(in_front_of(app, inference))
+        server = Server(in_front_of(handler_for(app), inference), listener)
         REGISTRY.register(FleetGauges(fleet, connection))
 
         async def accept() -> None:
@@ -109,14 +77,17 @@ async def serve(
             # Requests leave few cycles, and every collection would go through all that has been imported.
             gc.freeze()
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-            await server.serve([listener])
+            if replica:
+                await server.serve_until(replica.terminated, _LINGER_S, replica.drain_s)
+            else:
+                await server.serve_forever()
 
         jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection), drain.run()]
         jobs.append(keep_sharing_load(fleet, Loads(connection)))
         if replica:
             health = new_app()
             health.include_router(health_routes(_until_first_ready(fleet.not_settled)))
-            jobs += [_Server(health).serve([replica.health_listener]), server.drain_when(replica)]
+            jobs.append(Server(handler_for(health), replica.health_listener).serve_forever())
         else:
             app.include_router(health_routes(fleet.not_ready, fleet.refusal))
 
@@ -127,7 +98,6 @@ async def serve(
                 for task in tasks:
                     task.cancel()
         finally:
-            await server.cut_requests()
             ahead.close()
             fleet.close()
             await connection.close()

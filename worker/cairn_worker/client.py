@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-import aiohttp
 import msgspec
 
+from cairn_worker.session import ConnectionFailed, Response, Session
 from cairn_worker.wire import bearer
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
@@ -48,34 +48,21 @@ class ServerError(Exception):
         return cls.parse(400 if isinstance(error, dict) and error.get("code") == 400 else 502, payload)
 
 
-FAILURES = (aiohttp.ClientError, ServerError, msgspec.DecodeError, TimeoutError)
+FAILURES = (ConnectionFailed, ServerError, msgspec.DecodeError, TimeoutError)
 """All that a call to another server can raise."""
 
 
-def new_session() -> aiohttp.ClientSession:
-    # Idle connections are dropped well before the 5 s after which many servers drop them.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=5)
-    return aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
-
-
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+    def __init__(self, session: Session, url: str, token: str) -> None:
         self.url = url
         self._session = session
         self._headers = {"Content-Type": "application/json", **bearer(token)}
 
-    async def open(
-        self, path: str, body: object = None, headers: Mapping[str, str] | None = None
-    ) -> aiohttp.ClientResponse:
+    async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Response:
         """POST the body, or GET if there is none. Use the response in `async with`."""
-        response = await self._session.request(
-            "GET" if body is None else "POST",
-            self.url + path,
-            data=None if body is None else msgspec.json.encode(body),
-            headers={**self._headers, **(headers or {})},
-            allow_redirects=False,
-        )
+        method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
+        named = {**self._headers, **headers} if headers else self._headers
+        response = await self._session.request(method, self.url + path, named, data)
         if response.status < 300:
             return response
         async with response:

@@ -3,20 +3,20 @@
 import textwrap
 from collections.abc import AsyncGenerator, Sequence
 
-import aiohttp
 import msgspec
 
 from cairn_prompt import Json
 from cairn_worker import sse
 from cairn_worker.client import Client, ServerError
 from cairn_worker.media import media_of, stand_in, text_runs
+from cairn_worker.session import Session
 
 RENDERER_ROUTES = {"/apply-template": "POST", "/tokenize": "POST", "/props": "GET"}
 """They change nothing in the server, so Cairn's worker passes them on."""
 
 
 class LlamaCpp(Client):
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+    def __init__(self, session: Session, url: str, token: str) -> None:
         super().__init__(session, url, token)
         # The server closes a connection after every stream, though it has promised to keep it.
         self._headers["Connection"] = "close"
@@ -59,7 +59,7 @@ class LlamaCpp(Client):
         prompt = await self._with_media(tokens, media) if media and min(tokens) < 0 else tokens
         body = {"prompt": prompt, "id_slot": slot, "n_predict": 0, "response_fields": ["stop"]}
         async with await self.open("/completion", body | {"stream": True, "return_progress": True}) as response:
-            async for payloads in sse.data_lines(response):
+            async for payloads in sse.Events(response):
                 for payload in payloads:
                     update = msgspec.json.decode(payload)
                     if "error" in update:

@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import aiohttp
 import msgspec
 
 from cairn_worker import wire
 from cairn_worker.client import FAILURES, Client
+from cairn_worker.session import Response, Session
 from cairn_worker.snapshot import BadSnapshot, Snapshot, pack
 from cairn_worker.store import SnapshotStore
 from cairn_worker.waits import HUNG_S, Waits, is_silence
@@ -25,7 +25,7 @@ _TRANSFER_FAILURES = (*FAILURES, BadSnapshot, OSError)
 
 
 class Peers:
-    def __init__(self, session: aiohttp.ClientSession, store: SnapshotStore, token: str, revision: str) -> None:
+    def __init__(self, session: Session, store: SnapshotStore, token: str, revision: str) -> None:
         self._session, self._store, self._token, self._revision = session, store, token, revision
         self.transfers = {(kind, result): 0 for kind in ("fetch", "handover") for result in ("ok", "failed")}
         self.received_bytes = 0
@@ -63,7 +63,7 @@ class Peers:
         report.transfer_s += theirs.transfer_s
         report.transferred_tokens += theirs.transferred_tokens
 
-    async def _receive(self, response: aiohttp.ClientResponse, plan: Plan, tokens: list[int], report: Report) -> None:
+    async def _receive(self, response: Response, plan: Plan, tokens: list[int], report: Report) -> None:
         started = time.monotonic()
         seal = msgspec.json.decode(response.headers.get(wire.SEAL_HEADER, ""), type=wire.Seal)
         with self._store.new_file() as path:
@@ -105,6 +105,6 @@ async def _while_alive(peer: Client) -> AsyncIterator[None]:
         probing.cancel()
 
 
-async def _next_block(response: aiohttp.ClientResponse) -> bytes:
+async def _next_block(response: Response) -> bytes:
     async with asyncio.timeout(_SILENCE_S):
-        return await response.content.readany()
+        return await response.read_some()

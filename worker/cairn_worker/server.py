@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-import aiohttp
 import msgspec
 from aiohttp import web
 
@@ -20,6 +19,7 @@ from cairn_worker.metrics import WorkerMetrics
 from cairn_worker.peers import Peers
 from cairn_worker.prefill import Prefiller
 from cairn_worker.prompts import Prompts
+from cairn_worker.session import ConnectionFailed, Response
 from cairn_worker.slots import Slot, Slots
 from cairn_worker.snapshot import Snapshot, pack
 from cairn_worker.store import SnapshotStore
@@ -112,7 +112,7 @@ class Worker:
             await response.prepare(request)
             try:
                 ending = await _relay(reply, response)
-            except aiohttp.ClientError:
+            except (ConnectionFailed, ConnectionError):
                 # Either side has gone. Cut the connection, so that the reply cannot pass for a whole one.
                 if request.transport:
                     request.transport.abort()
@@ -178,12 +178,12 @@ class Worker:
             raise ServerError(409, f"This worker runs revision {self._settings.revision}, not {revision}.")
 
 
-async def _relay(reply: aiohttp.ClientResponse, response: web.StreamResponse) -> bytes:
+async def _relay(reply: Response, response: web.StreamResponse) -> bytes:
     """Pass the engine's reply on as it comes, and return its end unsent."""
     if reply.content_type != "text/event-stream":
         return await reply.read()
     ending = b""
-    async for payloads in sse.data_lines(reply):
+    async for payloads in sse.Events(reply):
         if payloads[-1] == sse.DONE:
             ending = sse.event(payloads.pop())
         await response.write(b"".join(map(sse.event, payloads)))

@@ -1,11 +1,10 @@
 """Waiting on a server for as long as it lives. No fixed limit would suit both a long prefill and a frozen process."""
 
 import asyncio
-import errno
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import aiohttp
+from cairn_worker.session import Unreachable
 
 HUNG_S = 10
 """A server that gives no sign of life for this long is taken for hung."""
@@ -35,5 +34,4 @@ class Waits:
 
 def is_silence(error: BaseException) -> bool:
     """A refused connection is an answer: a server that is stopping refuses new ones while it finishes its streams."""
-    unreachable = isinstance(error, aiohttp.ClientConnectorError) and error.errno != errno.ECONNREFUSED
-    return unreachable or isinstance(error, TimeoutError)
+    return not error.refused if isinstance(error, Unreachable) else isinstance(error, TimeoutError)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
-import aiohttp
-
 from cairn_bench.router.contestants import Program
 from cairn_bench.router.mock import MODEL, pacing
 from cairn_bench.router.traffic import SHAPES, Shape, converse, opening, run_round
 from cairn_store.connection import PREFIX, Connection
 from cairn_worker.client import FAILURES, Client
+from cairn_worker.session import Session
 from cairn_worker.wire import CHAT_PATH
 
 _SETTLE_S, _START_S = 0.05, 120
@@ -28,7 +27,7 @@ class Cost:
     """To the median time to the first byte, one request at a time."""
 
 
-async def until_serving(session: aiohttp.ClientSession, router: Program) -> None:
+async def until_serving(session: Session, router: Program) -> None:
     async with asyncio.timeout(_START_S):
         while True:
             try:
@@ -39,7 +38,7 @@ async def until_serving(session: aiohttp.ClientSession, router: Program) -> None
 
 
 async def costs(
-    session: aiohttp.ClientSession, routers: Sequence[Program], worker: Program, shape: Shape, rounds: int
+    session: Session, routers: Sequence[Program], worker: Program, shape: Shape, rounds: int
 ) -> dict[str, Cost]:
     async def cpu_ms(router: Program) -> float:
         before = router.cpu_s
@@ -61,7 +60,7 @@ async def costs(
     }
 
 
-async def memory_with_streams(session: aiohttp.ClientSession, router: Program, count: int) -> int:
+async def memory_with_streams(session: Session, router: Program, count: int) -> int:
     """Each has had its first chunk, and gets one every five seconds."""
     client, places = Client(session, router.url, ""), asyncio.Semaphore(50)
     async with AsyncExitStack() as streams:
@@ -70,13 +69,13 @@ async def memory_with_streams(session: aiohttp.ClientSession, router: Program, c
             messages = [*opening(SHAPES[0]), {"role": "user", "content": "Go on."}]
             async with places:
                 response = await client.open(CHAT_PATH, {"model": MODEL, "messages": messages} | pacing(500, 5))
-                await (await streams.enter_async_context(response)).content.readany()
+                await (await streams.enter_async_context(response)).read_some()
 
         await asyncio.gather(*(open_one() for _ in range(count)))
         return router.memory_bytes
 
 
-async def redis_bytes(session: aiohttp.ClientSession, router: Program, redis_url: str) -> int:
+async def redis_bytes(session: Session, router: Program, redis_url: str) -> int:
     """What Redis says that one long conversation takes."""
     connection, shape = Connection(redis_url), replace(SHAPES[0], turns=_LONG_TURNS)
     try:

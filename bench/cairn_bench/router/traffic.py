@@ -77,9 +77,9 @@ async def converse(client: Client, shape: Shape, messages: list[Json]) -> list[S
         body = msgspec.Raw(msgspec.json.encode({"model": MODEL, "messages": messages} | fields))
         started_at = time.perf_counter()
         async with await client.open(CHAT_PATH, body) as response:
-            first = await response.content.readany()
+            first = await response.read_some()
             samples.append(Sample(len(body), time.perf_counter() - started_at))
-            reply = first + await response.content.read()
+            reply = first + await response.read()
         if not shape.chunks:
             messages.append(msgspec.json.decode(reply)["choices"][0]["message"])
         elif reply.count(b'"delta"') != shape.chunks or sse.DONE not in reply[-20:]:

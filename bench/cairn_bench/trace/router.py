@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import cast
 
-import aiohttp
 from msgspec.structs import replace
 
 from cairn_bench.trace.cluster import Cluster, Outcome, Process, SimulatedWorker
@@ -30,6 +29,7 @@ from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
 from cairn_store.loads import Loads
 from cairn_store.replies import Replies
+from cairn_worker.session import Session
 from cairn_worker.wire import CHAT_PATH, Report, Status
 
 _POD_PREFIX = "simulated-decode-5f9c7d8b-"
@@ -44,7 +44,7 @@ class SimulatedFleet(Fleet):
     """Its workers are always ready, and are never probed. The URL of each is its number."""
 
     def __init__(self, cluster: Cluster, connection: Connection, clock: Callable[[], float]) -> None:
-        super().__init__(cast(aiohttp.ClientSession, None), connection)
+        super().__init__(cast(Session, None), connection)
         names = (f"{_POD_PREFIX}{number:04}" for number in range(cluster.workers))
         entries = tuple(
             WorkerEntry(name, str(number), "decode", "simulated", "cairn") for number, name in enumerate(names)

@@ -1,13 +1,14 @@
 """What the router needs of an engine."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-import aiohttp
 import msgspec
 
 from cairn_prompt import Json
+from cairn_worker.session import Response
+from cairn_worker.sse import Events
 from cairn_worker.wire import Plan, Primed, Report, Status
 
 Reached = Callable[[int], Awaitable[bool]]
@@ -28,10 +29,10 @@ class Order(msgspec.Struct, frozen=True):
 
 
 class Answer(msgspec.Struct, frozen=True):
-    response: aiohttp.ClientResponse
+    response: Response
     """An OpenAI reply. It may be a stream though the order was not for one."""
     report: Report | None = None
-    events: AsyncIterator[list[bytes]] | None = None
+    events: Events | None = None
     """The stream's payloads, if the adapter has begun to read it."""
     amend: Callable[[Json], None] | None = None
     """Takes out of each chunk what is not for the client."""

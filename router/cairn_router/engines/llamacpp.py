@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 
-import aiohttp
 import msgspec
 
 from cairn_prompt import Json
@@ -20,6 +19,7 @@ from cairn_store.seats import Seat, Seats
 from cairn_worker.client import ServerError
 from cairn_worker.llamacpp import LlamaCpp
 from cairn_worker.media import media_of
+from cairn_worker.session import Response
 from cairn_worker.wire import CHAT_PATH, LIVE_S, Primed, Status
 
 # Short, and renewed, so that a router that dies does not keep a slot from the others for long.
@@ -85,7 +85,7 @@ class LlamaCppEngine:
                 held = await anext(progress, None)
         return Primed(len(tokens), max(0, len(tokens) - (reused or 0))) if held is None else Primed()
 
-    async def _open(self, path: str, body: Json) -> aiohttp.ClientResponse:
+    async def _open(self, path: str, body: Json) -> Response:
         try:
             return await self._server.open(path, body)
         except ServerError as error:

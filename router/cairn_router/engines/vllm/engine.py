@@ -74,7 +74,7 @@ class VllmEngine:
             journey.consider((await self._join(plan.parent, job)).marks)
 
         async with journey.to(prompt.whole(server.context_tokens)) as stream:
-            yield Answer(stream.response, journey.report, stream.events(), stream.take_from)
+            yield Answer(stream.response, journey.report, stream.events, stream.take_from)
         if not plan.cold:
             sampled = Sampled.of(rendered.tokens, stream.sampled) if rendered.exact and order.may_keep_text else None
             await self._save(order, Trail(journey.marks, splices, sampled))

@@ -12,13 +12,12 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-import aiohttp
-
 from cairn_prompt import Json
 from cairn_router.engines.vllm.prompt import HANDLE_FIELD, Call, read_as
 from cairn_router.engines.vllm.server import VllmServer
 from cairn_router.engines.vllm.stream import Stream, with_token_ids
 from cairn_worker.client import FAILURES, ServerError
+from cairn_worker.session import ConnectionFailed, Response
 from cairn_worker.wire import COMPLETIONS_PATH
 
 # vLLM frees a handle's blocks when it has not heard from their reader for 30 s. The reader is not told.
@@ -51,7 +50,7 @@ class _Handle:
     def age_s(self) -> float:
         return time.monotonic() - self.made_at
 
-    async def send(self, call: Call, team: str) -> aiohttp.ClientResponse:
+    async def send(self, call: Call, team: str) -> Response:
         return await self.target.open(call.path, with_token_ids(call.with_handle(self.fields)) | self.target.salt(team))
 
     async def flush_if_wrong(self, *, misread: bool = False) -> bool:
@@ -67,7 +66,7 @@ class _Handle:
                 return (await self.source.read_gauges()).expired_handles != self.expired_before
         return True
 
-    async def give_up(self, sending: asyncio.Task[aiohttp.ClientResponse]) -> None:
+    async def give_up(self, sending: asyncio.Task[Response]) -> None:
         """Freeing blocks that the target may yet read would be worse than leaving them, so the target is aborted."""
         try:
             async with asyncio.timeout(_MOST_SENDING_S), await sending as response:
@@ -120,7 +119,7 @@ async def _deliver(handle: _Handle, call: Call, team: str) -> tuple[Stream, list
             return stream, await stream.begin()
     except BaseException as error:
         _detach(handle.give_up(sending))
-        if isinstance(error, ServerError | aiohttp.ClientError):
+        if isinstance(error, ServerError | ConnectionFailed):
             await handle.flush_if_wrong()  # The caller goes on to use the target's cache.
         raise
 

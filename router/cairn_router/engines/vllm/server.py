@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 
-import aiohttp
 import msgspec
 
 from cairn_prompt import Json
@@ -19,6 +18,7 @@ from cairn_router.engines.vllm.pulse import Pulse
 from cairn_store.connection import StoreUnavailable
 from cairn_store.trails import Trails
 from cairn_worker.client import FAILURES, Client, ServerError
+from cairn_worker.session import Response, Session
 from cairn_worker.waits import Waits
 from cairn_worker.wire import CHAT_PATH, COMPLETIONS_PATH
 
@@ -54,7 +54,7 @@ class _Rendered(msgspec.Struct):
 
 
 class VllmServer(Client):
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: str, trails: Trails) -> None:
+    def __init__(self, session: Session, url: str, token: str, trails: Trails) -> None:
         super().__init__(session, url, token)
         self._trails = trails
         self.gauges = Gauges()
@@ -88,9 +88,7 @@ class VllmServer(Client):
         self._flushed_at = time.time_ns() // 10**6
         await self._share_flush()
 
-    async def open(
-        self, path: str, body: object = None, headers: Mapping[str, str] | None = None
-    ) -> aiohttp.ClientResponse:
+    async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Response:
         if path in (CHAT_PATH, COMPLETIONS_PATH):
             self._pulse.asked()
         return await super().open(path, body, headers)

@@ -1,8 +1,5 @@
 """A reply from vLLM, and what the router takes out of it."""
 
-from collections.abc import AsyncIterator
-
-import aiohttp
 import msgspec
 
 from cairn_prompt import Json
@@ -10,6 +7,7 @@ from cairn_router.engines.openai import streamed
 from cairn_router.engines.vllm.prompt import HANDLE_FIELD, read_as
 from cairn_worker import sse
 from cairn_worker.client import ServerError
+from cairn_worker.session import Response
 
 
 def with_token_ids(body: Json) -> Json:
@@ -17,33 +15,22 @@ def with_token_ids(body: Json) -> Json:
 
 
 class Stream:
-    def __init__(self, response: aiohttp.ClientResponse, *, shows_token_ids: bool) -> None:
+    def __init__(self, response: Response, *, shows_token_ids: bool) -> None:
         self.response, self._shows_token_ids = response, shows_token_ids
-        self._rest = sse.data_lines(response)
-        self._first: list[bytes] = []
+        self.events = sse.Events(response)
         self.sampled: list[int] = []
         self.handle: Json | None = None
         """A server with bidirectional transfer pins the reply's blocks for whoever takes this."""
 
     async def begin(self) -> list[int] | None:
         """Waits for output, and returns the prompt's tokens. A failed transfer shows in a chat's second chunk."""
-        async for payloads in self._rest:
-            self._first += payloads
-            if len(self._first) > 1:
-                break
-        else:
+        if len(first := await self.events.peek(2)) < 2:
             raise ServerError(502, "Its stream ended before the reply began.")
-        chunks = [msgspec.json.decode(payload, type=Json) for payload in self._first[:2] if payload != sse.DONE]
-        for chunk, payload in zip(chunks, self._first, strict=False):
+        chunks = [msgspec.json.decode(payload, type=Json) for payload in first if payload != sse.DONE]
+        for chunk, payload in zip(chunks, first, strict=False):
             if chunk.get("error"):
                 raise ServerError.in_stream(payload)
         return read_as(chunks[0])
-
-    async def events(self) -> AsyncIterator[list[bytes]]:
-        if self._first:
-            yield self._first
-        async for payloads in self._rest:
-            yield payloads
 
     def take_from(self, chunk: Json) -> None:
         """What is left is the client's."""
@@ -57,7 +44,7 @@ class Stream:
             chunk.pop("prompt_token_ids", None)
 
     async def drain(self) -> None:
-        async for payloads in self.events():
+        async for payloads in self.events:
             for payload in payloads:
                 if payload != sse.DONE:
                     chunk = msgspec.json.decode(payload, type=Json)
