@@ -37,8 +37,8 @@ def content_parts(message: Json) -> list[Json]:
 
 def canonical_message(message: Json) -> bytes:
     role = "system" if is_system(message) else message["role"]
-    visible = split_reasoning(message)[1] if role == "assistant" else message
-    parts = [part["text"].strip() if part.get("type") == "text" else part for part in content_parts(visible)]
+    content = (split_reasoning(message)[1] if role == "assistant" else message).get("content") or ""
+    parts = [content.strip()] if isinstance(content, str) else map(_canonical_part, content)
     calls = list(map(_canonical_call, message.get("tool_calls") or ()))
     return _sorted_json([role, list(filter(None, parts)), calls, message.get("tool_call_id") or None])
 
@@ -51,6 +51,10 @@ def canonical_head(body: Json) -> bytes:
 
 def template_settings(body: Json) -> Json:
     return {name: body[name] for name in ("chat_template_kwargs", "reasoning_effort") if body.get(name)}
+
+
+def _canonical_part(part: Json) -> object:
+    return part["text"].strip() if part.get("type") == "text" else part
 
 
 def _canonical_call(call: Json) -> list[Any]:

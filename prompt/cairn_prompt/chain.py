@@ -86,13 +86,18 @@ class Chain(msgspec.Struct, frozen=True):
 def chat_chain(team: str, model: str, body: Json, known: Chain | None = None, same: int = 0) -> Chain:
     """`known` is of a request that has the `same` first messages."""
     root = _root(team, model)
-    leading = list(map(canonical_message, takewhile(is_system, body["messages"])))
-    system = root.then(canonical_head(body)).then(b"".join(leading))
+    head, prompt = canonical_head(body).decode(), list(takewhile(is_system, body["messages"]))
+    if known and same >= known.start == len(prompt) and known.system.digest == root.name("head", head, *known.leading):
+        system, leading = known.system, known.leading
+    else:
+        texts = list(map(canonical_message, prompt))
+        leading = tuple(map(digest, texts))
+        system = Link(root.name("head", head, *leading), len(head) + sum(map(len, texts)))
     kept = known.links[: max(0, same - len(leading))] if known and known.system == system else ()
     rest = body["messages"][len(leading) + len(kept) :]
     links = kept + _without_first(accumulate(rest, Link.then_message, initial=kept[-1] if kept else system))
     replies = tuple(compress(count(), map(attrgetter("reply"), links)))
-    return Chain(root, system, links, tuple(map(digest, leading)), replies)
+    return Chain(root, system, links, leading, replies)
 
 
 def text_chain(team: str, model: str, prompt: object) -> Chain:

@@ -30,9 +30,9 @@ class Fingerprint(msgspec.Struct, frozen=True):
         """`reasoning` is what the model sees, by its message's index. `before` stands for the settled messages."""
         settled = max(0, history.settled - chain.start)
         thoughts = {place: one for place, one in before.thoughts.items() if place < settled} if before else {}
-        marks = before.messages[:settled] if before else ()
+        marks, settings = before.messages[:settled] if before else (), history.settings
         return cls(
-            settings=mark(digest(msgspec.json.encode(history.settings, order="sorted"))),
+            settings=mark(digest(msgspec.json.encode(settings, order="sorted"))) if settings else "",
             tools=tuple(map(_tool_mark, history.body.get("tools") or ())),
             system=tuple(map(mark, chain.leading)),
             messages=marks + tuple(mark(link.own) for link in chain.links[len(marks) :]),

@@ -14,13 +14,14 @@ _INLINE = re.compile(r"\s*<think>(.*?)(</think>\s*|\Z)", re.DOTALL)
 
 def split_reasoning(message: Json) -> tuple[str, Json]:
     """Returns the reasoning, and the message without it. A `<think>` is reasoning only before all other content."""
-    bare = message.copy()
-    thoughts = [thought for name in FIELDS if isinstance(thought := bare.pop(name, None), str)]
-    match message.get("content"):
-        case str(text) if _INLINE.match(text):
-            bare["content"] = _after_inline(text, thoughts, _known(thoughts))
-        case list(parts):
-            bare["content"] = _visible_parts(parts, thoughts) or ""
+    bare, content, thoughts = message.copy(), message.get("content"), []
+    for name in FIELDS:
+        if name in bare and isinstance(thought := bare.pop(name), str):
+            thoughts.append(thought)
+    if isinstance(content, list):
+        bare["content"] = _visible_parts(content, thoughts) or ""
+    elif isinstance(content, str) and _INLINE.match(content):
+        bare["content"] = _after_inline(content, thoughts, _known(thoughts))
     if len(thoughts) < 2:
         return thoughts[0] if thoughts and not thoughts[0].isspace() else "", bare
     distinct: dict[str, str] = {}

@@ -8,6 +8,8 @@ from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.reasoning import FIELDS, split_reasoning
 
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
 
 class Said(msgspec.Struct, frozen=True):
     """What the canonical form of a reply leaves out."""
@@ -30,9 +32,9 @@ def thought_digest(reasoning: str) -> str:
     return digest(reasoning.strip().encode())
 
 
-def is_intact(message: Json, reply: Json) -> bool:
-    """The client sent the reply back as it was given, so there is nothing to restore."""
-    return all(message.get(name) == reply.get(name) for name in ("content", "tool_calls", *FIELDS))
+def exact_form(message: Json) -> int:
+    """Equal for a reply and its echo only if there is nothing to restore."""
+    return hash(_sorted_json(list(map(message.get, ("content", "tool_calls", *FIELDS)))))
 
 
 def restored(message: Json, said: Said) -> Json:

@@ -13,18 +13,18 @@ _HOSTS = ("user", "tool")
 
 def without_billing_line(messages: list[Json]) -> list[Json]:
     """Claude Code starts its system prompt with a line that is for Anthropic, and differs in every request."""
-
-    def cleaned(message: Json) -> Json:
-        match message.get("content"):
-            case str(text):
-                return message | {"content": _BILLING_LINE.sub("", text)}
-            case [{"type": "text", "text": text} as first, *rest] if _BILLING_LINE.match(text):
-                left = _BILLING_LINE.sub("", text)
-                return message | {"content": [first | {"text": left}, *rest] if left else rest or ""}
-        return message
-
-    leading = [cleaned(message) for message in takewhile(is_system, messages)]
+    leading = list(map(_cleaned, takewhile(is_system, messages)))
     return leading + messages[len(leading) :]
+
+
+def _cleaned(message: Json) -> Json:
+    match message.get("content"):
+        case str(text) if _BILLING_LINE.match(text):
+            return message | {"content": _BILLING_LINE.sub("", text)}
+        case [{"type": "text", "text": text} as first, *rest] if _BILLING_LINE.match(text):
+            left = _BILLING_LINE.sub("", text)
+            return message | {"content": [first | {"text": left}, *rest] if left else rest or ""}
+    return message
 
 
 @dataclass

@@ -15,6 +15,7 @@ from cairn_router.errors import ApiError, blame_client, unavailable
 from cairn_router.fleet import Fleet
 from cairn_router.inference import read_turn
 from cairn_router.planner import Planner
+from cairn_router.recent import Recent
 from cairn_router.worker import Worker
 from cairn_store.catalog import TeamEntry
 from cairn_store.connection import Connection, StoreUnavailable
@@ -103,7 +104,7 @@ def admin_routes(gate: Gate, fleet: Fleet, planner: Planner, editor: Editor, con
 
     @routes.post("/render")
     async def render(request: Request) -> Json:
-        turn = await read_turn(admit_to_render, fleet, Downstream(request.scope["exchange"]))
+        turn = await read_turn(admit_to_render, fleet, Downstream(request.scope["exchange"]), Recent())
         lineage = await planner.recognise(turn)
         pool = await fleet.decode_pool(turn.deployment, turn.revision)
         if not pool:

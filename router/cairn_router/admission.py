@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 import msgspec
 
@@ -14,11 +14,14 @@ from cairn_store.quotas import LEASE_S, Quotas
 _NO_LIMITS = Limits()
 
 
+def within_limits(
+    quotas: Quotas, team: TeamEntry, request_id: str, account: Account
+) -> AbstractAsyncContextManager[None]:
+    return nullcontext() if team.limits == _NO_LIMITS else _limited(quotas, team, request_id, account)
+
+
 @asynccontextmanager
-async def within_limits(quotas: Quotas, team: TeamEntry, request_id: str, account: Account) -> AsyncIterator[None]:
-    if team.limits == _NO_LIMITS:
-        yield
-        return
+async def _limited(quotas: Quotas, team: TeamEntry, request_id: str, account: Account) -> AsyncIterator[None]:
     # A client may leave while Redis is granting its lease, so the answer is awaited even then.
     beginning = asyncio.create_task(quotas.begin(team, request_id))
 

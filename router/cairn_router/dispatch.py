@@ -81,6 +81,7 @@ class Dispatcher:
         record = account.closed()
         count_request(record)
         logs.info(log, "request ended", {name: getattr(record, name) for name in _LOGGED})
+        # Once this is answered, Redis has all else that the turn posted, so any router can serve the next.
         with suppress(StoreUnavailable):
             await save_request(self._connection, record, turn.deployment.ttl_s)
 
@@ -88,14 +89,14 @@ class Dispatcher:
         turn, lineage = call.turn, call.lineage
         if lineage.succeeds:
             self._ahead.withdraw(lineage.succeeds.id)
+            if lineage.succeeds.ahead is not None and lineage.succeeds.id == lineage.conversation:
+                call.cached_limits.append(lineage.succeeds.ahead)
         failed: list[Worker] = []
         cause = f"No decode worker of {turn.deployment.model} is ready."
         while not call.client.committed and len(failed) < _MOST_ATTEMPTS:
             route = await self._planner.route(turn, lineage, failed)
             if route is None:
                 break
-            if route.ahead_tokens is not None:
-                call.cached_limits.append(route.ahead_tokens)
             try:
                 relay = await self._attempt(call, route)
             except FAILURES as error:
@@ -118,38 +119,50 @@ class Dispatcher:
         raise unavailable(cause)
 
     async def _attempt(self, call: _Call, route: Route) -> Relay:
-        turn, lineage, account, worker, load = call.turn, call.lineage, call.account, route.worker, route.worker.load
-
-        def on_first_output() -> None:
-            load.first_token(ticket)
-            account.first_token(relay.reply)
-
-        with load.carrying(route.expected_tokens, watched=turn.stream) as ticket, ExitStack() as prefilling:
-            async with worker.vitals.waits.patiently(), worker.line.place(turn.team.name, account.queueing):
-                if route.prefill and route.expected_tokens >= turn.deployment.min_tokens:
-                    prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
-                draft, order = await self._prepare(call, route)
-                async with worker.engine.decode(order) as answer:
-                    prefilling.close()
-                    prefill = _take_report(call, route, ticket, answer.report) if answer.report else None
-                    relay = Relay(turn, call.client, min(call.cached_limits, default=None))
-                    await relay.receive(answer, on_first_output, worker.vitals.heard)
-            load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
+        turn, lineage, account, worker = call.turn, call.lineage, call.account, route.worker
+        with worker.load.carrying(route.expected_tokens, watched=turn.stream) as ticket:
+            async with worker.vitals.waits.patiently():
+                await worker.line.enter(turn.team.name, account.queueing)
+                try:
+                    draft, relay, prefill = await self._ask(call, route, ticket)
+                finally:
+                    worker.line.leave(turn.team.name)
+            worker.load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
 
         account.replied(relay.reply)
         call.client.headers = account.headers
-        conversation = await self._planner.record(turn, lineage, draft, worker, prefill, relay.reply)
-        await self._editor.remember(turn, relay.reply.messages)
-        if conversation and (message := relay.reply.message):
-            done = Finished(turn, draft, message, conversation, worker, lineage.one_off)
+        answers = turn.answers(relay.reply.messages)
+        conversation = await self._planner.record(turn, lineage, draft, worker, prefill, relay.reply.usage, answers)
+        await self._editor.remember(turn, answers)
+        if conversation and len(answers) == 1:
+            done = Finished(turn, draft, answers[0].message, conversation, worker, lineage.one_off)
             self._ahead.schedule(done)
             self._recent.keep(done)
         return relay
 
+    async def _ask(self, call: _Call, route: Route, ticket: Ticket) -> tuple[Draft, Relay, Worker | None]:
+        """Also returns the prefill worker, if one was used."""
+        worker = route.worker
+
+        def on_first_output() -> None:
+            worker.load.first_token(ticket)
+            call.account.first_token(relay.reply)
+
+        with ExitStack() as prefilling:
+            if route.prefill and route.expected_tokens >= call.turn.deployment.min_tokens:
+                prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
+            draft, order = await self._prepare(call, route)
+            async with worker.engine.decode(order) as answer:
+                prefilling.close()
+                prefill = _take_report(call, route, ticket, answer.report) if answer.report else None
+                relay = Relay(call.turn, call.client, min(call.cached_limits, default=None))
+                await relay.receive(answer, on_first_output, worker.vitals.heard)
+        return draft, relay, prefill
+
     async def _prepare(self, call: _Call, route: Route) -> tuple[Draft, Order]:
         turn, lineage, worker, deployment = call.turn, call.lineage, route.worker, call.turn.deployment
         last = self._recent.of(lineage.conversation)
-        before = Before(last.turn, last.draft, last.reply) if last else None
+        before = Before(last.turn, last.draft) if last else None
         draft = await self._editor.draft(turn, lineage, worker, before)
         diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
         call.account.sent(worker.name, lineage, draft, replace(diagnosis, match_unit=worker.status.match_unit))

@@ -72,6 +72,6 @@ class Downstream:
         return self.exchange.write(events, last=last)
 
     def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        self.started = True
         named = {**headers, "x-request-id": self.request_id, **self.dialect.headers, **self.headers}
         self.exchange.start(status, named)
+        self.started = True

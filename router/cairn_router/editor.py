@@ -1,6 +1,7 @@
 """From a turn to the request that its engine gets: tools in their first order, replies restored, the policy applied."""
 
 import math
+import time
 from collections import OrderedDict
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,12 +14,13 @@ from cairn_prompt.chain import Chain
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History, over_budget
 from cairn_prompt.reasoning import split_reasoning
-from cairn_prompt.restoration import is_intact, restored, restored_inline, thought_digest
+from cairn_prompt.restoration import exact_form, restored, restored_inline, thought_digest
 from cairn_prompt.stable_prefix import common_prefix_length, followed
 from cairn_router.lineage import Kin, Lineage
-from cairn_router.turn import Turn
+from cairn_router.turn import Answered, Turn
 from cairn_router.worker import Worker
 from cairn_store.connection import StoreUnavailable
+from cairn_store.fleeting import Fleeting
 from cairn_store.replies import Replies, Wanted
 
 _MOST_COUNTS = 50_000
@@ -51,12 +53,13 @@ class Before(NamedTuple):
 
     turn: Turn
     draft: Draft
-    reply: Json
 
 
 class Editor:
     def __init__(self, replies: Replies) -> None:
         self._replies = replies
+        self._given = Fleeting[int]()
+        """The exact form of each reply that was just given, by its link."""
         self._counts: OrderedDict[tuple[str, str], int] = OrderedDict()
 
     async def draft(self, turn: Turn, lineage: Lineage, worker: Worker, before: Before | None = None) -> Draft:
@@ -66,14 +69,14 @@ class Editor:
         if body.get("tools") and lineage.kin is not Kin.NEW and lineage.relative and lineage.relative.seen:
             body["tools"] = lineage.relative.seen.in_its_order(body["tools"])
         sent, last, same = body["messages"], _NOTHING, 0
-        if before and turn.time < before.draft.restored_at + min(_MOST_SETTLED_S, turn.deployment.ttl_s / 10):
+        if before and turn.time < before.draft.restored_at + _settled_s(turn):
             last, same = before.draft, common_prefix_length(before.turn.body["messages"], sent)
         history = History(worker.policy(turn.deployment), body, last.history, same)
         settled = history.settled
         messages = (last.history.body["messages"][:settled] if last.history else []) + sent[settled:]
         doubtful = history.replies
-        if before and doubtful[-1:] == [same] == [len(before.turn.body["messages"])]:
-            doubtful = doubtful[:-1] if is_intact(sent[same], before.reply) else doubtful
+        if doubtful and self._is_intact(turn, doubtful[-1]):
+            doubtful = doubtful[:-1]
         try:
             await self._restore(turn, history, doubtful, messages)
             restored_at = last.restored_at if settled else turn.time
@@ -97,12 +100,17 @@ class Editor:
         shaped = ahead.request["messages"][: len(messages) - len(continued)]
         return replace(ahead, request=ahead.request | {"messages": shaped})
 
-    async def remember(self, turn: Turn, replies: list[Json]) -> None:
+    async def remember(self, turn: Turn, answers: list[Answered]) -> None:
         """A cold reply is not kept, but it must not get the reasoning of another with the same visible text."""
         if turn.deployment.rules.restore:
             with suppress(StoreUnavailable):
-                for reply in replies:
-                    await self._replies.save(turn.chain, reply, turn.deployment.ttl_s, restorable=not turn.cold)
+                for reply, chain in answers:
+                    self._given.put(chain.tip.digest, exact_form(reply), time.time(), _settled_s(turn))
+                    await self._replies.save(chain, reply, turn.deployment.ttl_s, restorable=not turn.cold)
+
+    def _is_intact(self, turn: Turn, index: int) -> bool:
+        given = self._given.take(turn.chain.links[index - turn.chain.start].digest, turn.time)
+        return given is not None and given == exact_form(turn.body["messages"][index])
 
     async def _restore(self, turn: Turn, history: History, replies: list[int], messages: list[Json]) -> None:
         if turn.deployment.rules.restore and replies:
@@ -137,6 +145,10 @@ class Editor:
         if len(self._counts) > _MOST_COUNTS:
             self._counts.popitem(last=False)
         return count
+
+
+def _settled_s(turn: Turn) -> float:
+    return min(_MOST_SETTLED_S, turn.deployment.ttl_s / 10)
 
 
 def _was_mended(sent: Json, mended: Json) -> bool:

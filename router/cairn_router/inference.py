@@ -15,6 +15,7 @@ from cairn_router.fleet import Fleet
 from cairn_router.http.connection import Handler
 from cairn_router.http.exchange import Exchange
 from cairn_router.recent import Recent
+from cairn_router.resent import read_chat
 from cairn_router.turn import Turn
 from cairn_store.catalog import TeamEntry
 from cairn_worker import logs
@@ -26,17 +27,18 @@ INFERENCE_PATHS = (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH, C
 
 
 async def read_turn(
-    admit: Callable[[Mapping[str, str], Fleet], TeamEntry],
-    fleet: Fleet,
-    client: Downstream,
-    with_opening: Callable[[int], Turn | None] = lambda _: None,
+    admit: Callable[[Mapping[str, str], Fleet], TeamEntry], fleet: Fleet, client: Downstream, recent: Recent
 ) -> Turn:
-    headers = client.exchange.headers
+    headers, asked_path = client.exchange.headers, client.exchange.path
     team = admit(headers, fleet)
-    document = decode_body(await client.exchange.read_body())
-    path = COMPLETIONS_PATH if client.exchange.path == COMPLETIONS_PATH else CHAT_PATH
-    body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
-    return Turn.read(client.request_id, path, headers, body, team, fleet.deployment(body["model"], team), with_opening)
+    path = COMPLETIONS_PATH if asked_path == COMPLETIONS_PATH else CHAT_PATH
+    if asked_path == CHAT_PATH:
+        body, wording = read_chat(await client.exchange.read_body(), team.name, recent.wording)
+    else:
+        document = decode_body(await client.exchange.read_body())
+        body, wording = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH), None
+    deployment = fleet.deployment(body["model"], team)
+    return Turn.read(client.request_id, path, headers, body, team, deployment, recent.with_opening, wording)
 
 
 def in_front_of(others: Handler, inference: Handler) -> Handler:
@@ -53,7 +55,7 @@ class Inference:
         request_id = client.request_id
         logs.request_id.set(request_id)
         try:
-            turn = await read_turn(self._gate.admit, self._fleet, client, self._recent.with_opening)
+            turn = await read_turn(self._gate.admit, self._fleet, client, self._recent)
             if exchange.path == COUNT_PATH:
                 client.send_json(200, {"input_tokens": await count_tokens(self._fleet, turn)})
             else:

@@ -3,8 +3,8 @@
 import asyncio
 import math
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from cairn_router.errors import over_limit
 
@@ -31,20 +31,17 @@ class Line:
         self._places = places
         self._call_next()
 
-    @asynccontextmanager
-    async def place(
-        self, team: str, waiting: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> AsyncIterator[None]:
+    async def enter(self, team: str, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         """A free place goes to the team that holds the fewest, and among equals to each in turn."""
         if self._waiting or self.served >= self._places:
             with waiting():
                 await self._wait(team)
         else:
             self._served[team] += 1
-        try:
-            yield
-        finally:
-            self._leave(team)
+
+    def leave(self, team: str) -> None:
+        self._served[team] -= 1
+        self._call_next()
 
     async def _wait(self, team: str) -> None:
         if len(self._waiting.get(team, ())) >= MOST_WAITING:
@@ -56,15 +53,11 @@ class Line:
             await called.wait()
         except asyncio.CancelledError:
             if called.is_set():
-                self._leave(team)
+                self.leave(team)
             else:
                 self._waiting[team].remove(called)
                 self._forget_if_gone(team)
             raise
-
-    def _leave(self, team: str) -> None:
-        self._served[team] -= 1
-        self._call_next()
 
     def _call_next(self) -> None:
         while self._waiting and self.served < self._places:

@@ -28,6 +28,9 @@ class Kin(Enum):
     """It has another system prompt, tools or settings, or only a session id in common: it may be a side request."""
 
 
+_SUCCESSORS = (Kin.NEXT, Kin.EDIT, Kin.BRANCH)
+
+
 class Lineage(msgspec.Struct, frozen=True):
     kin: Kin
     conversation: str
@@ -45,7 +48,7 @@ class Lineage(msgspec.Struct, frozen=True):
     @property
     def succeeds(self) -> Conversation | None:
         """The conversation whose place this turn takes."""
-        return self.relative if self.kin in (Kin.NEXT, Kin.EDIT, Kin.BRANCH) else None
+        return self.relative if self.kin in _SUCCESSORS else None
 
 
 def names_to_look_up(turn: Turn) -> list[str]:

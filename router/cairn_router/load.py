@@ -158,7 +158,10 @@ class Load:
         return not self.handover_trouble or self._clock() > self._handed_over_at + _HANDOVER_RETRY_S
 
     def _waiting_prompts(self) -> list[int]:
-        return [ticket.queued_tokens for ticket in self._queue if self._clock() < ticket.queued_until]
+        if not self._queue:
+            return []
+        now = self._clock()
+        return [ticket.queued_tokens for ticket in self._queue if now < ticket.queued_until]
 
     def _own_backlog_tokens(self) -> int:
         """The oldest prompt has been under way since the queue last advanced, at this router's part of the speed."""

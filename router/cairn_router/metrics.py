@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import get_args
+from typing import TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -14,6 +14,8 @@ from cairn_router.worker import Worker
 from cairn_store.connection import Connection
 from cairn_store.quotas import Meter
 from cairn_store.requests import Cause, RequestRecord, TurnKind
+
+_Family = TypeVar("_Family", Counter, Histogram)
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _USAGE, _BY_TURN = ["model", "team"], ["model", "team", "turn"]
@@ -39,26 +41,34 @@ _queue = _histogram("cairn_queue_seconds", "Time spent waiting for a worker.", _
 _transfer = _histogram("cairn_transfer_seconds", "Time that a request's state spent moving.", ["model"])
 
 
+@cache
+def _series(metric: _Family, *labels: object) -> _Family:
+    """`labels` takes a lock and spells out each value, every time."""
+    return metric.labels(*labels)
+
+
 def count_request(record: RequestRecord) -> None:
     model, seconds = record.model, record.seconds
     usage, by_turn = (model, record.team), (model, record.team, record.turn)
-    _requests.labels(*usage, record.status).inc()
+    _series(_requests, *usage, record.status).inc()
     if record.limit:
-        _refusals.labels(*usage, record.limit).inc()
+        _series(_refusals, *usage, record.limit).inc()
     if record.status == 200:
-        _causes.labels(*usage, record.cause).inc()
-    _prompt.labels(*by_turn).inc(record.prompt_tokens or 0)
-    _output.labels(*usage).inc(record.completion_tokens or 0)
+        _series(_causes, *usage, record.cause).inc()
+    _series(_prompt, *by_turn).inc(record.prompt_tokens or 0)
+    _series(_output, *usage).inc(record.completion_tokens or 0)
     if record.waited_tokens is not None:
-        _waited.labels(*by_turn).inc(record.waited_tokens)
-        _floor.labels(*by_turn).inc(record.floor_tokens or 0)
-    _ahead_used.labels(model).inc(record.ahead_tokens)
-    _transferred.labels(model).inc(record.transferred_tokens)
+        _series(_waited, *by_turn).inc(record.waited_tokens)
+        _series(_floor, *by_turn).inc(record.floor_tokens or 0)
+    if record.ahead_tokens:
+        _series(_ahead_used, model).inc(record.ahead_tokens)
+    if record.transferred_tokens:
+        _series(_transferred, model).inc(record.transferred_tokens)
     if seconds.first_token is not None:
-        _first_token.labels(*by_turn).observe(seconds.first_token)
-        _queue.labels(*usage).observe(seconds.queue or 0)
+        _series(_first_token, *by_turn).observe(seconds.first_token)
+        _series(_queue, *usage).observe(seconds.queue or 0)
     if seconds.transfer:
-        _transfer.labels(model).observe(seconds.transfer)
+        _series(_transfer, model).observe(seconds.transfer)
 
 
 def count_ahead(model: str, tokens: int) -> None:

@@ -3,20 +3,19 @@
 import hashlib
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
+from cairn_prompt import Json
 from cairn_router import placement
 from cairn_router.causes import Whereabouts
 from cairn_router.editor import Draft
 from cairn_router.fleet import Fleet
 from cairn_router.lineage import BYTES_PER_TOKEN, Kin, Lineage, names_to_drop, names_to_look_up, trace
 from cairn_router.placement import Candidate, Demand
-from cairn_router.reply import Reply
 from cairn_router.shortlist import LENGTH, Shortlists
-from cairn_router.turn import Turn
+from cairn_router.turn import Answered, Turn
 from cairn_router.worker import Worker
 from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
@@ -35,8 +34,6 @@ class Route(msgspec.Struct, frozen=True):
     whereabouts: Whereabouts
     expected_tokens: int
     """What the turn is expected to wait for."""
-    ahead_tokens: int | None
-    """How far the conversation's prefill-ahead job was, if this turn found it running."""
 
 
 class Planner:
@@ -45,11 +42,15 @@ class Planner:
         self._shortlists, self._clock = Shortlists(fleet), clock
 
     async def recognise(self, turn: Turn) -> Lineage:
-        found = None
-        if not turn.cold:
-            with suppress(StoreUnavailable):
-                found = await self._conversations.find(names_to_look_up(turn))
-        return trace(turn, found)
+        if turn.cold:
+            return trace(turn, None)
+        chain = turn.chain
+        if chain.replies and (fresh := self._conversations.take_fresh(chain.links[chain.replies[-1]].digest)):
+            return trace(turn, (fresh.tip, fresh))
+        try:
+            return trace(turn, await self._conversations.find(names_to_look_up(turn)))
+        except StoreUnavailable:
+            return trace(turn, None)
 
     async def route(self, turn: Turn, lineage: Lineage, failed: Collection[Worker]) -> Route | None:
         holder = self._holder(lineage.relative)
@@ -57,10 +58,10 @@ class Planner:
         if not (candidates := await self._candidates(turn, demand, holder, failed)):
             return None
         try:
-            worker, ahead_tokens = await self._begin(turn, lineage, demand, candidates)
+            worker = await self._begin(turn, lineage, demand, candidates)
         except StoreUnavailable:
             able = [one for one in self._fleet.pool(turn.deployment, "decode", turn.revision) if one not in failed]
-            worker, ahead_tokens = _by_hash(turn, able or candidates), None
+            worker = _by_hash(turn, able or candidates)
 
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker)
         # A tool step at home resumes from its own reply. Any other turn may need a checkpoint that was left elsewhere.
@@ -82,7 +83,7 @@ class Planner:
             "home" if worker is holder else "moved" if holder and holder not in failed else "lost"
         )
         expected_tokens = placement.tokens_to_compute(demand, candidates.get(worker) or worker.candidate())
-        return Route(worker, prefill, plan, whereabouts, expected_tokens, ahead_tokens)
+        return Route(worker, prefill, plan, whereabouts, expected_tokens)
 
     async def rehome(self, turn: Turn, conversation: Conversation) -> tuple[Worker, Conversation] | None:
         """Place a conversation between its turns, as a new one is placed. None if it has gone on meanwhile."""
@@ -97,6 +98,8 @@ class Planner:
         return (worker, moved) if await self._conversations.note_move(moved) else None
 
     def offer_prefill(self, deployment: Deployment, decode: Worker) -> tuple[Worker, Handover] | tuple[None, None]:
+        if not decode.engine.shares_state:
+            return None, None
         able = self._shortlists.of(deployment, "prefill", decode.entry.revision).draw()
         pool = {worker.name: worker for worker in able if _can_share(worker, decode)}
         if not pool or not decode.load.handover_pays:
@@ -109,19 +112,26 @@ class Planner:
         return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
 
     async def record(
-        self, turn: Turn, lineage: Lineage, draft: Draft, worker: Worker, prefill: Worker | None, reply: Reply
+        self,
+        turn: Turn,
+        lineage: Lineage,
+        draft: Draft,
+        worker: Worker,
+        prefill: Worker | None,
+        usage: Json,
+        answers: list[Answered],
     ) -> Conversation | None:
         """None if nothing was recorded."""
         if turn.cold:
             return None
         chain, seen = turn.chain, draft.seen
         names = [chain.tip.digest, chain.system.digest, *_inner_names(turn, lineage)]
-        if seen and (message := reply.message):
-            chain = chain.after(message)
+        if seen and len(answers) == 1:
+            [(message, chain)] = answers
             seen = seen.after(message, chain)
             names += [chain.tip.digest, chain.reply_name(len(turn.chain.links))]
             names += () if turn.chain.replies else chain.opening_names()
-        prompt_tokens = reply.usage.get("prompt_tokens") or 0
+        prompt_tokens = usage.get("prompt_tokens") or 0
         anchor_tokens = lineage.relative.anchor_tokens if lineage.relative and lineage.kin is Kin.NEXT else 0
         earlier = ([prefill.name] if prefill else []) + (_places(lineage.relative) if lineage.relative else [])
         helpers = [name for name in dict.fromkeys(earlier) if name != worker.name][:_MOST_HELPERS]
@@ -135,7 +145,7 @@ class Planner:
             tip=chain.tip.digest,
             size=chain.tip.size,
             seen=seen,
-            tokens=reply.usage.get("total_tokens") or 0,
+            tokens=usage.get("total_tokens") or 0,
             held_tokens=prompt_tokens,
             anchor_tokens=prompt_tokens if turn.last_role == "user" else anchor_tokens,
             aside_until=lineage.aside_until,
@@ -164,11 +174,11 @@ class Planner:
 
     async def _begin(
         self, turn: Turn, lineage: Lineage, demand: Demand, candidates: Mapping[Worker, Candidate]
-    ) -> tuple[Worker, int | None]:
+    ) -> Worker:
         named = {candidate.name: worker for worker, candidate in candidates.items()}
         workers = candidates.values() if demand.settled else placement.open_to(demand, list(candidates.values()))
         if turn.cold:
-            return named[placement.rank(demand, workers)[0].name], None
+            return named[placement.rank(demand, workers)[0].name]
         ttl_s = turn.deployment.ttl_s
         beginning = Beginning(
             id=lineage.conversation,
@@ -184,8 +194,7 @@ class Planner:
             leaves=(lineage.succeeds.worker, lineage.succeeds.id) if lineage.succeeds else None,
             now=self._clock(),
         )
-        name, ahead_tokens = await self._conversations.begin(beginning)
-        return named[name], ahead_tokens
+        return named[await self._conversations.begin(beginning)]
 
 
 def _demand(turn: Turn, lineage: Lineage, holder: Worker | None) -> Demand:

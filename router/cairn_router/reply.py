@@ -1,6 +1,5 @@
 """Collecting a reply from the chunks of its stream. Pure."""
 
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -70,10 +69,11 @@ class Reply:
         cached = self.cached_tokens
         return 0 if cached is None else int(self.usage.get("prompt_tokens", cached) - cached)
 
-    @cached_property
+    @property
     def messages(self) -> list[Json]:
         """Of a reply that has ended."""
-        return [choice["message"] for choice in self.whole()["choices"] if self._chat and choice.get("message")]
+        parts = (choice.get("delta") or choice.get("message") for _, choice in sorted(self._choices.items()))
+        return [_message(_joined(one)) for one in parts if self._chat and one is not None]
 
     @property
     def message(self) -> Json | None:
@@ -119,12 +119,14 @@ def _merge(into: Json, piece: Json) -> None:
 
 def _whole_choice(choice: Json) -> Json:
     parts = choice.get("delta") or choice.get("message")
-    if parts is None:
-        return choice
-    message = parts | {"role": "assistant", "content": parts.get("content") or ""}
+    return choice if parts is None else _without(choice, "delta") | {"message": _message(parts)}
+
+
+def _message(parts: Json) -> Json:
+    message: Json = parts | {"role": "assistant", "content": parts.get("content") or ""}
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_without(call, "index") for call in calls.values()]
-    return _without(choice, "delta") | {"message": message}
+    return message
 
 
 def _without(mapping: Json, unwanted: str) -> Json:

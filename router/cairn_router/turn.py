@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -11,11 +11,18 @@ from cairn_prompt.chain import Chain, chat_chain, text_chain
 from cairn_prompt.stable_prefix import common_prefix_length
 from cairn_prompt.system_messages import without_billing_line
 from cairn_router.errors import ApiError
+from cairn_router.resent import Wording
 from cairn_store.catalog import Deployment, TeamEntry
 from cairn_worker.wire import CHAT_PATH
 
-_OPENING, _SHORT_HISTORY = 4, 8
+_OPENING = 4
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
+
+
+class Answered(NamedTuple):
+    message: Json
+    chain: Chain
+    """It ends with the message."""
 
 
 class Turn(msgspec.Struct, frozen=True):
@@ -31,7 +38,8 @@ class Turn(msgspec.Struct, frozen=True):
     revision: str | None
     """The one that the request insists on."""
     opening: int = 0
-    """Its first exchange, which likely only the other turns of its conversation have. 0 for a short history."""
+    """Its first exchange, which likely only the other turns of its conversation have. 0 before that."""
+    wording: Wording | None = None
     time: float = msgspec.field(default_factory=time.time)
 
     @classmethod
@@ -44,11 +52,12 @@ class Turn(msgspec.Struct, frozen=True):
         team: TeamEntry,
         deployment: Deployment,
         with_opening: Callable[[int], "Turn | None"] = lambda _: None,
+        wording: Wording | None = None,
     ) -> Self:
         model, opening = deployment.model, 0
         if path == CHAT_PATH:
             messages = without_billing_line(body["messages"])
-            if len(messages) > _SHORT_HISTORY:
+            if len(messages) >= _OPENING:
                 opening = hash((team.name, model, msgspec.json.encode(messages[1:_OPENING])))
             before = with_opening(opening)
             same = common_prefix_length(before.body["messages"], messages) if before else 0
@@ -67,7 +76,11 @@ class Turn(msgspec.Struct, frozen=True):
             known = ", ".join(filter(None, revisions)) or "none"
             cause = f"x-cairn-revision is {revision[:200]!r}, but the revisions of {model} are: {known}."
             raise ApiError(404, cause, "revision_not_found")
-        return cls(request_id, path, body | {"model": model}, team, deployment, chain, session, cold, revision, opening)
+        body = body | {"model": model}
+        return cls(request_id, path, body, team, deployment, chain, session, cold, revision, opening, wording)
+
+    def answers(self, messages: list[Json]) -> list[Answered]:
+        return [Answered(message, self.chain.after(message)) for message in messages]
 
     @property
     def chat(self) -> bool:

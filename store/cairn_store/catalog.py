@@ -65,7 +65,7 @@ class TeamEntry(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
 
     def may_use(self, deployment: Deployment) -> bool:
-        return any(name in self.models for name in ("*", deployment.model, *deployment.aliases))
+        return not {"*", deployment.model, *deployment.aliases}.isdisjoint(self.models)
 
 
 class Catalog(msgspec.Struct, frozen=True):

@@ -5,13 +5,14 @@ A record is a hint. Workers check the tokens before they reuse anything, so a st
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_store.connection import PREFIX, Connection
+from cairn_store.fleeting import Fleeting
 from cairn_store.loads import SHARE_S
 
 _NAME = PREFIX + "name:"
@@ -19,6 +20,8 @@ _CONVERSATION = PREFIX + "conversation:"
 _LIVE = PREFIX + "live:"
 _ONE_OFFS = PREFIX + "one-offs:"
 _PLACED = PREFIX + "placed:"
+# Long enough for a quick tool's result, and too short for a whole turn to pass through another router.
+_FRESH_S = 1
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -46,6 +49,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """The tokens up to the newest user message, which stripping the reasoning after it leaves as they are."""
     aside_until: float = 0
     """Until then it is a sub-agent's, and gives way to the conversation that started it."""
+    ahead: int | None = None
+    """How far its prefill-ahead job was, if one was running when this was read."""
 
 
 _decode_seen = msgspec.json.Decoder(Fingerprint | None).decode
@@ -65,8 +70,8 @@ local turn, period, known_ms = unpack(cjson.decode(ARGV[1]))
 local after_now = '(' .. turn.now
 local function count(set) return redis.call('ZCOUNT', set, after_now, '+inf') end
 if turn.leaves then
-  redis.call('ZREM', '{_LIVE}' .. turn.leaves[1], turn.leaves[2])
-  redis.call('ZREM', '{_ONE_OFFS}' .. turn.leaves[1], turn.leaves[2])
+  local worker, id = unpack(turn.leaves)
+  if redis.call('ZREM', '{_LIVE}' .. worker, id) == 0 then redis.call('ZREM', '{_ONE_OFFS}' .. worker, id) end
 end
 
 local placed = '{_PLACED}' .. period
@@ -90,12 +95,11 @@ local chosen = best.worker
 if redis.call('HINCRBY', placed, chosen, best.work_ms) == best.work_ms then redis.call('EXPIRE', placed, 2) end
 
 local set = (turn.one_off and '{_ONE_OFFS}' or '{_LIVE}') .. chosen
-redis.call('ZREMRANGEBYSCORE', set, '-inf', turn.now)
+if not turn.leaves then redis.call('ZREMRANGEBYSCORE', set, '-inf', turn.now) end
 redis.call('ZADD', set, turn.now + turn.live_s, turn.id)
 redis.call('EXPIRE', set, turn.live_s)
 
 local key = '{_CONVERSATION}' .. turn.id
-local ahead = redis.call('HGET', key, 'ahead')
 redis.call('HDEL', key, 'ahead', 'asked')
 redis.call('HSETNX', key, 'worker', chosen)
 redis.call('HSET', key, 'id', turn.id, 'tip', turn.request)
@@ -104,17 +108,21 @@ local session = turn.session and '{_NAME}' .. turn.session
 if session and not (turn.one_off and redis.call('EXISTS', session) == 1) then
   redis.call('SET', session, turn.id, 'EX', turn.ttl_s)
 end
-return {{chosen, ahead}}
+return chosen
 """
 
 _SAVE = f"""
-local id, ttl_s = ARGV[1], ARGV[2]
-redis.call('HSET', '{_CONVERSATION}' .. id, unpack(ARGV, 5))
+local record, fields, ttl_s = cjson.decode(ARGV[1]), {{'seen', ARGV[2]}}, ARGV[3]
+for name, value in pairs(record) do
+  if value ~= cjson.null then fields[#fields + 1], fields[#fields + 2] = name, value end
+end
+local id = record.id
+redis.call('HSET', '{_CONVERSATION}' .. id, unpack(fields))
 redis.call('EXPIRE', '{_CONVERSATION}' .. id, ttl_s)
-for name in string.gmatch(ARGV[4], '%S+') do
+for name in string.gmatch(ARGV[5], '%S+') do
   if redis.call('GET', '{_NAME}' .. name) == id then redis.call('DEL', '{_NAME}' .. name) end
 end
-for name in string.gmatch(ARGV[3], '%S+') do redis.call('SET', '{_NAME}' .. name, id, 'EX', ttl_s) end
+for name in string.gmatch(ARGV[4], '%S+') do redis.call('SET', '{_NAME}' .. name, id, 'EX', ttl_s) end
 """
 
 _TIP = "return redis.call('HGET', KEYS[1], 'tip')"
@@ -154,10 +162,15 @@ class Beginning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Conversations:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, clock: Callable[[], float] = time.time) -> None:
+        self._connection, self._clock = connection, clock
+        self._fresh = Fleeting[Conversation]()
         self._placed_ms: dict[int, defaultdict[str, int]] = {}
         """What this router has placed, and so already knows of, in each of the last two periods."""
+
+    def take_fresh(self, tip: str) -> Conversation | None:
+        """Once, and without a round trip: the record that this router has just saved with this tip."""
+        return self._fresh.take(tip, self._clock())
 
     async def find(self, names: Sequence[str]) -> tuple[str, Conversation] | None:
         """The first of these names that is known, and its conversation, in one round trip."""
@@ -167,28 +180,31 @@ class Conversations:
         name, flat = found
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
         seen = _decode_seen(fields.pop("seen", "null"))
-        return name, msgspec.structs.replace(msgspec.convert(fields, Conversation, strict=False), seen=seen)
+        return name, replace(msgspec.convert(fields, Conversation, strict=False), seen=seen)
 
-    async def begin(self, turn: Beginning) -> tuple[str, int | None]:
-        """Choose and count in one step, so that a burst spreads evenly even across routers.
-
-        Returns the worker and, if a prefill-ahead job is under way, the tokens that it has reached.
-        """
+    async def begin(self, turn: Beginning) -> str:
+        """Choose a worker and count the turn in one step, so that a burst spreads evenly even across routers."""
         period = int(turn.now / SHARE_S)
-        older, newer = (self._placed_ms.get(one, defaultdict(int)) for one in (period - 1, period))
-        self._placed_ms = {period - 1: older, period: newer}
+        if self._placed_ms.keys() != {period - 1, period}:
+            self._placed_ms = {one: self._placed_ms.get(one, defaultdict(int)) for one in (period - 1, period)}
+        older, newer = self._placed_ms[period - 1], self._placed_ms[period]
         known_ms = [older[option.worker] + newer[option.worker] for option in turn.options]
-        worker, ahead = await self._connection.run(_BEGIN, msgspec.json.encode((turn, period, known_ms)))
-        newer[worker] += next(option.work_ms for option in turn.options if option.worker == worker)
-        return worker, None if ahead is None else int(ahead)
+        arguments, [chosen, *others] = msgspec.json.encode((turn, period, known_ms)), turn.options
+        if others:
+            worker = await self._connection.run(_BEGIN, arguments)
+            chosen = next(option for option in turn.options if option.worker == worker)
+        else:
+            self._connection.post(_BEGIN, arguments)
+        newer[chosen.worker] += chosen.work_ms
+        return chosen.worker
 
     async def save(
         self, conversation: Conversation, names: Sequence[str], ttl_s: int, dropped: Sequence[str] = ()
     ) -> None:
         """The `dropped` names no longer lead to it."""
-        fields = msgspec.structs.asdict(conversation) | {"seen": msgspec.json.encode(conversation.seen)}
-        flat = chain.from_iterable(fields.items())
-        self._connection.post(_SAVE, conversation.id, ttl_s, " ".join(names), " ".join(dropped), *flat)
+        record = map(msgspec.json.encode, (replace(conversation, seen=None), conversation.seen))
+        self._connection.post(_SAVE, *record, ttl_s, " ".join(names), " ".join(dropped))
+        self._fresh.put(conversation.tip, conversation, self._clock(), _FRESH_S)
 
     async def awaits_next_turn(self, conversation: Conversation) -> bool:
         return bool(await self._connection.run(_TIP, keys=[_CONVERSATION + conversation.id]) == conversation.tip)
@@ -208,5 +224,6 @@ class Conversations:
         await self._note(conversation, *(fields if tokens else ()))
 
     async def _note(self, conversation: Conversation, *fields: str | bytes | int) -> bool:
+        self.take_fresh(conversation.tip)  # It is about to be out of date.
         keys = [_CONVERSATION + conversation.id]
         return bool(await self._connection.run(_NOTE_AHEAD, conversation.tip, *fields, keys=keys))

@@ -16,6 +16,8 @@ Word = str | bytes | int | float
 
 # Time is counted in ticks, so that a pause of this process is not taken for one of Redis.
 _TICKS = 4
+# A command that nobody waits for goes with the next that somebody does, or else after this.
+_MOST_DELAY_S = 0.02
 
 
 class Link(asyncio.Protocol):
@@ -28,6 +30,7 @@ class Link(asyncio.Protocol):
         self._unsent: list[bytes] = []
         self._awaited: deque[tuple[int, asyncio.Future[Any] | None]] = deque()
         self._tick = 0
+        self._flush_is_due = self._timer_is_set = False
         self._running = asyncio.create_task(self._run(settings, timeout_s))
         if settings.password:
             self.send(("AUTH", *filter(None, (settings.username, settings.password))))
@@ -38,9 +41,13 @@ class Link(asyncio.Protocol):
         # First, since it can raise: a command that is awaited but never sent would shift every later answer.
         packed = hiredis.pack_command(command)  # type: ignore[arg-type]  # its stub allows one word
         self._awaited.append((self._tick, answer))
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
         self._unsent.append(packed)
+        if answer and not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+        elif not answer and not self._timer_is_set:
+            self._timer_is_set = True
+            self._loop.call_later(_MOST_DELAY_S, self._flush_late)
 
     def close(self, cause: object = "the connection was closed") -> None:
         self.closed = True
@@ -70,9 +77,14 @@ class Link(asyncio.Protocol):
 
     def _flush(self) -> None:
         """Each write costs a system call here, and wakes Redis."""
-        if self._transport and not self._transport.is_closing():
+        self._flush_is_due = False
+        if self._unsent and self._transport and not self._transport.is_closing():
             self._transport.write(b"".join(self._unsent))
             self._unsent.clear()
+
+    def _flush_late(self) -> None:
+        self._timer_is_set = False
+        self._flush()
 
     async def _run(self, settings: AbstractConnection, timeout_s: float) -> None:
         try:

@@ -57,12 +57,12 @@ class Replies:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def save(self, asked: Chain, reply: Json, ttl_s: int, *, restorable: bool = True) -> None:
-        """Unless it is `restorable`, only a digest is kept, which tells it from another reply with its key."""
+    async def save(self, chain: Chain, reply: Json, ttl_s: int, *, restorable: bool = True) -> None:
+        """The chain ends with the reply. Unless that is `restorable`, only a digest is kept, to tell it from others."""
         said = Said.of(reply)
         spelling, reasoning = map(msgspec.json.encode, (replace(said, reasoning={}), said.reasoning))
         parts = (spelling, reasoning) if restorable else (b"", b"")
-        self._connection.post(_SAVE, *_names(asked.after(reply), len(asked.links)), digest(spelling), *parts, ttl_s)
+        self._connection.post(_SAVE, *_names(chain, len(chain.links) - 1), digest(spelling), *parts, ttl_s)
 
     async def find(self, chain: Chain, wanted: Sequence[Wanted], ttl_s: int) -> list[Said | None]:
         """Those that are found are kept for `ttl_s` more."""

@@ -66,11 +66,11 @@ class Cost:
 class Router(Program):
     @property
     def peak_bytes(self):
-        status = Path(f"/proc/{self.pids[0]}/status").read_text()
+        status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
     def forget_peak(self):
-        Path(f"/proc/{self.pids[0]}/clear_refs").write_text("5")
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
 
     def cost(self, api, bodies, headers=None, chunked=False):
         """Of sending these at once, from the first byte to the last answer."""
@@ -88,7 +88,7 @@ def capped_router(redis_url):
     with service(command, health_port, environment={URL_VARIABLE: redis_url}) as started:
         started.process.rlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
         started.wait_for("/readyz")
-        router = Router("router", f"http://127.0.0.1:{port}", (started.process.pid,))
+        router = Router("router", f"http://127.0.0.1:{port}", started.process.pid)
         try:
             _assert_serves(router)
             yield router

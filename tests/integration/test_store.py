@@ -4,6 +4,7 @@ import pytest
 
 from cairn_store.catalog import read_catalog
 from cairn_store.connection import Connection
+from cairn_store.conversations import Conversation, Conversations
 from cairn_store.seats import Seat, Seats
 from tests.rigs.services import redis_server
 
@@ -44,3 +45,21 @@ async def test_a_conversation_gets_its_own_seat_its_parents_or_the_one_idle_long
     await seats.lease(Seat(0, True), 0)
     assert await sit("c") is None, "a job whose turn has come unseats nobody"
     assert await sit("c", lease_s=60) == Seat(0, False), "its own is still leased"
+
+
+async def test_a_fresh_record_equals_the_stored_one_and_is_not_given_once_it_may_not(connection):
+    now = 0
+    conversations = Conversations(connection, lambda: now)
+    record = Conversation("c", "w", "tip", "boot", "a b", tokens=2**31, size=7, aside_until=1_800_000_000.25)
+
+    await conversations.save(record, ["tip"], 60)
+    assert await conversations.find(["tip"]) == ("tip", record)
+    assert [conversations.take_fresh("tip"), conversations.take_fresh("tip")] == [record, None]
+
+    await conversations.save(record, ["tip"], 60)
+    assert await conversations.note_ahead(record, 5)
+    assert (conversations.take_fresh("tip"), (await conversations.find(["tip"]))[1].ahead) == (None, 5)
+
+    await conversations.save(record, ["tip"], 60)
+    now = 2
+    assert conversations.take_fresh("tip") is None

@@ -13,7 +13,6 @@ from cairn_router.editor import Editor
 from cairn_router.fleet import Fleet
 from cairn_router.lineage import Kin
 from cairn_router.planner import Planner
-from cairn_router.reply import Reply
 from cairn_router.turn import Turn
 from cairn_store.catalog import Deployment, TeamEntry
 from cairn_store.connection import Connection
@@ -51,10 +50,9 @@ async def router(redis_url):
             lineage = await planner.recognise(turn)
             draft = await editor.draft(turn, lineage, worker)
             if reply:
-                given = Reply(chat=True)
-                given.add({"choices": [{"message": reply}], "usage": {"prompt_tokens": 900, "total_tokens": 1000}})
-                await planner.record(turn, lineage, draft, worker, None, given)
-                await editor.remember(turn, given.messages)
+                usage, answers = {"prompt_tokens": 900, "total_tokens": 1000}, turn.answers([reply])
+                await planner.record(turn, lineage, draft, worker, None, usage, answers)
+                await editor.remember(turn, answers)
             return SimpleNamespace(
                 kin=lineage.kin,
                 prompt=await jinja.render(draft.request),

@@ -8,6 +8,7 @@ import pytest
 
 from cairn_router import ahead
 from cairn_router.ahead import Finished, PrefillAhead
+from cairn_store.conversations import Conversation
 from cairn_worker.client import ServerError
 from cairn_worker.waits import Waits
 from cairn_worker.wire import Primed
@@ -22,7 +23,7 @@ def worker(*, busy):
 def finished(conversation, on):
     deployment = Stub(prefill_ahead=True, model="m", ttl_s=60)
     turn = Stub(id="r", path="", deployment=deployment, one_off=False, last_role="user", team=Stub(name="t"))
-    return Finished(turn, None, {}, Stub(id=conversation), on, one_off=False)
+    return Finished(turn, None, {}, Conversation(conversation, "w", "tip"), on, one_off=False)
 
 
 @pytest.fixture

@@ -18,9 +18,12 @@ class Crowd:
 
     async def arrive(self, teams):
         async def stay(team):
-            async with self.line.place(team):
-                self.order.append((team, asyncio.current_task()))
+            await self.line.enter(team)
+            self.order.append((team, asyncio.current_task()))
+            try:
                 await asyncio.Event().wait()
+            finally:
+                self.line.leave(team)
 
         self.tasks += [asyncio.create_task(stay(team)) for team in teams]
         await asyncio.sleep(0)

@@ -138,7 +138,7 @@ async def test_editing_a_growing_conversation_from_its_last_turn_equals_editing_
             lineage, last = Lineage(Kin.NEXT, "c", None, 0), recent.of("c")
             turn, alone = (turn_of(messages, kept, rules=rules, **fields) for kept in (recent, None))
             replies.down = chance.random() < 0.05
-            draft = await editor.draft(turn, lineage, worker, Before(last.turn, last.draft, reply) if last else None)
+            draft = await editor.draft(turn, lineage, worker, Before(last.turn, last.draft) if last else None)
             if not replies.down:
                 fresh = await editor.draft(alone, lineage, worker)
                 assert turn.chain == alone.chain, (seed, step)

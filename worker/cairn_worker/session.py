@@ -4,10 +4,12 @@ There is only what such calls need: no redirects, cookies, proxies or compressio
 """
 
 import asyncio
+import errno
+import ssl
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, Self, cast
 
 import httptools
@@ -20,6 +22,8 @@ _CONNECT_S = 5
 _IDLE_S, _SWEEP_S = 1.5, 0.5
 _MOST_UNREAD_BYTES = 2**17
 
+_tls = cache(ssl.create_default_context)
+
 
 class ConnectionFailed(Exception):
     pass
@@ -28,7 +32,8 @@ class ConnectionFailed(Exception):
 class Unreachable(ConnectionFailed):
     def __init__(self, place: str, error: OSError) -> None:
         super().__init__(f"Cannot connect to {place}: {error}")
-        self.refused = isinstance(error, ConnectionRefusedError)
+        # The errors of a name with several addresses come joined, as text.
+        self.refused = f"[Errno {errno.ECONNREFUSED}]" in str(error)
 
 
 class Response:
@@ -42,12 +47,15 @@ class Response:
         self.ended = False
         self._transport, self._news = transport, Bell()
         self._take: Callable[[bytes], Congestion] | None = None
-        self._error: Exception | None = None
+        self.error: Exception | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if not self.ended:
             self.fail(ConnectionFailed("The response was closed."))
 
@@ -58,7 +66,7 @@ class Response:
     async def read_some(self) -> bytes:
         """All that has come, or nothing at the end."""
         while not self.unread and not self.ended:
-            await self.news()
+            await self.more()
         return self._pop()
 
     async def read(self) -> bytes:
@@ -71,20 +79,23 @@ class Response:
         """Calls `take` straight from the socket, since waking a task for each chunk would cost half as much again."""
         self._take = take
         try:
-            self.announce()
-            while not self.ended or self._error:
-                await self.news()
+            self.received()
+            while not self.ended:
+                await self.more()
         finally:
             self._take = None
+        if self.error:
+            raise self.error
 
-    def news(self) -> asyncio.Future[None]:
-        if self._error:
-            raise self._error
+    def more(self) -> asyncio.Future[None]:
+        """Done once something has happened. Raises if nothing can."""
+        if self.error:
+            raise self.error
         self._resume()
         return self._news.wait()
 
-    def announce(self) -> None:
-        """For its connection, after each read."""
+    def received(self) -> None:
+        """Its connection calls this after each read."""
         if self._take and self.unread:
             self._hand_on(self._take)
         elif not self.ended and sum(map(len, self.unread)) > _MOST_UNREAD_BYTES:
@@ -95,18 +106,18 @@ class Response:
     def fail(self, error: Exception) -> None:
         if not self.ended:
             self._transport.abort()
-        self._error = self._error or error
+        self.error = self.error or error
         self._news.ring()
 
     def _hand_on(self, take: Callable[[bytes], Congestion]) -> None:
         try:
             congestion = take(self._pop())
         except Exception as error:
-            return self.fail(error)
-        if congestion and not self.ended:
-            self._transport.pause_reading()
-            congestion.add_done_callback(self._resume)
-        return None
+            self.fail(error)
+        else:
+            if congestion and not self.ended:
+                self._transport.pause_reading()
+                congestion.add_done_callback(self._resume)
 
     def _resume(self, _: object = None) -> None:
         if not self.ended:
@@ -130,17 +141,18 @@ class _Connection(asyncio.Protocol):
     async def exchange(self, request_head: bytes, body: bytes) -> Response:
         self._expecting, self._response = True, (response := Response(self.transport))
         try:
-            self.transport.writelines((request_head, body))
+            # Given an empty piece, Python 3.13's own loop spins.
+            self.transport.writelines((request_head, body) if body else (request_head,))
             while not response.status:
-                await response.news()
+                await response.more()
         except BaseException:
-            await response.__aexit__()
+            response.close()
             raise
         return response
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._response = Response(self.transport)
+        self._response = Response(self.transport)  # For a server that hangs up before it is asked.
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -149,15 +161,15 @@ class _Connection(asyncio.Protocol):
             self.transport.abort()
             if self._expecting:
                 self._response.fail(ConnectionFailed(f"Its answer is not valid HTTP: {error}"))
-        self._response.announce()
+        self._response.received()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._idle.pop(self, None)
-        del self._parser
+        del self._parser  # It refers back to this.
         response = self._response
         if response.status and not error and not response.headers.keys() & {"content-length", "transfer-encoding"}:
-            response.ended = True
-            response.announce()
+            response.ended = not response.error
+            response.received()
         elif not response.ended:
             response.fail(ConnectionFailed("The server closed the connection."))
 
@@ -187,7 +199,7 @@ class _Connection(asyncio.Protocol):
 class _Origin(NamedTuple):
     host: str
     port: int
-    tls: bool
+    tls: ssl.SSLContext | None
 
 
 class Session:
@@ -207,8 +219,13 @@ class Session:
     async def request(self, method: str, url: str, headers: Mapping[str, str], body: bytes = b"") -> Response:
         origin, opening = _addressed(method, url)
         request_head = head(opening, {**headers, "content-length": str(len(body))} if body else headers)
-        connection = self._reuse(origin) or await self._connect(origin)
-        return await connection.exchange(request_head, body)
+        if connection := self._reuse(origin):
+            try:
+                return await connection.exchange(request_head, body)
+            except ConnectionFailed:  # The server may have just dropped it. Only a GET is safe to repeat.
+                if method != "GET":
+                    raise
+        return await (await self._connect(origin)).exchange(request_head, body)
 
     def _reuse(self, origin: _Origin) -> _Connection | None:
         idle = self._idle[origin]
@@ -221,7 +238,7 @@ class Session:
         connection, loop = _Connection(self._idle[origin]), asyncio.get_running_loop()
         async with asyncio.timeout(_CONNECT_S):
             try:
-                await loop.create_connection(lambda: connection, origin.host, origin.port, ssl=origin.tls or None)
+                await loop.create_connection(lambda: connection, origin.host, origin.port, ssl=origin.tls)
             except OSError as error:
                 raise Unreachable(f"{origin.host}:{origin.port}", error) from error
         return connection
@@ -241,4 +258,4 @@ class Session:
 def _addressed(method: str, text: str) -> tuple[_Origin, str]:
     url = URL(text)
     opening = f"{method} {url.raw_path_qs} HTTP/1.1\r\nhost: {url.host_port_subcomponent}\r\nuser-agent: cairn"
-    return _Origin(url.raw_host or "", url.port or 0, url.scheme == "https"), opening
+    return _Origin(url.raw_host or "", url.port or 0, _tls() if url.scheme == "https" else None), opening

@@ -1,8 +1,7 @@
 """Waiting on a server for as long as it lives. No fixed limit would suit both a long prefill and a frozen process."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from typing import Any
 
 from cairn_worker.session import Unreachable
 
@@ -17,19 +16,25 @@ class Waits:
     def __len__(self) -> int:
         return len(self._open)
 
-    @asynccontextmanager
-    async def patiently(self) -> AsyncIterator[None]:
+    def patiently(self) -> "_Wait":
         """Raises TimeoutError after `give_up`."""
-        async with asyncio.timeout(None) as wait:
-            self._open.add(wait)
-            try:
-                yield
-            finally:
-                self._open.discard(wait)
+        return _Wait(self._open)
 
     def give_up(self) -> None:
         while self._open:
             self._open.pop().reschedule(0)
+
+
+class _Wait:
+    def __init__(self, open_waits: set[asyncio.Timeout]) -> None:
+        self._open, self._timeout = open_waits, asyncio.timeout(None)
+
+    async def __aenter__(self) -> None:
+        self._open.add(await self._timeout.__aenter__())
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        self._open.discard(self._timeout)
+        await self._timeout.__aexit__(*outcome)
 
 
 def is_silence(error: BaseException) -> bool:

@@ -20,17 +20,17 @@ _START_S = 120
 class Program:
     name: str
     url: str
-    pids: tuple[int, ...]
+    pid: int
+    redis: "Program | None" = None
 
     @property
     def cpu_s(self) -> float:
-        """From each process's own clock, since the ticks in /proc are too coarse."""
-        return sum(time.clock_gettime(_cpu_clock(pid)) for pid in self.pids)
+        """From the process's own clock, since the ticks in /proc are too coarse."""
+        return time.clock_gettime(_cpu_clock(self.pid))
 
     @property
     def memory_bytes(self) -> int:
-        pages = (int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in self.pids)
-        return sum(pages) * os.sysconf("SC_PAGE_SIZE")
+        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _cpu_clock(pid: int) -> int:
@@ -49,7 +49,7 @@ def running(name: str, command: Sequence[str], port: int, folder: Path) -> Itera
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"{name} did not start: {log_path.read_text(errors='replace')[-500:]}")
                 time.sleep(0.1)
-            yield Program(name, url, (process.pid,))
+            yield Program(name, url, process.pid)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

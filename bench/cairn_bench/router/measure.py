@@ -23,6 +23,8 @@ _NOT_THE_CONVERSATION = tuple(PREFIX + kind for kind in ("reply:", "call:", "req
 class Cost:
     cpu_ms: float
     """For one request: the median of the rounds."""
+    redis_ms: float
+    """Redis's part of that."""
     added_ms: float
     """To the median time to the first byte, one request at a time."""
 
@@ -40,11 +42,15 @@ async def until_serving(session: Session, router: Program) -> None:
 async def costs(
     session: Session, routers: Sequence[Program], worker: Program, shape: Shape, rounds: int
 ) -> dict[str, Cost]:
-    async def cpu_ms(router: Program) -> float:
-        before = router.cpu_s
+    def cpu_s(router: Program) -> tuple[float, float]:
+        redis_s = router.redis.cpu_s if router.redis else 0
+        return router.cpu_s + redis_s, redis_s
+
+    async def cpu_ms(router: Program) -> list[float]:
+        before = cpu_s(router)
         samples = await run_round(Client(session, router.url, ""), shape)
         await asyncio.sleep(_SETTLE_S)
-        return 1000 * (router.cpu_s - before) / len(samples)
+        return [1000 * (end - start) / len(samples) for start, end in zip(before, cpu_s(router), strict=True)]
 
     async def first_byte_ms(target: Program) -> float:
         alone = replace(shape, at_once=1, conversations=max(1, 20 // shape.turns), chunks=min(shape.chunks, 3))
@@ -54,9 +60,10 @@ async def costs(
     _warm_up, *cpu = [[await cpu_ms(router) for router in routers] for _ in range(rounds + 1)]
     waits = [[await first_byte_ms(target) for target in (worker, *routers)] for _ in range(rounds)]
     direct_ms, *through_ms = map(statistics.median, zip(*waits, strict=True))
+    medians = [map(statistics.median, zip(*its_rounds, strict=True)) for its_rounds in zip(*cpu, strict=True)]
     return {
-        router.name: Cost(statistics.median(its_cpu), its_ms - direct_ms)
-        for router, its_cpu, its_ms in zip(routers, zip(*cpu, strict=True), through_ms, strict=True)
+        router.name: Cost(all_ms, redis_ms, its_ms - direct_ms)
+        for router, (all_ms, redis_ms), its_ms in zip(routers, medians, through_ms, strict=True)
     }
 
 

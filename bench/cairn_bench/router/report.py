@@ -29,7 +29,7 @@ async def compare(
 ) -> Report:
     """Cairn is the first of the routers."""
     cairn, *peers = routers
-    with_redis = [replace(cairn, pids=cairn.pids + redis.pids), *peers]
+    with_redis = [replace(cairn, redis=redis), *peers]
     async with Session() as session:
         await asyncio.gather(*(measure.until_serving(session, router) for router in routers))
         costs = {shape.name: await measure.costs(session, with_redis, worker, shape, rounds) for shape in SHAPES}
@@ -43,6 +43,7 @@ def table(report: Report) -> str:
     for name, memory_bytes in report.memory_bytes.items():
         cells = [f"{cost[name].cpu_ms:.2f} ms, {cost[name].added_ms:+.1f} ms" for cost in report.costs.values()]
         rows.append([name, *cells, f"{memory_bytes / 1e6:.0f} MB"])
+    rows.append(["of cairn's, Redis", *(f"{cost[CAIRN].redis_ms:.2f} ms" for cost in report.costs.values()), ""])
     if peers := report.memory_bytes.keys() - {CAIRN}:
         ratios = (cost[CAIRN].cpu_ms / min(cost[peer].cpu_ms for peer in peers) for cost in report.costs.values())
         rows.append(["cairn's CPU over the cheaper peer's", *(f"{ratio:.2f}x" for ratio in ratios), ""])

@@ -37,6 +37,9 @@ SHAPES = (
     Shape("2 KB body", 1_300, steps=0, turns=4, conversations=100),
     Shape("300 KB body", 300_000, steps=60, turns=20, conversations=4),
     Shape("paced stream of 500 chunks", 1_300, steps=0, turns=1, conversations=4, chunks=500),
+    # A router knows nothing of these, and so can take no shortcut.
+    Shape("2 KB, first seen", 1_800, steps=0, turns=1, conversations=400),
+    Shape("300 KB, first seen", 300_000, steps=60, turns=1, conversations=20),
 )
 
 

@@ -20,7 +20,6 @@ from cairn_router.engines.engine import Engine
 from cairn_router.fleet import Fleet
 from cairn_router.load import Load
 from cairn_router.planner import Planner
-from cairn_router.reply import Reply
 from cairn_router.sharing import share_load
 from cairn_router.turn import Turn
 from cairn_router.worker import Worker
@@ -69,7 +68,7 @@ class Router:
     ) -> None:
         self._workers, self._run, self._clock, self._request_ids = workers, loop.run_until_complete, clock, request_ids
         self._fleet = SimulatedFleet(cluster, connection, clock)
-        self._planner = Planner(self._fleet, Conversations(connection), clock)
+        self._planner = Planner(self._fleet, Conversations(connection, clock), clock)
         self._editor, self._loads = Editor(Replies(connection)), Loads(connection)
 
     def share_load(self) -> None:
@@ -89,20 +88,14 @@ class Router:
             load.observe_transfers(Report(0, transfer_s=outcome.fetch_s, transferred_tokens=outcome.fetched_tokens))
             ticket.transfer_s = outcome.fetch_s
             load.observe_reply(ticket, outcome.tokens - outcome.cached_tokens)
-        self._run(self._planner.record(turn, lineage, draft, route.worker, None, reply_to(request)))
+        usage, answers = {"prompt_tokens": request.tokens, "total_tokens": request.tokens}, [request.reply()]
+        self._run(self._planner.record(turn, lineage, draft, route.worker, None, usage, turn.answers(answers)))
         return outcome
 
 
 def turn_of(request: Request, request_id: str, deployment: Deployment, time_s: float) -> Turn:
     body = {"messages": request.messages(_text), "stream": True} | ({"tools": [READ_TOOL]} if request.agent else {})
     return replace(Turn.read(request_id, CHAT_PATH, {}, body, _TEAM, deployment), time=time_s)
-
-
-def reply_to(request: Request) -> Reply:
-    reply = Reply(chat=True)
-    usage = {"prompt_tokens": request.tokens, "total_tokens": request.tokens}
-    reply.add({"choices": [{"message": request.reply()}], "usage": usage})
-    return reply
 
 
 def _text(part: Part) -> str:

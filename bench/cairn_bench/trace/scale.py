@@ -91,6 +91,7 @@ async def _placing(workers: int, kind: str, connection: Connection) -> Placing:
             started_at = time.perf_counter()
             await planner.route(turn, lineage, ())
             seconds.append(time.perf_counter() - started_at)
+        await connection.run("return 0")  # Nothing waits for the count of a turn that stays home.
         router_s, redis_s = time.process_time() - router_s, (await _redis_use(connection))[0] - redis_s
     p50, p99 = np.percentile(seconds, [50, 99]).tolist()
     return Placing(workers, kind, *(1000 * value for value in (p50, p99, router_s / _TURNS, redis_s / _TURNS)))

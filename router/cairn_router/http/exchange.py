@@ -64,4 +64,6 @@ class Exchange:
 @lru_cache(maxsize=16)
 def _opening(status: int, second: int, chunked: bool, keep_alive: bool) -> str:
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", f"date: {formatdate(second, usegmt=True)}"]
-    return "\r\n".join(lines + ["transfer-encoding: chunked"] * chunked + ["connection: close"] * (not keep_alive))
+    lines += ["transfer-encoding: chunked"] if chunked else []
+    lines += [] if keep_alive else ["connection: close"]
+    return "\r\n".join(lines)

@@ -14,6 +14,7 @@ _MOST_UNSPOOLED_BYTES = 2 * 2**20
 class Upload:
     def __init__(self, declared_bytes: int) -> None:
         self.refusal: ApiError | None = None
+        self.arrived = False
         self._parts: list[bytes] = []
         self._file: IO[bytes] | None = None
         self._bytes = 0
@@ -29,12 +30,12 @@ class Upload:
                 self._spool()
 
     def end(self) -> None:
-        self._open = False
+        self.arrived, self._open = True, False
         self._news.ring()
 
     def discard(self) -> None:
         """With all that is still to come."""
-        self.end()
+        self._open = False
         self._parts.clear()
         if self._file:
             with suppress(OSError):
@@ -67,3 +68,4 @@ class Upload:
     def _refuse(self, refusal: ApiError) -> None:
         self.refusal = refusal
         self.discard()
+        self._news.ring()
