@@ -139,6 +139,8 @@ class _Connection(asyncio.Protocol):
         self._expecting = False
 
     async def exchange(self, request_head: bytes, body: bytes) -> Response:
+        if self.transport.is_closing():
+            raise ConnectionFailed("The server closed the connection.")
         self._expecting, self._response = True, (response := Response(self.transport))
         try:
             # Given an empty piece, Python 3.13's own loop spins.

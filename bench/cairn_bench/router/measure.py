@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from cairn_bench.router.contestants import Program
 from cairn_bench.router.mock import MODEL, pacing
-from cairn_bench.router.traffic import SHAPES, Shape, converse, opening, run_round
+from cairn_bench.router.traffic import SHAPES, Shape, converse, in_time, opening, run_round
 from cairn_store.connection import PREFIX, Connection
 from cairn_worker.client import FAILURES, Client
 from cairn_worker.session import Session
 from cairn_worker.wire import CHAT_PATH
 
-_SETTLE_S, _START_S = 0.05, 120
+_SETTLE_S = 0.05
 _LONG_TURNS = 100
 _NOT_THE_CONVERSATION = tuple(PREFIX + kind for kind in ("reply:", "call:", "request:", "requests:"))
 
@@ -30,7 +30,7 @@ class Cost:
 
 
 async def until_serving(session: Session, router: Program) -> None:
-    async with asyncio.timeout(_START_S):
+    async with in_time(router.url):
         while True:
             try:
                 await converse(Client(session, router.url, ""), SHAPES[0], opening(SHAPES[0]))
@@ -70,7 +70,7 @@ async def costs(
 async def memory_with_streams(session: Session, router: Program, count: int) -> int:
     """Each has had its first chunk, and gets one every five seconds."""
     client, places = Client(session, router.url, ""), asyncio.Semaphore(50)
-    async with AsyncExitStack() as streams:
+    async with in_time(router.url), AsyncExitStack() as streams:
 
         async def open_one() -> None:
             messages = [*opening(SHAPES[0]), {"role": "user", "content": "Go on."}]
@@ -84,10 +84,10 @@ async def memory_with_streams(session: Session, router: Program, count: int) -> 
 
 async def redis_bytes(session: Session, router: Program, redis_url: str) -> int:
     """What Redis says that one long conversation takes."""
-    connection, shape = Connection(redis_url), replace(SHAPES[0], turns=_LONG_TURNS)
+    connection, shape = Connection(redis_url), replace(SHAPES[0], turns=_LONG_TURNS, conversations=1)
     try:
         await connection.redis.flushall()
-        await converse(Client(session, router.url, ""), shape, opening(shape))
+        await run_round(Client(session, router.url, ""), shape)
         keys = [key for key in await connection.redis.keys() if not str(key).startswith(_NOT_THE_CONVERSATION)]
         return sum([await connection.redis.memory_usage(key, samples=0) or 0 for key in keys])
     finally:

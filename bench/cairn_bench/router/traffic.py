@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import msgspec
@@ -16,6 +18,7 @@ from cairn_worker.client import Client
 from cairn_worker.wire import CHAT_PATH
 
 _BYTES_PER_WORD = 3.8
+_MOST_STEP_S = 90
 _labels = itertools.count()
 
 
@@ -97,4 +100,14 @@ async def run_round(client: Client, shape: Shape) -> list[Sample]:
         async with places:
             return await converse(client, shape, messages)
 
-    return [sample for samples in await asyncio.gather(*map(one, openings)) for sample in samples]
+    async with in_time(client.url):
+        return [sample for samples in await asyncio.gather(*map(one, openings)) for sample in samples]
+
+
+@asynccontextmanager
+async def in_time(url: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_MOST_STEP_S):
+            yield
+    except TimeoutError as error:
+        raise BenchError(f"{url} did not answer within {_MOST_STEP_S} s") from error
