@@ -2,12 +2,14 @@
 
 import asyncio
 import socket
+import ssl
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
+import trustme
 
-from cairn_worker.session import ConnectionFailed, Session, Unreachable
+from cairn_worker.session import ConnectionFailed, Session, Unreachable, _tls
 from cairn_worker.sse import Events
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -16,7 +18,7 @@ WHOLE = OK + b"Content-Type: Text/Plain; charset=utf-8\r\nContent-Length: 2\r\n\
 
 
 @asynccontextmanager
-async def answering(*pieces, closes=False):
+async def answering(*pieces, closes=False, tls=None):
     server = SimpleNamespace(connections=0, pieces=0, left=asyncio.Event())
 
     async def serve(reader, writer):
@@ -33,9 +35,9 @@ async def answering(*pieces, closes=False):
         writer.close()
         server.left.set()
 
-    listening = await asyncio.start_server(serve, "127.0.0.1", 0)
+    listening = await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)
     async with listening, Session() as session, asyncio.timeout(10):
-        url = f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}/"
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{listening.sockets[0].getsockname()[1]}/"
         server.get = lambda headers={}: session.request("GET", url, headers)
         yield server
 
@@ -116,6 +118,35 @@ async def test_events_that_were_peeked_at_are_still_fed():
         assert await events.peek(2) == [b"1", b"2"]
         await events.feed(taken.extend)
     assert taken == [b"1", b"2", b"3"]
+
+
+@pytest.fixture
+def trusted(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    _tls.cache_clear()
+    yield authority
+    _tls.cache_clear()
+
+
+def certified(authority, name):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(name).configure_cert(context)
+    return context
+
+
+async def test_https_is_spoken_on_one_connection(trusted):
+    async with answering(WHOLE, tls=certified(trusted, "127.0.0.1")) as server:
+        assert [await body_from(server), await body_from(server), server.connections] == [b"ab", b"ab", 1]
+
+
+async def test_nothing_is_sent_to_a_server_with_a_strangers_certificate_or_another_name(trusted):
+    for tls in (certified(trustme.CA(), "127.0.0.1"), certified(trusted, "other.example")):
+        async with answering(WHOLE, tls=tls) as server:
+            with pytest.raises(Unreachable, match="CERTIFICATE_VERIFY_FAILED"):
+                await server.get()
+        assert server.pieces == 0
 
 
 async def test_a_header_cannot_start_another_line():
