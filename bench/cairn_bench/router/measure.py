@@ -2,10 +2,12 @@
 
 import asyncio
 import statistics
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
+from cairn_bench.endpoint import BenchError
 from cairn_bench.router.contestants import Program
 from cairn_bench.router.mock import MODEL, pacing
 from cairn_bench.router.traffic import SHAPES, Shape, converse, in_time, opening, run_round
@@ -14,6 +16,7 @@ from cairn_worker.client import FAILURES, Client
 from cairn_worker.session import Session
 from cairn_worker.wire import CHAT_PATH
 
+_START_S = 60
 _SETTLE_S = 0.05
 _LONG_TURNS = 100
 _NOT_THE_CONVERSATION = tuple(PREFIX + kind for kind in ("reply:", "call:", "request:", "requests:"))
@@ -30,12 +33,15 @@ class Cost:
 
 
 async def until_serving(session: Session, router: Program) -> None:
-    async with in_time(router.url):
+    deadline = time.monotonic() + _START_S
+    async with in_time(router.name):
         while True:
             try:
                 await converse(Client(session, router.url, ""), SHAPES[0], opening(SHAPES[0]))
                 return
-            except FAILURES:
+            except FAILURES as error:
+                if time.monotonic() > deadline:
+                    raise BenchError(f"{router.name} serves no request: {error}") from error
                 await asyncio.sleep(0.2)
 
 
@@ -48,13 +54,13 @@ async def costs(
 
     async def cpu_ms(router: Program) -> list[float]:
         before = cpu_s(router)
-        samples = await run_round(Client(session, router.url, ""), shape)
+        samples = await run_round(session, router, shape)
         await asyncio.sleep(_SETTLE_S)
         return [1000 * (end - start) / len(samples) for start, end in zip(before, cpu_s(router), strict=True)]
 
     async def first_byte_ms(target: Program) -> float:
         alone = replace(shape, at_once=1, conversations=max(1, 20 // shape.turns), chunks=min(shape.chunks, 3))
-        samples = await run_round(Client(session, target.url, ""), alone)
+        samples = await run_round(session, target, alone)
         return 1000 * statistics.median(sample.first_byte_s for sample in samples)
 
     _warm_up, *cpu = [[await cpu_ms(router) for router in routers] for _ in range(rounds + 1)]
@@ -70,7 +76,7 @@ async def costs(
 async def memory_with_streams(session: Session, router: Program, count: int) -> int:
     """Each has had its first chunk, and gets one every five seconds."""
     client, places = Client(session, router.url, ""), asyncio.Semaphore(50)
-    async with in_time(router.url), AsyncExitStack() as streams:
+    async with in_time(router.name), AsyncExitStack() as streams:
 
         async def open_one() -> None:
             messages = [*opening(SHAPES[0]), {"role": "user", "content": "Go on."}]
@@ -87,7 +93,7 @@ async def redis_bytes(session: Session, router: Program, redis_url: str) -> int:
     connection, shape = Connection(redis_url), replace(SHAPES[0], turns=_LONG_TURNS, conversations=1)
     try:
         await connection.redis.flushall()
-        await run_round(Client(session, router.url, ""), shape)
+        await run_round(session, router, shape)
         keys = [key for key in await connection.redis.keys() if not str(key).startswith(_NOT_THE_CONVERSATION)]
         return sum([await connection.redis.memory_usage(key, samples=0) or 0 for key in keys])
     finally:

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import msgspec
 
 from cairn_bench.endpoint import BenchError
+from cairn_bench.router.contestants import Program
 from cairn_bench.router.mock import MODEL, pacing
 from cairn_bench.workload import READ_TOOL, Workload
 from cairn_prompt import Json
 from cairn_worker import sse
 from cairn_worker.client import Client
+from cairn_worker.session import Session
 from cairn_worker.wire import CHAT_PATH
 
 _BYTES_PER_WORD = 3.8
@@ -93,21 +95,22 @@ async def converse(client: Client, shape: Shape, messages: list[Json]) -> list[S
     return samples
 
 
-async def run_round(client: Client, shape: Shape) -> list[Sample]:
+async def run_round(session: Session, target: Program, shape: Shape) -> list[Sample]:
+    client = Client(session, target.url, "")
     places, openings = asyncio.Semaphore(shape.at_once), [opening(shape) for _ in range(shape.conversations)]
 
     async def one(messages: list[Json]) -> list[Sample]:
         async with places:
             return await converse(client, shape, messages)
 
-    async with in_time(client.url):
+    async with in_time(target.name):
         return [sample for samples in await asyncio.gather(*map(one, openings)) for sample in samples]
 
 
 @asynccontextmanager
-async def in_time(url: str) -> AsyncIterator[None]:
+async def in_time(name: str) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_MOST_STEP_S):
             yield
     except TimeoutError as error:
-        raise BenchError(f"{url} did not answer within {_MOST_STEP_S} s") from error
+        raise BenchError(f"{name} did not answer within {_MOST_STEP_S} s") from error
