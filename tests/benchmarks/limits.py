@@ -30,6 +30,8 @@ REPEATS = 3
 AT_ONCE = {"a chunked body over 32 MiB": 16, "32 MiB of text, cut short": 16, "32 MiB of empty objects": 16}
 MOST_GROWTH = 1.25
 """Of the cost of a byte. A processor's caches hold the smaller request, and a square would give 10."""
+UNSEEN_BYTES = 150_000
+"""An idle router holds freed pages, which a request fills first. A line through many sizes starts this far below zero."""
 
 
 def _conversation(api, size, salt):
@@ -46,12 +48,16 @@ def _image(api, size, salt):
     return api.showing(f"data:image/png;base64,{salt}{'A' * size}")
 
 
+def _arguments(api, size, salt):
+    return api.calling(f'{{"salt":"{salt}"}}', objects(size))
+
+
 # A salt makes each request new to the router.
 USUAL = (
     ("100 tool steps", 100, _conversation, DIALECTS),
     ("a message of 400 kB", 100_000, lambda api, size, salt: api.saying(salt + "the " * size), DIALECTS),
     ("an image of 2 MB", 2_700_000, _image, DIALECTS),
-    ("arguments of 10,000 objects", 10_000, lambda api, size, salt: api.calling(objects(size), "{}"), DIALECTS),
+    ("arguments of 10,000 objects", 10_000, _arguments, DIALECTS),
     ("2,000 parts with reasoning", 2000, _thoughts, (Chat,)),
 )
 
@@ -125,7 +131,7 @@ def refusals(router, cases):
 
 
 def growth(redis_url, cases):
-    print("\nThe least CPU time of five, and the peak memory beyond an idle router's for one.\n")
+    print("\nThe least CPU time of five, and the peak memory beyond what an idle router uses, for one.\n")
     print("| Request, then ten times it | Route | Input | Router's CPU | Memory |\n|---|---|---|---|---|")
     for name, size, build, dialects in cases:
         for api in (dialect(MODEL) for dialect in dialects):
@@ -149,7 +155,7 @@ def _served(redis_url, api, build, size):
         router.forget_peak()
         idle = router.memory_bytes
         costs = [router.cost(api, bodies[:1])]
-        memory = router.peak_bytes - idle
+        memory = router.peak_bytes - idle + UNSEEN_BYTES
         costs += [router.cost(api, [body]) for body in bodies[1:]]
     assert {status for cost in costs for status, _ in cost.answers} == {200}, costs
     return len(bodies[0]), min(cost.cpu_s for cost in costs), memory
