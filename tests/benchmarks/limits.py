@@ -31,7 +31,7 @@ AT_ONCE = {"a chunked body over 32 MiB": 16, "32 MiB of text, cut short": 16, "3
 MOST_GROWTH = 1.25
 """Of the cost of a byte. A processor's caches hold the smaller request, and a square would give 10."""
 UNSEEN_BYTES = 150_000
-"""An idle router holds freed pages, which a request fills first. A line through many sizes starts this far below zero."""
+"""An idle router holds freed pages, which a request fills first. A line through many sizes is this far off."""
 
 
 def _conversation(api, size, salt):
