@@ -42,7 +42,9 @@ class Reply:
                 self._merge(chunk)
 
     def _merge(self, chunk: Json) -> None:
-        self._envelope |= {name: value for name, value in chunk.items() if value is not None}
+        for name, value in chunk.items():
+            if value is not None:
+                self._envelope[name] = value
         for choice in chunk.get("choices") or ():
             _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
 
@@ -102,6 +104,8 @@ def _merge(into: Json, piece: Json) -> None:
         earlier = into.get(name)
         if value is None:
             into.setdefault(name, None)
+        elif isinstance(earlier, _Pieces):
+            earlier.append(value)
         elif name == "tool_calls":
             calls = into[name] = earlier or {}
             for position, call in enumerate(value):
@@ -109,9 +113,7 @@ def _merge(into: Json, piece: Json) -> None:
         elif isinstance(value, dict):
             into[name] = earlier or {}
             _merge(into[name], value)
-        elif isinstance(earlier, _Pieces):
-            earlier.append(value)
-        elif isinstance(value, str | list) and earlier and name not in _WHOLE:
+        elif earlier and name not in _WHOLE and isinstance(value, str | list):
             into[name] = _Pieces((earlier, value))
         elif value or not earlier:
             into[name] = value

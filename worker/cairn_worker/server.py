@@ -186,7 +186,7 @@ async def _relay(reply: Response, response: web.StreamResponse) -> bytes:
     async for payloads in sse.Events(reply):
         if payloads[-1] == sse.DONE:
             ending = sse.event(payloads.pop())
-        await response.write(b"".join(map(sse.event, payloads)))
+        await response.write(sse.events(payloads))
     return ending
 
 

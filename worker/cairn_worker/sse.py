@@ -33,12 +33,23 @@ class Events:
         await self._response.feed(lambda received: take(batch) if (batch := self._payloads(received)) else None)
 
     def _payloads(self, received: bytes) -> list[bytes]:
+        if not self._unfinished and _is_one_event(received):
+            return [received[6:-2]]
         *lines, rest = received.split(b"\n")
         if lines and self._unfinished:
             lines[0], self._unfinished = b"".join([*self._unfinished, lines[0]]), []
         if rest:
             self._unfinished.append(rest)
         return [line[5:].strip() for line in lines if line.startswith(b"data:")]
+
+
+def _is_one_event(received: bytes) -> bool:
+    """Nearly every read is, and then needs no splitting."""
+    return received[:7] == b"data: {" and received[received.find(b"\n") - 1 :] == b"}\n\n"
+
+
+def events(payloads: list[bytes]) -> bytes:
+    return b"data: %b\n\n" % b"\n\ndata: ".join(payloads) if payloads else b""
 
 
 def event(payload: bytes) -> bytes:

@@ -25,7 +25,7 @@ class Dialect:
         return reply
 
     def events(self, payloads: list[bytes]) -> bytes:
-        return b"".join(map(sse.event, payloads))
+        return sse.events(payloads)
 
     def last_events(self, payloads: list[bytes]) -> bytes:
         return self.events([*payloads, sse.DONE])
