@@ -13,10 +13,13 @@ def revision_of(pod_name):
     return pod_name.split("-")[2]
 
 
-def assert_paired_within_revisions(traffic):
-    pairs = [(revision_of(decode), revision_of(prefill)) for decode, prefill in traffic.served if prefill]
-    assert pairs
-    assert all(decode == prefill for decode, prefill in pairs)
+def hand_overs(traffic):
+    """The revisions of the decode and the prefill worker."""
+    return {(revision_of(decode), revision_of(prefill)) for decode, prefill in traffic.served if prefill}
+
+
+def wait_for_a_hand_over(traffic, revision):
+    soon(lambda: (revision, revision) in hand_overs(traffic))
 
 
 def test_a_rollout_and_its_revert(cairn, team):
@@ -24,8 +27,10 @@ def test_a_rollout_and_its_revert(cairn, team):
     team.ready()
     first = team.settled("scripted")
     with steady_traffic(cairn.url, cairn.key) as traffic:
+        wait_for_a_hand_over(traffic, first)
         team.patch("scripted", engine={"args": ["--parallel", "3"]})
         second = team.settled("scripted")
+        wait_for_a_hand_over(traffic, second)
         assert names(team.list("deployments")) == [f"scripted-{role}-{second}" for role in ("decode", "prefill")]
 
         team.patch("scripted", engine={"args": None})
@@ -33,7 +38,7 @@ def test_a_rollout_and_its_revert(cairn, team):
         team.patch("scripted", engine={"args": ["--parallel", "3"]})
         assert team.settled("scripted") == second
     assert {revision_of(decode) for decode, _ in traffic.served} == {first, second}
-    assert_paired_within_revisions(traffic)
+    assert hand_overs(traffic) == {(first, first), (second, second)}
     print(f"{len(traffic.served)} requests")
 
 
@@ -79,15 +84,17 @@ def test_with_no_spare_gpus_prefill_gives_way_and_no_request_fails(cairn, team, 
     team.ready()
     first = team.settled("scripted")
     with steady_traffic(cairn.url, cairn.key) as traffic:
+        wait_for_a_hand_over(traffic, first)
         team.patch("scripted", engine={"args": ["--parallel", "3"]})
         stopping = soon(lambda: cairn.workers(revision=first, state="draining"))
         assert [worker["role"] for worker in stopping] == ["prefill"]
         second = team.settled("scripted", timeout_s=300)
+        wait_for_a_hand_over(traffic, second)
     assert {(worker["role"], worker["revision"]) for worker in cairn.workers()} == {
         ("prefill", second),
         ("decode", second),
     }
-    assert_paired_within_revisions(traffic)
+    assert hand_overs(traffic) == {(first, first), (second, second)}
 
 
 def test_with_no_room_at_all_a_rollout_waits_for_max_unavailable(cairn, team, gpus):
