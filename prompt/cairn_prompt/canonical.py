@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from cairn_prompt import Json, bounded_json
-from cairn_prompt.reasoning import split_reasoning
+from cairn_prompt.reasoning import visible_content
 
 
 def _number(text: str) -> float:
@@ -37,9 +37,9 @@ def content_parts(message: Json) -> list[Json]:
 
 def canonical_message(message: Json) -> bytes:
     role = "system" if is_system(message) else message["role"]
-    content = (split_reasoning(message)[1] if role == "assistant" else message).get("content") or ""
+    content = visible_content(message) if role == "assistant" else message.get("content") or ""
     parts = [content.strip()] if isinstance(content, str) else map(_canonical_part, content)
-    calls = list(map(_canonical_call, message.get("tool_calls") or ()))
+    calls = list(map(_canonical_call, given)) if (given := message.get("tool_calls")) else ()
     return _sorted_json([role, list(filter(None, parts)), calls, message.get("tool_call_id") or None])
 
 

@@ -2,12 +2,15 @@
 
 from collections import deque
 from collections.abc import Collection, Mapping
+from operator import methodcaller
 
 from cairn_prompt import Json
 from cairn_prompt.canonical import template_settings
 from cairn_prompt.policy import Policy
 from cairn_prompt.reasoning import BLANK, mentions_closing_tag, split_reasoning
 from cairn_prompt.system_messages import newest_user, with_system_text_placed
+
+_calls_of = methodcaller("get", "tool_calls")
 
 
 class History:
@@ -70,7 +73,7 @@ class History:
         """What the engine gets."""
         messages = spelled or self.spelled()
         placed = with_system_text_placed(messages, takes_later=self._takes_later)
-        has_calls = any(message.get("tool_calls") for message in messages)
+        has_calls = any(map(_calls_of, messages))
         settings = self.policy.settings(self._given, tools=self._tools, has_calls=has_calls)
         return self.body | {"messages": placed} | ({"chat_template_kwargs": settings} if settings else {})
 

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
+import msgspec
+
 from cairn_prompt import Json
 from cairn_prompt.probe import Behaviour, Keeps, Template
 
@@ -18,8 +20,7 @@ class Rules:
     template_kwargs: Json = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(msgspec.Struct, frozen=True):
     rules: Rules
     template: Template | None
     """None where the engine has no renderer to probe."""

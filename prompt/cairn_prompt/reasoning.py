@@ -30,6 +30,14 @@ def split_reasoning(message: Json) -> tuple[str, Json]:
     return "\n\n".join(thought for text, thought in distinct.items() if text), bare
 
 
+def visible_content(message: Json) -> str | list[Json]:
+    """As `split_reasoning` leaves it."""
+    content = message.get("content")
+    if isinstance(content, str) and not _INLINE.match(content):
+        return content
+    return split_reasoning(message)[1].get("content") or ""
+
+
 def mentions_closing_tag(message: Json) -> bool:
     """Whether its visible text has a `</think>` that does not end reasoning which the prompt opened."""
     reasoning, bare = split_reasoning(message)

@@ -8,6 +8,8 @@ from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.reasoning import FIELDS, split_reasoning
 
+NO_THOUGHT = digest(b"")
+
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 

@@ -29,7 +29,6 @@ class Account:
         self._report: Report | None = None
         self._opened_at = time.monotonic()
 
-    @property
     def headers(self) -> dict[str, str]:
         record = self._record
         cause = self._diagnosis and self._diagnosis.cause
@@ -64,7 +63,7 @@ class Account:
         record.conversation, record.worker, record.prefill_worker = lineage.conversation, worker, None
         record.previous_worker = lineage.succeeds.worker if lineage.succeeds else None
         record.restored_messages = len(draft.restored)
-        record.seconds.routing, record.seconds.first_token = round(self._elapsed_s() - self._line_s, 4), None
+        record.seconds.routing, record.seconds.first_token = _tidy(self._elapsed_s() - self._line_s), None
         self._diagnosis, self._report = diagnosis, None
         self._lineage, self._unchanged_tokens = lineage, unchanged_tokens(lineage, draft)
 
@@ -104,13 +103,13 @@ class Account:
                     diagnosis.changed, self._turn.body["messages"][diagnosis.changed]["role"]
                 )
         if seconds.first_token is not None and seconds.routing is not None:
-            seconds.decode = round(seconds.total - seconds.first_token, 4)
-            seconds.prefill = at_worker_s = round(seconds.first_token - seconds.routing - self._line_s, 4)
+            seconds.decode = _tidy(seconds.total - seconds.first_token)
+            seconds.prefill = at_worker_s = _tidy(seconds.first_token - seconds.routing - self._line_s)
             if report := self._report:
-                seconds.prefill, seconds.transfer = round(report.compute_s, 4), round(report.transfer_s, 4)
-                seconds.queue = round(max(0, at_worker_s - seconds.prefill - seconds.transfer), 4)
+                seconds.prefill, seconds.transfer = _tidy(report.compute_s), _tidy(report.transfer_s)
+                seconds.queue = _tidy(max(0, at_worker_s - seconds.prefill - seconds.transfer))
         if self._line_s:
-            seconds.queue = round((seconds.queue or 0) + self._line_s, 4)
+            seconds.queue = _tidy((seconds.queue or 0) + self._line_s)
         return record
 
     def _floor_tokens(self, prompt_tokens: int) -> int:
@@ -134,4 +133,9 @@ class Account:
         self._diagnosis = self._diagnosis and self._diagnosis.given(cached_tokens)
 
     def _elapsed_s(self) -> float:
-        return round(time.monotonic() - self._opened_at, 4)
+        return _tidy(time.monotonic() - self._opened_at)
+
+
+def _tidy(seconds: float) -> float:
+    """To four places. Given the places, `round` goes by way of text."""
+    return round(seconds * 10_000) / 10_000

@@ -15,7 +15,7 @@ MOST_BODY_BYTES = 32 * 2**20
 MOST_MESSAGES = 20_000
 
 _MOST_QUOTED = 300
-_ROUTER_ONLY = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "id_slot", "cache_salt", "lora", "priority")
+_ROUTER_ONLY = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "id_slot", "cache_salt", "lora", "priority"}
 _MEDIA_FIELDS = {"image_url", "video_url", "audio_url", "input_audio", "input_video"}
 
 
@@ -69,8 +69,8 @@ def check_body(body: Json, *, chat: bool) -> Json:
         raise ApiError(400, f"The request is not valid: {in_brief(error)}.") from error
     if chat:
         _check_messages(body["messages"])
-    for name in _ROUTER_ONLY:
-        body.pop(name, None)
+    for name in _ROUTER_ONLY.intersection(body):
+        del body[name]
     return body
 
 
@@ -106,8 +106,9 @@ def _check_messages(messages: list[Json]) -> None:
         for call in message.get("tool_calls") or ():
             if (function := call.get("function")) and isinstance(function.get("arguments"), str):
                 functions.append(function)
-    for function, text in zip(functions, checked_arguments([one["arguments"] for one in functions]), strict=True):
-        function["arguments"] = text
+    if functions:
+        for function, text in zip(functions, checked_arguments([one["arguments"] for one in functions]), strict=True):
+            function["arguments"] = text
 
 
 def _check_part(part: Json) -> None:

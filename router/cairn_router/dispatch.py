@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
+from operator import attrgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 3
 _LOGGED = ("team", "model", "status", "worker", "cause", "prompt_tokens", "waited_tokens", "seconds")
+_logged = attrgetter(*_LOGGED)
 
 
 class _Call(msgspec.Struct, frozen=True):
@@ -56,6 +58,7 @@ class Dispatcher:
 
     async def serve(self, turn: Turn, client: Downstream) -> None:
         account = Account(turn)
+        client.more_headers = account.headers
         try:
             async with within_limits(self._quotas, turn.team, turn.id, account):
                 relay = await self._admitted(turn, client, account)
@@ -80,17 +83,17 @@ class Dispatcher:
     async def _close(self, account: Account, turn: Turn) -> None:
         record = account.closed()
         count_request(record)
-        logs.info(log, "request ended", {name: getattr(record, name) for name in _LOGGED})
+        logs.info(log, "request ended", dict(zip(_LOGGED, _logged(record), strict=True)))
         # Once this is answered, Redis has all else that the turn posted, so any router can serve the next.
         with suppress(StoreUnavailable):
             await save_request(self._connection, record, turn.deployment.ttl_s)
 
     async def _attempts(self, call: _Call) -> Relay:
         turn, lineage = call.turn, call.lineage
-        if lineage.succeeds:
-            self._ahead.withdraw(lineage.succeeds.id)
-            if lineage.succeeds.ahead is not None and lineage.succeeds.id == lineage.conversation:
-                call.cached_limits.append(lineage.succeeds.ahead)
+        if last := lineage.succeeds:
+            self._ahead.withdraw(last.id)
+            if last.ahead is not None and last.id == lineage.conversation:
+                call.cached_limits.append(last.ahead)
         failed: list[Worker] = []
         cause = f"No decode worker of {turn.deployment.model} is ready."
         while not call.client.committed and len(failed) < _MOST_ATTEMPTS:
@@ -130,7 +133,6 @@ class Dispatcher:
             worker.load.observe_reply(ticket, 0 if prefill else relay.reply.computed_tokens)
 
         account.replied(relay.reply)
-        call.client.headers = account.headers
         answers = turn.answers(relay.reply.messages)
         conversation = await self._planner.record(turn, lineage, draft, worker, prefill, relay.reply.usage, answers)
         await self._editor.remember(turn, answers)
@@ -148,12 +150,13 @@ class Dispatcher:
             worker.load.first_token(ticket)
             call.account.first_token(relay.reply)
 
-        with ExitStack() as prefilling:
-            if route.prefill and route.expected_tokens >= call.turn.deployment.min_tokens:
-                prefilling.enter_context(route.prefill.load.carrying(route.expected_tokens))
+        hands_over = route.expected_tokens >= call.turn.deployment.min_tokens
+        prefilling = route.prefill.load.carrying(route.expected_tokens) if route.prefill and hands_over else None
+        with prefilling or nullcontext():
             draft, order = await self._prepare(call, route)
             async with worker.engine.decode(order) as answer:
-                prefilling.close()
+                if prefilling:
+                    prefilling.close()
                 prefill = _take_report(call, route, ticket, answer.report) if answer.report else None
                 relay = Relay(call.turn, call.client, min(call.cached_limits, default=None))
                 await relay.receive(answer, on_first_output, worker.vitals.heard)
@@ -166,7 +169,6 @@ class Dispatcher:
         draft = await self._editor.draft(turn, lineage, worker, before)
         diagnosis = diagnose(turn, lineage, draft, route.whereabouts, renders=worker.engine.renderer is not None)
         call.account.sent(worker.name, lineage, draft, replace(diagnosis, match_unit=worker.status.match_unit))
-        call.client.headers = call.account.headers
         resumes = bool(lineage.succeeds) and route.whereabouts == "home"
         return draft, Order(turn.path, draft.request, route.plan, resumes, deployment.ttl_s, deployment.rules.restore)
 
@@ -178,7 +180,6 @@ def _take_report(call: _Call, route: Route, ticket: Ticket, report: Report) -> W
     ticket.transfer_s = report.transfer_s
     call.cached_limits.append(report.cached_tokens)
     call.account.prefilled(report, prefill.name if prefill else None)
-    call.client.headers = call.account.headers
     return prefill
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -26,8 +26,8 @@ class Downstream:
         self.request_id = new_request_id()
         self.dialect = dialect_for(exchange.path, exchange.headers, self.request_id)
         """Replies and errors are given here in the chat form, and go out in this."""
-        self.headers: Mapping[str, str] = {}
-        """More headers for the response. They can change until it has started."""
+        self.more_headers: Callable[[], Mapping[str, str]] = dict
+        """Asked when the response starts."""
         self.started = False
         self.committed = False
         """The client has had part of a reply, so no other worker can give it one."""
@@ -37,7 +37,7 @@ class Downstream:
         await asyncio.sleep(KEEP_ALIVE_S)
         while not self.committed:
             if not self.started:
-                self.headers = {}  # A retry would make them untrue.
+                self.more_headers = dict  # A retry would make them untrue.
                 self._start(200, _STREAM_HEADERS)
             self.exchange.write(self.dialect.keep_alive(), last=False)
             await asyncio.sleep(KEEP_ALIVE_S)
@@ -51,9 +51,9 @@ class Downstream:
     def send_reply(self, reply: Json) -> None:
         self.send_json(200, self.dialect.whole(reply))
 
-    def send_json(self, status: int, document: object) -> None:
+    def send_json(self, status: int, document: object, headers: Mapping[str, str] = {}) -> None:
         body = msgspec.json.encode(document)
-        self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
+        self._start(status, {"content-type": "application/json", "content-length": str(len(body)), **headers})
         self.exchange.write(body, last=True)
 
     def send_error(self, error: ApiError) -> None:
@@ -62,8 +62,7 @@ class Downstream:
         if self.started or self.dialect.wants_as_event(error):
             self._stream(self.dialect.error_events(error), last=True)
         else:
-            self.headers = {**self.headers, **error.headers}
-            self.send_json(error.status, self.dialect.error_body(error))
+            self.send_json(error.status, self.dialect.error_body(error), error.headers)
 
     def _stream(self, events: bytes, *, last: bool) -> Congestion:
         self.committed = True
@@ -72,6 +71,6 @@ class Downstream:
         return self.exchange.write(events, last=last)
 
     def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        named = {**headers, "x-request-id": self.request_id, **self.dialect.headers, **self.headers}
+        named = {**headers, "x-request-id": self.request_id, **self.dialect.headers, **self.more_headers()}
         self.exchange.start(status, named)
         self.started = True

@@ -4,7 +4,6 @@ import math
 import time
 from collections import OrderedDict
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -48,7 +47,7 @@ class Draft(msgspec.Struct, frozen=True):
 _NOTHING = Draft({})
 
 
-class Before(NamedTuple):
+class Before(msgspec.Struct, frozen=True):
     """The conversation's last turn at this router."""
 
     turn: Turn
@@ -104,9 +103,9 @@ class Editor:
         """A cold reply is not kept, but it must not get the reasoning of another with the same visible text."""
         if turn.deployment.rules.restore:
             with suppress(StoreUnavailable):
-                for reply, chain in answers:
-                    self._given.put(chain.tip.digest, exact_form(reply), time.time(), _settled_s(turn))
-                    await self._replies.save(chain, reply, turn.deployment.ttl_s, restorable=not turn.cold)
+                for answer in answers:
+                    self._given.put(answer.chain.tip.digest, exact_form(answer.message), time.time(), _settled_s(turn))
+                    await self._replies.save(answer.chain, answer.said, turn.deployment.ttl_s, restorable=not turn.cold)
 
     def _is_intact(self, turn: Turn, index: int) -> bool:
         given = self._given.take(turn.chain.links[index - turn.chain.start].digest, turn.time)

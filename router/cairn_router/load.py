@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from cairn_store.loads import Share
 from cairn_worker.wire import Report, Status
@@ -48,15 +48,27 @@ class Rate:
 
 @dataclass(eq=False)
 class Ticket:
-    """One request's share of the load."""
+    """One request's share of the load, until it is closed."""
 
     queued_tokens: int
     started_at: float
     alone: bool
     queued_until: float
+    release: Callable[["Ticket"], None] | None
     first_token_s: float | None = None
     transfer_s: float = 0
     """The part of that in which state travelled, and nothing was computed."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if release := self.release:
+            self.release = None
+            release(self)
 
 
 class Load:
@@ -99,23 +111,18 @@ class Load:
         queue = max(0, self.active + self._others.requests + 1 - status.slots) if status.slots else status.waiting
         return queue / (status.slots or status.running or 1) * self.seconds_per_request.value
 
-    @contextmanager
-    def carrying(self, tokens: int, *, watched: bool = True) -> Iterator[Ticket]:
+    def carrying(self, tokens: int, *, watched: bool = True) -> Ticket:
         """A reply that is not streamed may never show its first token. It leaves the queue when that is due."""
-        now, queued = self._clock(), self.queued_tokens
+        now, own = self._clock(), sum(self._waiting_prompts())
+        queued = own + self._others.backlog_tokens
         due = math.inf if watched else now + (queued + tokens) / self.prefill_tokens_per_s.value
-        ticket = Ticket(max(1, tokens), now, alone=not queued, queued_until=due)
+        ticket = Ticket(max(1, tokens), now, alone=not queued, queued_until=due, release=self._release)
         self._note_busy_share()
-        if not self._waiting_prompts():
+        if not own:
             self._advanced_at = now
         self._queue.append(ticket)
         self.active += 1
-        try:
-            yield ticket
-        finally:
-            self.active -= 1
-            if ticket.first_token_s is None:
-                self._dequeue(ticket)
+        return ticket
 
     def first_token(self, ticket: Ticket) -> None:
         if ticket.first_token_s is None:
@@ -170,6 +177,11 @@ class Load:
         tokens = sum(prompts)
         speed = self.prefill_tokens_per_s.value * tokens / (tokens + self._others.backlog_tokens)
         return math.ceil(tokens - min(prompts[0] * _MOST_PROGRESS, (self._clock() - self._advanced_at) * speed))
+
+    def _release(self, ticket: Ticket) -> None:
+        self.active -= 1
+        if ticket.first_token_s is None:
+            self._dequeue(ticket)
 
     def _dequeue(self, ticket: Ticket) -> None:
         self._note_busy_share()

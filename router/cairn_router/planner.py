@@ -108,7 +108,9 @@ class Planner:
         return pool[best.name], Handover(pool[best.name].entry.url, decode.entry.url, deployment.min_tokens)
 
     def peer_urls(self, conversation: Conversation, worker: Worker) -> tuple[str, ...]:
-        peers = filter(None, map(self._fleet.worker, _places(conversation) if worker.load.handover_pays else ()))
+        if not worker.engine.shares_state or not worker.load.handover_pays:
+            return ()
+        peers = filter(None, map(self._fleet.worker, _places(conversation)))
         return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
 
     async def record(
@@ -127,8 +129,8 @@ class Planner:
         chain, seen = turn.chain, draft.seen
         names = [chain.tip.digest, chain.system.digest, *_inner_names(turn, lineage)]
         if seen and len(answers) == 1:
-            [(message, chain)] = answers
-            seen = seen.after(message, chain)
+            chain = answers[0].chain
+            seen = seen.after(answers[0].said, chain)
             names += [chain.tip.digest, chain.reply_name(len(turn.chain.links))]
             names += () if turn.chain.replies else chain.opening_names()
         prompt_tokens = usage.get("prompt_tokens") or 0
@@ -209,7 +211,9 @@ def _demand(turn: Turn, lineage: Lineage, holder: Worker | None) -> Demand:
 
 def _inner_names(turn: Turn, lineage: Lineage) -> list[str]:
     """A few of an opening's messages, such as a document or examples, which other conversations may start with too."""
-    links = turn.chain.links[lineage.shared_messages : -1] if lineage.kin is Kin.NEW else ()
+    if lineage.kin is not Kin.NEW:
+        return []
+    links = turn.chain.links[lineage.shared_messages : -1]
     return [link.digest for link in (*links[:_INNER_NAMES], *links[_INNER_NAMES:][-1:])]
 
 

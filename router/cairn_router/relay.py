@@ -42,7 +42,7 @@ class Relay:
         else:
             self._unstreamed = msgspec.json.decode(await response.read(), type=Json)
             self._correct_usage(self._unstreamed)
-            self.reply.add(self._unstreamed)
+            self.reply.add_whole(self._unstreamed)
         if self.reply.given_up:
             raise ServerError(502, "It gave up in the middle of the reply.")
 

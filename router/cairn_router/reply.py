@@ -23,10 +23,13 @@ class Reply:
         self.chunks = 0
 
     def add(self, chunk: Json) -> None:
-        """Takes a stream's chunk, or a whole reply."""
         self.catch_up()
         self.chunks += 1
         self._merge(chunk)
+
+    def add_whole(self, reply: Json) -> None:
+        """One that was not streamed has nothing to merge."""
+        self._envelope, self._choices, self.chunks = reply, dict(enumerate(reply.get("choices") or ())), 1
 
     def add_later(self, payloads: list[bytes]) -> None:
         """Chunks are parsed several times as fast in a batch as one by one, each on a cold processor."""
@@ -93,9 +96,15 @@ class _Pieces(list[Any]):
     """Of a text or a list. Joining them as they come would take time with the square of a reply's length."""
 
 
+class _Calls(dict[int, Json]):
+    """A stream's tool calls, by their index."""
+
+
 def _joined(value: Any) -> Any:
     if isinstance(value, _Pieces):
         return "".join(value) if isinstance(value[0], str) else list(chain.from_iterable(value))
+    if isinstance(value, _Calls):
+        return list(map(_joined, value.values()))
     return {name: _joined(inner) for name, inner in value.items()} if isinstance(value, dict) else value
 
 
@@ -107,7 +116,7 @@ def _merge(into: Json, piece: Json) -> None:
         elif isinstance(earlier, _Pieces):
             earlier.append(value)
         elif name == "tool_calls":
-            calls = into[name] = earlier or {}
+            calls = into[name] = earlier or _Calls()
             for position, call in enumerate(value):
                 _merge(calls.setdefault(call.get("index", position), {}), call)
         elif isinstance(value, dict):
@@ -127,7 +136,7 @@ def _whole_choice(choice: Json) -> Json:
 def _message(parts: Json) -> Json:
     message: Json = parts | {"role": "assistant", "content": parts.get("content") or ""}
     if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [_without(call, "index") for call in calls.values()]
+        message["tool_calls"] = [_without(call, "index") for call in calls]
     return message
 
 

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self
+from typing import Self
 
 import msgspec
 
 from cairn_prompt import Json
 from cairn_prompt.chain import Chain, chat_chain, text_chain
+from cairn_prompt.restoration import Said
 from cairn_prompt.stable_prefix import common_prefix_length
 from cairn_prompt.system_messages import without_billing_line
 from cairn_router.errors import ApiError
@@ -19,8 +20,9 @@ _OPENING = 4
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
 
 
-class Answered(NamedTuple):
+class Answered(msgspec.Struct, frozen=True):
     message: Json
+    said: Said
     chain: Chain
     """It ends with the message."""
 
@@ -80,7 +82,7 @@ class Turn(msgspec.Struct, frozen=True):
         return cls(request_id, path, body, team, deployment, chain, session, cold, revision, opening, wording)
 
     def answers(self, messages: list[Json]) -> list[Answered]:
-        return [Answered(message, self.chain.after(message)) for message in messages]
+        return [Answered(message, Said.of(message), self.chain.after(message)) for message in messages]
 
     @property
     def chat(self) -> bool:

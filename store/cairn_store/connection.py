@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -101,19 +100,16 @@ class Connection:
         if self._link is None or self._link.closed:
             pool = self.redis.connection_pool
             self._link = Link(pool.connection_class(**pool.connection_kwargs), _TIMEOUT_S)
-        named = ("EVALSHA", _sha(script)) if script in self._link.scripts else ("EVAL", script)
-        self._link.send((*named, len(keys), *keys, *arguments), answer)
-        self._link.scripts.add(script)
+        if sha := self._link.scripts.get(script):
+            self._link.send(("EVALSHA", sha, len(keys), *keys, *arguments), answer)
+        else:
+            self._link.send(("EVAL", script, len(keys), *keys, *arguments), answer)
+            self._link.scripts[script] = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
     async def close(self) -> None:
         if self._link:
             self._link.close()
         await self.redis.aclose()
-
-
-@cache
-def _sha(script: str) -> str:
-    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
 def _cancellations() -> int:

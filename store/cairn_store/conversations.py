@@ -67,8 +67,6 @@ end
 
 _BEGIN = f"""
 local turn, period, known_ms = unpack(cjson.decode(ARGV[1]))
-local after_now = '(' .. turn.now
-local function count(set) return redis.call('ZCOUNT', set, after_now, '+inf') end
 if turn.leaves then
   local worker, id = unpack(turn.leaves)
   if redis.call('ZREM', '{_LIVE}' .. worker, id) == 0 then redis.call('ZREM', '{_ONE_OFFS}' .. worker, id) end
@@ -77,6 +75,8 @@ end
 local placed = '{_PLACED}' .. period
 local best, least = turn.options[1], math.huge
 if #turn.options > 1 then
+  local after_now = '(' .. turn.now
+  local function count(set) return redis.call('ZCOUNT', set, after_now, '+inf') end
   local names = {{}}
   for index, option in ipairs(turn.options) do names[index] = option.worker end
   local newer = redis.call('HMGET', placed, unpack(names))
@@ -100,9 +100,8 @@ redis.call('ZADD', set, turn.now + turn.live_s, turn.id)
 redis.call('EXPIRE', set, turn.live_s)
 
 local key = '{_CONVERSATION}' .. turn.id
-redis.call('HDEL', key, 'ahead', 'asked')
-redis.call('HSETNX', key, 'worker', chosen)
-redis.call('HSET', key, 'id', turn.id, 'tip', turn.request)
+if redis.call('HSETNX', key, 'worker', chosen) == 0 then redis.call('HDEL', key, 'ahead') end
+redis.call('HSET', key, 'id', turn.id, 'tip', turn.request, 'asked', '')
 redis.call('EXPIRE', key, turn.ttl_s)
 local session = turn.session and '{_NAME}' .. turn.session
 if session and not (turn.one_off and redis.call('EXISTS', session) == 1) then
@@ -111,18 +110,17 @@ end
 return chosen
 """
 
+# One field costs Redis far less than a dozen. The other scripts set single fields, which override those in `saved`.
 _SAVE = f"""
-local record, fields, ttl_s = cjson.decode(ARGV[1]), {{'seen', ARGV[2]}}, ARGV[3]
-for name, value in pairs(record) do
-  if value ~= cjson.null then fields[#fields + 1], fields[#fields + 2] = name, value end
-end
-local id = record.id
-redis.call('HSET', '{_CONVERSATION}' .. id, unpack(fields))
-redis.call('EXPIRE', '{_CONVERSATION}' .. id, ttl_s)
-for name in string.gmatch(ARGV[5], '%S+') do
+local id, worker, tip, saved, seen, ttl_s, names, dropped = unpack(ARGV)
+local key = '{_CONVERSATION}' .. id
+redis.call('DEL', key)
+redis.call('HSET', key, 'worker', worker, 'tip', tip, 'saved', saved, 'seen', seen)
+redis.call('EXPIRE', key, ttl_s)
+for name in string.gmatch(dropped, '%S+') do
   if redis.call('GET', '{_NAME}' .. name) == id then redis.call('DEL', '{_NAME}' .. name) end
 end
-for name in string.gmatch(ARGV[4], '%S+') do redis.call('SET', '{_NAME}' .. name, id, 'EX', ttl_s) end
+for name in string.gmatch(names, '%S+') do redis.call('SET', '{_NAME}' .. name, id, 'EX', ttl_s) end
 """
 
 _TIP = "return redis.call('HGET', KEYS[1], 'tip')"
@@ -179,8 +177,8 @@ class Conversations:
             return None
         name, flat = found
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        seen = _decode_seen(fields.pop("seen", "null"))
-        return name, replace(msgspec.convert(fields, Conversation, strict=False), seen=seen)
+        saved, seen = msgspec.json.decode(fields.pop("saved", "{}")), _decode_seen(fields.pop("seen", "null"))
+        return name, replace(msgspec.convert(saved | fields, Conversation, strict=False), seen=seen)
 
     async def begin(self, turn: Beginning) -> str:
         """Choose a worker and count the turn in one step, so that a burst spreads evenly even across routers."""
@@ -202,7 +200,8 @@ class Conversations:
         self, conversation: Conversation, names: Sequence[str], ttl_s: int, dropped: Sequence[str] = ()
     ) -> None:
         """The `dropped` names no longer lead to it."""
-        record = map(msgspec.json.encode, (replace(conversation, seen=None), conversation.seen))
+        saved, seen = map(msgspec.json.encode, (replace(conversation, seen=None), conversation.seen))
+        record = (conversation.id, conversation.worker, conversation.tip, saved, seen)
         self._connection.post(_SAVE, *record, ttl_s, " ".join(names), " ".join(dropped))
         self._fresh.put(conversation.tip, conversation, self._clock(), _FRESH_S)
 

@@ -23,8 +23,8 @@ _MOST_DELAY_S = 0.02
 class Link(asyncio.Protocol):
     def __init__(self, settings: AbstractConnection, timeout_s: float) -> None:
         self.closed = False
-        self.scripts: set[str] = set()
-        """Those that Redis has been given."""
+        self.scripts: dict[str, str] = {}
+        """Those that Redis has been given, and their digests."""
         self._loop, self._reader = asyncio.get_running_loop(), hiredis.Reader(encoding="utf-8")
         self._transport: asyncio.Transport | None = None
         self._unsent: list[bytes] = []

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.chain import Chain
 from cairn_prompt.restoration import Said
@@ -21,8 +20,11 @@ local link, call, mark, spelling, reasoning, ttl_s = unpack(ARGV)
 local key = '{_REPLY}' .. link
 local known = redis.call('HGET', key, 'mark')
 if known and known ~= mark then mark, spelling, reasoning = '', '', '' end
-redis.call('HSET', key, 'mark', mark)
-if spelling ~= '' or mark == '' then redis.call('HSET', key, 'spelling', spelling, 'reasoning', reasoning) end
+if spelling == '' and mark ~= '' then
+  redis.call('HSET', key, 'mark', mark)
+else
+  redis.call('HSET', key, 'mark', mark, 'spelling', spelling, 'reasoning', reasoning)
+end
 redis.call('EXPIRE', key, ttl_s)
 if call ~= '' then
   known = redis.call('GET', '{_CALL}' .. call)
@@ -57,9 +59,8 @@ class Replies:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def save(self, chain: Chain, reply: Json, ttl_s: int, *, restorable: bool = True) -> None:
+    async def save(self, chain: Chain, said: Said, ttl_s: int, *, restorable: bool = True) -> None:
         """The chain ends with the reply. Unless that is `restorable`, only a digest is kept, to tell it from others."""
-        said = Said.of(reply)
         spelling, reasoning = map(msgspec.json.encode, (replace(said, reasoning={}), said.reasoning))
         parts = (spelling, reasoning) if restorable else (b"", b"")
         self._connection.post(_SAVE, *_names(chain, len(chain.links) - 1), digest(spelling), *parts, ttl_s)

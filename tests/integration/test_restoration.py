@@ -6,6 +6,7 @@ import json
 import pytest
 
 from cairn_prompt.chain import chat_chain
+from cairn_prompt.restoration import Said
 from cairn_store.connection import Connection
 from cairn_store.replies import Replies, Wanted
 from tests.rigs.agent import Agent, Engines, sdk, words
@@ -136,7 +137,7 @@ async def test_nothing_is_restored_across_teams():
     reply = {"role": "assistant", "content": "", "reasoning": "A secret.", "tool_calls": [call]}
     with redis_server() as url:
         replies = Replies(connection := Connection(url))
-        await replies.save(chat_chain("red", "m", asked).after(reply), reply, 60)
+        await replies.save(chat_chain("red", "m", asked).after(reply), Said.of(reply), 60)
         chains = [chat_chain(team, "m", asked).after(reply) for team in ("red", "blue")]
         [ours], [theirs] = [await replies.find(chain, [Wanted(1, True)], 60) for chain in chains]
         await connection.close()

@@ -1,10 +1,12 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
+from cairn_prompt.fingerprint import Fingerprint
 from cairn_store.catalog import read_catalog
 from cairn_store.connection import Connection
-from cairn_store.conversations import Conversation, Conversations
+from cairn_store.conversations import Beginning, Conversation, Conversations, Option
 from cairn_store.seats import Seat, Seats
 from tests.rigs.services import redis_server
 
@@ -63,3 +65,23 @@ async def test_a_fresh_record_equals_the_stored_one_and_is_not_given_once_it_may
     await conversations.save(record, ["tip"], 60)
     now = 2
     assert conversations.take_fresh("tip") is None
+
+
+async def test_a_record_has_what_was_noted_since_its_turn_and_nothing_from_before(connection):
+    async def stored():
+        return (await conversations.find(["name"]))[1]
+
+    conversations, seen = Conversations(connection), Fingerprint("", (), ("s",), ("m",), {0: "t"})
+    record = Conversation("noted", "w", "tip", "boot", asked="asked", seen=seen, tokens=9, held_tokens=7)
+    await conversations.save(record, ["name"], 60)
+    moved, stripped = replace(record, worker="v", boot="other", helpers="w"), replace(seen, thoughts={})
+    assert await conversations.note_move(moved)
+    await conversations.end_ahead(moved, stripped, tokens=8, computed=3)
+    assert await conversations.note_ahead(moved, 5)
+    noted = replace(moved, seen=stripped, held_tokens=8, ahead_tokens=3, ahead=5)
+    assert await stored() == noted
+
+    await conversations.begin(Beginning(id="noted", request="req", options=[Option("u", 0, 1)], live_s=60, ttl_s=60))
+    assert await stored() == replace(noted, tip="req", asked="", ahead=None)
+    await conversations.save(record, ["name"], 60)
+    assert await stored() == record

@@ -14,7 +14,7 @@ from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History, over_budget
 from cairn_prompt.policy import Policy, Rules
 from cairn_prompt.probe import Behaviour, Keeps, Switch, Template
-from cairn_prompt.reasoning import split_reasoning
+from cairn_prompt.reasoning import split_reasoning, visible_content
 from cairn_prompt.restoration import Said, restored
 from cairn_prompt.system_messages import with_system_text_placed, without_billing_line
 from cairn_worker.media import with_stand_ins
@@ -49,6 +49,7 @@ def reply(**fields):
 def test_every_spelling_gives_the_same_reasoning_and_the_same_rest(thought, text, spell):
     reasoning, bare = split_reasoning(reply(**spell(thought, text)))
     assert (reasoning, bare) in [(thought, reply(content=content)) for content in (text, [part(text)])]
+    assert visible_content(reply(**spell(thought, text))) == bare["content"]
 
 
 @pytest.mark.parametrize(

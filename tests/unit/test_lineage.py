@@ -4,6 +4,7 @@ from msgspec.structs import replace
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.history import History
 from cairn_prompt.policy import Policy, Rules
+from cairn_prompt.restoration import Said
 from cairn_router.lineage import Kin, names_to_look_up, trace
 from cairn_router.turn import Turn
 from cairn_store.catalog import Deployment, TeamEntry
@@ -25,7 +26,8 @@ def turn(*messages, headers=None):
 
 def after(first, reply, following, **fields):
     chain = first.chain.after(reply)
-    seen = Fingerprint.of(History(Policy(Rules(), None), first.body), first.chain, {}).after(reply, chain)
+    seen = Fingerprint.of(History(Policy(Rules(), None), first.body), first.chain, {})
+    seen = seen.after(Said.of(reply), chain)
     asked, head = first.chain.tip.digest, chain.system.digest
     record = Conversation("old", "w", chain.tip.digest, tokens=500, size=chain.tip.size, asked=asked, head=head)
     known = {chain.tip.digest, asked, head, first.session, chain.reply_name(chain.replies[-1]), *chain.opening_names()}

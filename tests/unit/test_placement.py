@@ -46,6 +46,14 @@ def test_load_counts_a_request_as_queued_until_its_first_token():
     assert (load.active, load.queued_tokens) == (0, 0)
 
 
+def test_a_ticket_that_is_closed_early_is_released_once():
+    load = Load()
+    with load.carrying(700), load.carrying(300) as ticket:
+        ticket.close()
+        assert (load.active, load.queued_tokens) == (1, 700)
+    assert (load.active, load.queued_tokens) == (0, 0)
+
+
 def test_the_prefill_speed_follows_what_was_measured():
     now = [0.0]
     load = Load(lambda: now[0])

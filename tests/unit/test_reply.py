@@ -40,7 +40,7 @@ def test_a_stream_adds_up_to_the_message_however_it_is_cut(thought, text, argume
         "tool_calls": [{"id": f"c{index}", "type": "function", "function": function} for index in (0, 1)],
     }
     whole = Reply(chat=True)
-    whole.add(reply.whole())
+    whole.add_whole(reply.whole())
     assert whole.message == reply.message
 
 

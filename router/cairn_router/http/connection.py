@@ -89,7 +89,7 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         assert self._parser
         parser, url = self._parser, httptools.parse_url(self._target)
-        method, path = parser.get_method().decode(), unquote(url.path or b"/")
+        method, path = parser.get_method().decode(), unquote((url.path or b"/").decode(errors="replace"))
         modern = parser.get_http_version() == "1.1"
         self._newest = Exchange(method, path, url.query or b"", self._headers, self._outlet, takes_chunks=modern)
         self._newest.keep_alive = modern and parser.should_keep_alive() and not parser.should_upgrade()
