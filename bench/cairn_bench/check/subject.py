@@ -9,7 +9,7 @@ import msgspec
 
 from cairn_bench.check.filler import filler
 from cairn_prompt import Json
-from cairn_prompt.reasoning import split_reasoning
+from cairn_prompt.reasoning import split_reasoning, visible_content
 from cairn_worker.client import CONTEXT_EXCEEDED, Client, ServerError
 from cairn_worker.wire import CHAT_PATH
 
@@ -166,6 +166,6 @@ def assistant(text: str) -> Json:
 
 
 def visible_text(message: Json) -> str:
-    content = split_reasoning(message)[1]["content"]
+    content = visible_content(message)
     text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
     return text.rpartition(_END_OF_THOUGHT)[2].strip()
