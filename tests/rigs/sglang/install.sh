@@ -1,8 +1,9 @@
 #!/bin/bash
-# Installs official SGLang for an x86 CPU, with a tiny model, in .cache/sglang. Finished steps are skipped.
+# Installs official SGLang for an x86 CPU, with three small models, in .cache/sglang. Finished steps are skipped.
 set -euo pipefail
 HERE=$(cd "$(dirname "$0")" && pwd)
-DIR=$(cd "$HERE/../../.." && pwd)/.cache/sglang
+ROOT=$(cd "$HERE/../../.." && pwd)
+DIR=$ROOT/.cache/sglang
 mkdir -p "$DIR" && cd "$DIR"
 
 export PIP_NO_CACHE_DIR=1 UV_CACHE_DIR=$DIR/uv-cache UV_SYSTEM_CERTS=1
@@ -25,12 +26,21 @@ install_packages() {
   rm -rf "$UV_CACHE_DIR"
 }
 
-make_model() {
-  for file in tokenizer.json tokenizer_config.json special_tokens_map.json; do
-    venv/bin/hf download --quiet --local-dir model HuggingFaceTB/SmolLM2-135M-Instruct "$file" >/dev/null
-  done
-  venv/bin/python "$HERE/make_model.py" model
+install_nixl() {
+  venv/bin/uv pip install -q -p venv --no-cache --no-deps nixl==1.5.1 nixl-cu12==1.5.1
+  # Its progress thread polls without pause, which costs each idle server a core. Let it wait 10 ms.
+  sed -i 's/pthrDelay = 0$/pthrDelay = 10000/' venv/lib/python3*/site-packages/nixl_cu12/_api.py
 }
+
+# One at a time: for several, the client lists the repository, which not every mirror can do.
+fetch_smollm2() {
+  for file in config.json generation_config.json model.safetensors \
+    tokenizer.json tokenizer_config.json special_tokens_map.json; do
+    venv/bin/hf download --quiet --local-dir models/smollm2 HuggingFaceTB/SmolLM2-135M-Instruct "$file" >/dev/null
+  done
+}
+
+make_models() { (cd "$ROOT" && "$DIR/venv/bin/python" -m tests.rigs.sglang.make_models "$DIR/models"); }
 
 step() { # FUNCTION [FILES...]: it runs again when the files change
   local mark
@@ -44,4 +54,6 @@ step() { # FUNCTION [FILES...]: it runs again when the files change
 
 step install_torch
 step install_packages "$HERE/requirements.txt"
-step make_model "$HERE/make_model.py"
+step install_nixl
+step fetch_smollm2
+step make_models "$HERE"/{make_models.py,../script.py,../scripted_weights.py}

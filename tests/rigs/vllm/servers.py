@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,10 +17,10 @@ from cairn_engines.wire import TOKEN_VARIABLE, bearer
 from cairn_operator.installation import Installation
 from cairn_operator.worker_pod import worker_pod
 from tests.rigs.services import Service, cairn_route, manifest, service
-from tests.rigs.templates import CACHE, vendor_templates
+from tests.rigs.templates import vendor_templates
 
 BIN = Path(__file__).parent / "bin"
-MODELS = CACHE / "vllm" / "models"
+MODELS = Path(subprocess.check_output([BIN / "vllm", "home"], text=True).strip(), "models")
 TOKEN = "worker-token"
 STARTUP_S = 900
 UNIT = 32

@@ -1,12 +1,13 @@
 """Stands in for SGLang's compiled kernels, which are published only for CUDA.
 
-Every name imports, and raises when it is called. A Llama on a CPU calls none.
+Every name imports. A Llama calls none, and one that qwen_kernels.py lacks raises when it is called.
 """
 
 import importlib.machinery
 import sys
 import types
 
+import qwen_kernels
 import torch
 
 
@@ -21,7 +22,7 @@ class Kernels(types.ModuleType):
         def missing(*args, **kwargs):
             raise NotImplementedError(f"the rig has no stand-in for {self.__name__}.{name}")
 
-        return missing
+        return getattr(qwen_kernels, name, missing)
 
 
 class Submodules:
