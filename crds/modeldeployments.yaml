@@ -144,7 +144,7 @@ spec:
                     type: object
                     description: Download the weights once, to a claim, before the workers start.
                   trustRemoteCode:
-                    description: For vllm, run the Python code that comes with the model.
+                    description: Run the Python code that comes with the model.
                     type: boolean
                     default: false
                   chatTemplate:
@@ -173,9 +173,10 @@ spec:
               engine:
                 properties:
                   type:
-                    description: 'The inference engine: vllm or llamacpp.'
+                    description: 'The inference engine: vllm, sglang or llamacpp.'
                     enum:
                     - vllm
+                    - sglang
                     - llamacpp
                     type: string
                     default: vllm
@@ -195,13 +196,13 @@ spec:
                       - message: holds a flag and its value; write --flag=value, or two items
                         rule: '!self.matches(r''(?s)^(?:--?[a-z][-.\w]* .*)$'')'
                       - message: 'is refused: Cairn decides how workers listen; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(host|port|uds|api[-_]key|config)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(host|port|uds|(admin[-_])?api[-_]key|config)([=.].*)?)$'')'
                       - message: 'is refused: set model.source, model.revision or model.tokenSecretRef instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(model|revision|hf[-_]token)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(model([-_]path)?|revision|hf[-_]token)([=.].*)?)$'')'
                       - message: 'is refused: set model.servedName instead'
                         rule: '!self.matches(r''(?s)^(?:--?(served[-_]model([-_]name)?)([=.].*)?)$'')'
                       - message: 'is refused: set model.contextLength instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size|context[-_]length)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
                       - message: 'is refused: set model.chatTemplate instead'
@@ -215,23 +216,27 @@ spec:
                       - message: 'is refused: set engine.prefixMatchUnit instead'
                         rule: '!self.matches(r''(?s)^(?:--?(prefix[-_]match[-_]unit)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s parallelism instead'
-                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline|expert)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p([-_]size)?)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s nodes instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank)([=.].*)?)$'')'
-                      - message: 'is refused: it hides several caches behind one address; raise replicas instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(data[-_]parallel[^=]*|dp[a[-_]z]?)([=.].*)?)$'')'
-                      - message: 'is refused: Cairn sets up the connector; add spec.prefill instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config)([=.].*)?)$'')'
-                      - message: 'is refused: it would replace NIXL; set checkpoints.capacityPerWorker instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank|(dist|nccl)[-_]init[-_]addr)([=.].*)?)$'')'
+                      - message: 'is refused: set the pool''s parallelism.data instead'
+                        rule: '!self.matches(r''(?s)^(?:--?((attention[-_])?data[-_]parallel[^=]*|dp[a[-_]z]?|(attn[-_])?dp[-_]size|enable[-_]dp[-_]attention)([=.].*)?)$'')'
+                      - message: 'is refused: Cairn sets up KV transfers; add spec.prefill instead, and see engine.transfer'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config|disaggregation[-_](mode|bootstrap[-_]port))([=.].*)?)$'')'
+                      - message: 'is refused: Cairn sets up offload, beside NIXL; set checkpoints.capacityPerWorker instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*|enable[-_]hierarchical[-_]cache|hicache[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]radix[-_]cache)([=.].*)?)$'')'
                       - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
                       - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(worker[-_]cls)([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
+                      - message: 'is refused: it runs code that comes in a request; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]custom[-_]logit[-_]processor)([=.].*)?)$'')'
+                      - message: 'is refused: it would cut a long prompt in silence; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]auto[-_]truncate)([=.].*)?)$'')'
                     maxItems: 64
                     type: array
                   env:
@@ -295,21 +300,21 @@ spec:
                     x-kubernetes-validations:
                     - message: must be one word, with no spaces
                       rule: self.matches(r'(?s)^(?:\S+)$')
-                    description: For vllm, the parser of tool calls, like qwen3_coder.
+                    description: The parser of tool calls, like qwen3_coder.
                   reasoningParser:
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
                     - message: must be one word, with no spaces
                       rule: self.matches(r'(?s)^(?:\S+)$')
-                    description: For vllm, the parser of reasoning, like qwen3.
+                    description: The parser of reasoning, like qwen3.
                   prefixMatchUnit:
                     maximum: 1000000
                     minimum: 1
                     type: integer
                     description: For vllm and a hybrid model, the step of a prefix match in tokens, like 32.
                   kernels:
-                    description: For vllm and DeepSeek-V4-Flash, Cairn's kernels to swap in.
+                    description: For DeepSeek-V4-Flash, Cairn's kernels to swap in.
                     items:
                       properties:
                         name:
@@ -325,11 +330,44 @@ spec:
                       type: object
                     maxItems: 4
                     type: array
+                  transfer:
+                    properties:
+                      backends:
+                        description: 'NIXL''s back ends, like LIBFABRIC. Default: UCX.'
+                        items:
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: is not a back end; write one like UCX
+                            rule: self.matches(r'(?s)^(?:\w+)$')
+                        maxItems: 8
+                        type: array
+                      bufferDevice:
+                        enum:
+                        - cuda
+                        - cpu
+                        type: string
+                        description: For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's.
+                      rdmaResource:
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not a device's resource; write one like rdma/ib
+                          rule: self.matches(r'(?s)^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/\w[-.\w]*)$')
+                        description: An RDMA device's resource, like rdma/ib. Each pod gets one, and runs as root with IPC_LOCK.
+                    type: object
+                    description: For vllm and sglang, how KV cache moves between workers.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .kernels
-                  message: is only for the vllm engine; remove it
-                  rule: self.type == 'vllm' || !has(self.kernels) || size(self.kernels) == 0
+                  message: is not for the llamacpp engine; remove it
+                  rule: self.type != 'llamacpp' || !has(self.kernels) || size(self.kernels) == 0
+                - fieldPath: .prefixMatchUnit
+                  message: is not for the sglang engine, which picks its own; remove it
+                  rule: self.type != 'sglang' || !has(self.prefixMatchUnit)
+                - fieldPath: .transfer
+                  message: is not for llamacpp, and sglang takes one back end and no bufferDevice; remove what is too much
+                  rule: '!has(self.transfer) || self.type == ''vllm'' || (self.type == ''sglang'' && !has(self.transfer.bufferDevice) && (!has(self.transfer.backends) || size(self.transfer.backends) < 2))'
                 - fieldPath: .kernels
                   message: names a kernel twice; keep one of the two
                   rule: '!has(self.kernels) || self.kernels.all(a, self.kernels.exists_one(b, a.name == b.name))'
@@ -344,7 +382,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be at most 63 lower-case letters, digits and inner hyphens
                       rule: self.matches(r'(?s)^(?:[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)$')
-                    description: 'The nodes'' nvidia.com/gpu.family. Default: blackwell, unless computeCapability is given.'
+                    description: 'The nodes'' nvidia.com/gpu.family, or any. Default: blackwell, unless computeCapability is given.'
                   computeCapability:
                     maxLength: 16
                     type: string
@@ -352,6 +390,13 @@ spec:
                     - message: is not a compute capability; write one like "12.0"
                       rule: self.matches(r'(?s)^(?:\d+\.\d+)$')
                     description: 'The nodes'' compute capability: "10.0" for B200, "12.0" for RTX PRO 6000.'
+                  resource:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: is not a GPU's resource; write one like nvidia.com/mig-2g.48gb
+                      rule: self.matches(r'(?s)^(?:nvidia\.com/\w[-.+\w]*)$')
+                    description: 'What `gpus` counts: a MIG profile, like nvidia.com/mig-2g.48gb, or nvidia.com/gpu.shared. Default: nvidia.com/gpu.'
                 type: object
                 description: Which nodes pods with GPUs run on.
                 default: {}
@@ -367,9 +412,9 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each pod. Default: 1 for vllm, 0 for llamacpp.'
+                    description: 'GPUs for each pod. Default: 1, and 0 for llamacpp.'
                   nodes:
-                    description: Pods in one worker. Above 1, for vllm, they form a Ray cluster.
+                    description: Pods in one worker, which start and stop together.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -380,18 +425,23 @@ spec:
                         maximum: 4096
                         minimum: 1
                         type: integer
-                        description: 'Default: gpus, or what pipeline leaves.'
+                        description: 'Default: gpus, or what the others leave.'
                       pipeline:
                         maximum: 4096
                         minimum: 1
                         type: integer
-                        description: 'Default: nodes, or what tensor leaves.'
+                        description: 'Default: nodes (1 with data), or what tensor leaves.'
+                      data:
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                        description: Ranks of data-parallel attention, each with its own KV cache.
                       expert:
                         description: Spread a mixture's experts over the GPUs.
                         type: boolean
                         default: false
                     type: object
-                    description: For vllm, how one worker is split over its GPUs.
+                    description: How one worker is split over its GPUs.
                   args:
                     description: More flags for this pool, after engine.args.
                     items:
@@ -401,13 +451,13 @@ spec:
                       - message: holds a flag and its value; write --flag=value, or two items
                         rule: '!self.matches(r''(?s)^(?:--?[a-z][-.\w]* .*)$'')'
                       - message: 'is refused: Cairn decides how workers listen; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(host|port|uds|api[-_]key|config)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(host|port|uds|(admin[-_])?api[-_]key|config)([=.].*)?)$'')'
                       - message: 'is refused: set model.source, model.revision or model.tokenSecretRef instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(model|revision|hf[-_]token)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(model([-_]path)?|revision|hf[-_]token)([=.].*)?)$'')'
                       - message: 'is refused: set model.servedName instead'
                         rule: '!self.matches(r''(?s)^(?:--?(served[-_]model([-_]name)?)([=.].*)?)$'')'
                       - message: 'is refused: set model.contextLength instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size|context[-_]length)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
                       - message: 'is refused: set model.chatTemplate instead'
@@ -421,23 +471,27 @@ spec:
                       - message: 'is refused: set engine.prefixMatchUnit instead'
                         rule: '!self.matches(r''(?s)^(?:--?(prefix[-_]match[-_]unit)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s parallelism instead'
-                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline|expert)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p([-_]size)?)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s nodes instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank)([=.].*)?)$'')'
-                      - message: 'is refused: it hides several caches behind one address; raise replicas instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(data[-_]parallel[^=]*|dp[a[-_]z]?)([=.].*)?)$'')'
-                      - message: 'is refused: Cairn sets up the connector; add spec.prefill instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config)([=.].*)?)$'')'
-                      - message: 'is refused: it would replace NIXL; set checkpoints.capacityPerWorker instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank|(dist|nccl)[-_]init[-_]addr)([=.].*)?)$'')'
+                      - message: 'is refused: set the pool''s parallelism.data instead'
+                        rule: '!self.matches(r''(?s)^(?:--?((attention[-_])?data[-_]parallel[^=]*|dp[a[-_]z]?|(attn[-_])?dp[-_]size|enable[-_]dp[-_]attention)([=.].*)?)$'')'
+                      - message: 'is refused: Cairn sets up KV transfers; add spec.prefill instead, and see engine.transfer'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config|disaggregation[-_](mode|bootstrap[-_]port))([=.].*)?)$'')'
+                      - message: 'is refused: Cairn sets up offload, beside NIXL; set checkpoints.capacityPerWorker instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*|enable[-_]hierarchical[-_]cache|hicache[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]radix[-_]cache)([=.].*)?)$'')'
                       - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
                       - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(worker[-_]cls)([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
+                      - message: 'is refused: it runs code that comes in a request; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]custom[-_]logit[-_]processor)([=.].*)?)$'')'
+                      - message: 'is refused: it would cut a long prompt in silence; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]auto[-_]truncate)([=.].*)?)$'')'
                     maxItems: 64
                     type: array
                   podTemplate:
@@ -575,7 +629,7 @@ spec:
                     type: object
                     description: Merged into this pool's pods, after spec.podTemplate.
                   minTokens:
-                    description: A turn with this many tokens to compute goes through the pool.
+                    description: A turn with this many tokens to compute goes through the pool. For sglang, all do.
                     maximum: 1000000000
                     minimum: 1
                     type: integer
@@ -583,9 +637,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .parallelism
-                  message: must use every GPU of a worker; make tensor times pipeline equal to gpus times nodes
-                  rule: '!has(self.parallelism) || [self.parallelism].all(p, [(has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes].all(ranks, has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline
-                    == ranks : ranks % (has(p.tensor) ? p.tensor : has(p.pipeline) ? p.pipeline : 1) == 0))'
+                  message: must use every GPU of a worker; make tensor times pipeline times data equal to gpus times nodes
+                  rule: '!has(self.parallelism) || [self.parallelism].all(p, ((has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes) % (has(p.data) ? p.data : 1) == 0 && [((has(self.gpus) && self.gpus
+                    > 0 ? self.gpus : 1) * self.nodes) / (has(p.data) ? p.data : 1)].all(each, has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline == each : each % (has(p.tensor) ? p.tensor : has(p.pipeline)
+                    ? p.pipeline : 1) == 0))'
                 description: Omit it, and decode workers prefill for themselves.
               decode:
                 properties:
@@ -599,9 +654,9 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each pod. Default: 1 for vllm, 0 for llamacpp.'
+                    description: 'GPUs for each pod. Default: 1, and 0 for llamacpp.'
                   nodes:
-                    description: Pods in one worker. Above 1, for vllm, they form a Ray cluster.
+                    description: Pods in one worker, which start and stop together.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -612,18 +667,23 @@ spec:
                         maximum: 4096
                         minimum: 1
                         type: integer
-                        description: 'Default: gpus, or what pipeline leaves.'
+                        description: 'Default: gpus, or what the others leave.'
                       pipeline:
                         maximum: 4096
                         minimum: 1
                         type: integer
-                        description: 'Default: nodes, or what tensor leaves.'
+                        description: 'Default: nodes (1 with data), or what tensor leaves.'
+                      data:
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                        description: Ranks of data-parallel attention, each with its own KV cache.
                       expert:
                         description: Spread a mixture's experts over the GPUs.
                         type: boolean
                         default: false
                     type: object
-                    description: For vllm, how one worker is split over its GPUs.
+                    description: How one worker is split over its GPUs.
                   args:
                     description: More flags for this pool, after engine.args.
                     items:
@@ -633,13 +693,13 @@ spec:
                       - message: holds a flag and its value; write --flag=value, or two items
                         rule: '!self.matches(r''(?s)^(?:--?[a-z][-.\w]* .*)$'')'
                       - message: 'is refused: Cairn decides how workers listen; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(host|port|uds|api[-_]key|config)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(host|port|uds|(admin[-_])?api[-_]key|config)([=.].*)?)$'')'
                       - message: 'is refused: set model.source, model.revision or model.tokenSecretRef instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(model|revision|hf[-_]token)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(model([-_]path)?|revision|hf[-_]token)([=.].*)?)$'')'
                       - message: 'is refused: set model.servedName instead'
                         rule: '!self.matches(r''(?s)^(?:--?(served[-_]model([-_]name)?)([=.].*)?)$'')'
                       - message: 'is refused: set model.contextLength instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(max[-_]model([-_]len)?|ctx[-_]size|context[-_]length)([=.].*)?)$'')'
                       - message: 'is refused: set model.trustRemoteCode instead'
                         rule: '!self.matches(r''(?s)^(?:--?((no[-_])?trust[-_]remote[-_]code)([=.].*)?)$'')'
                       - message: 'is refused: set model.chatTemplate instead'
@@ -653,23 +713,27 @@ spec:
                       - message: 'is refused: set engine.prefixMatchUnit instead'
                         rule: '!self.matches(r''(?s)^(?:--?(prefix[-_]match[-_]unit)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s parallelism instead'
-                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((tensor|pipeline|expert)([-_]parallel([-_]size)?)?|(no[-_])?enable[-_]expert[-_]parallel|[tpe]p([-_]size)?)([=.].*)?)$'')'
                       - message: 'is refused: set the pool''s nodes instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank)([=.].*)?)$'')'
-                      - message: 'is refused: it hides several caches behind one address; raise replicas instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(data[-_]parallel[^=]*|dp[a[-_]z]?)([=.].*)?)$'')'
-                      - message: 'is refused: Cairn sets up the connector; add spec.prefill instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config)([=.].*)?)$'')'
-                      - message: 'is refused: it would replace NIXL; set checkpoints.capacityPerWorker instead'
-                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(distributed[-_]executor[-_]backend|nnodes|node[-_]rank|(dist|nccl)[-_]init[-_]addr)([=.].*)?)$'')'
+                      - message: 'is refused: set the pool''s parallelism.data instead'
+                        rule: '!self.matches(r''(?s)^(?:--?((attention[-_])?data[-_]parallel[^=]*|dp[a[-_]z]?|(attn[-_])?dp[-_]size|enable[-_]dp[-_]attention)([=.].*)?)$'')'
+                      - message: 'is refused: Cairn sets up KV transfers; add spec.prefill instead, and see engine.transfer'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]transfer[-_]config|disaggregation[-_](mode|bootstrap[-_]port))([=.].*)?)$'')'
+                      - message: 'is refused: Cairn sets up offload, beside NIXL; set checkpoints.capacityPerWorker instead'
+                        rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*|enable[-_]hierarchical[-_]cache|hicache[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint))([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]radix[-_]cache)([=.].*)?)$'')'
                       - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
                       - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(worker[-_]cls)([=.].*)?)$'')'
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
+                      - message: 'is refused: it runs code that comes in a request; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]custom[-_]logit[-_]processor)([=.].*)?)$'')'
+                      - message: 'is refused: it would cut a long prompt in silence; remove it'
+                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]auto[-_]truncate)([=.].*)?)$'')'
                     maxItems: 64
                     type: array
                   podTemplate:
@@ -809,9 +873,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .parallelism
-                  message: must use every GPU of a worker; make tensor times pipeline equal to gpus times nodes
-                  rule: '!has(self.parallelism) || [self.parallelism].all(p, [(has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes].all(ranks, has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline
-                    == ranks : ranks % (has(p.tensor) ? p.tensor : has(p.pipeline) ? p.pipeline : 1) == 0))'
+                  message: must use every GPU of a worker; make tensor times pipeline times data equal to gpus times nodes
+                  rule: '!has(self.parallelism) || [self.parallelism].all(p, ((has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes) % (has(p.data) ? p.data : 1) == 0 && [((has(self.gpus) && self.gpus
+                    > 0 ? self.gpus : 1) * self.nodes) / (has(p.data) ? p.data : 1)].all(each, has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline == each : each % (has(p.tensor) ? p.tensor : has(p.pipeline)
+                    ? p.pipeline : 1) == 0))'
                 description: The workers that write replies. `kubectl scale` scales them.
                 default:
                   replicas: 1
@@ -989,7 +1054,7 @@ spec:
                       optionalOldSelf: true
                       rule: '(oldSelf.hasValue() && oldSelf.value() == self) || !isQuantity(string(self)) || [quantity(string(self))].all(size, !size.isGreaterThan(quantity(''0'')) || !size.isLessThan(quantity(string(self).matches(''^[0-9]+$'')
                         ? ''1Mi'' : ''64Ki'')))'
-                    description: The most that a worker stores, like 256Gi. For vllm it is offload to host memory, and off by default. For llamacpp it is on disk, and 4Gi by default.
+                    description: The most that a worker stores, like 256Gi. For vllm and sglang it is offload to host memory, and off by default. For llamacpp it is on disk, and 4Gi by default.
                   ttl:
                     description: How long an idle conversation's checkpoints are kept.
                     maxLength: 64
@@ -1094,10 +1159,10 @@ spec:
               message: for llamacpp, write only --parallel, --threads and --gpu-layers, each followed by a number (the first two of 1 or more); Cairn sets the rest
               rule: self.engine.type != 'llamacpp' || !has(self.decode) || !has(self.decode.args) || size(self.decode.args) == 0 || (self.decode.args.join('\n') + '\n').matches(r'(?s)^(?:((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu-layers|-ngl)[=\n]-?\d+\n)*)$')
             - fieldPath: .prefill.nodes
-              message: must be 1 for llamacpp; use vllm across nodes
+              message: must be 1 for llamacpp; use vllm or sglang across nodes
               rule: self.engine.type != 'llamacpp' || !has(self.prefill) || !has(self.prefill.nodes) || self.prefill.nodes == 1
             - fieldPath: .decode.nodes
-              message: must be 1 for llamacpp; use vllm across nodes
+              message: must be 1 for llamacpp; use vllm or sglang across nodes
               rule: self.engine.type != 'llamacpp' || !has(self.decode) || !has(self.decode.nodes) || self.decode.nodes == 1
             - fieldPath: .prefill.parallelism
               message: is not for the llamacpp engine; remove it
@@ -1105,6 +1170,51 @@ spec:
             - fieldPath: .decode.parallelism
               message: is not for the llamacpp engine; remove it
               rule: self.engine.type != 'llamacpp' || !has(self.decode) || !has(self.decode.parallelism) || false
+            - fieldPath: .engine.args
+              message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
+              rule: self.engine.type != 'sglang' || !has(self.engine) || !has(self.engine.args) || !('--trust-request-chat-template' in self.engine.args)
+            - fieldPath: .prefill.args
+              message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
+              rule: self.engine.type != 'sglang' || !has(self.prefill) || !has(self.prefill.args) || !('--trust-request-chat-template' in self.prefill.args)
+            - fieldPath: .decode.args
+              message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
+              rule: self.engine.type != 'sglang' || !has(self.decode) || !has(self.decode.args) || !('--trust-request-chat-template' in self.decode.args)
+            - fieldPath: .prefill.parallelism
+              message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().prefill) || oldSelf.value().engine.type == ''llamacpp'' || (!has(oldSelf.value().prefill.parallelism) ? oldSelf.value().prefill.nodes ==
+                1 : [oldSelf.value().prefill.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data) ? p.data : 1) == ((has(oldSelf.value().prefill.gpus) && oldSelf.value().prefill.gpus
+                > 0 ? oldSelf.value().prefill.gpus : 1) * oldSelf.value().prefill.nodes) : oldSelf.value().prefill.nodes == 1 || (has(p.data) ? p.data : 1) > 1)))) || !has(self.prefill) || self.engine.type
+                == ''llamacpp'' || (!has(self.prefill.parallelism) ? self.prefill.nodes == 1 : [self.prefill.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data)
+                ? p.data : 1) == ((has(self.prefill.gpus) && self.prefill.gpus > 0 ? self.prefill.gpus : 1) * self.prefill.nodes) : self.prefill.nodes == 1 || (has(p.data) ? p.data : 1) > 1))'
+            - fieldPath: .decode.parallelism
+              message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().prefill) || oldSelf.value().engine.type == ''llamacpp'' || (!has(oldSelf.value().decode.parallelism) ? oldSelf.value().decode.nodes ==
+                1 : [oldSelf.value().decode.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data) ? p.data : 1) == ((has(oldSelf.value().decode.gpus) && oldSelf.value().decode.gpus
+                > 0 ? oldSelf.value().decode.gpus : 1) * oldSelf.value().decode.nodes) : oldSelf.value().decode.nodes == 1 || (has(p.data) ? p.data : 1) > 1)))) || !has(self.prefill) || self.engine.type
+                == ''llamacpp'' || (!has(self.decode.parallelism) ? self.decode.nodes == 1 : [self.decode.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data)
+                ? p.data : 1) == ((has(self.decode.gpus) && self.decode.gpus > 0 ? self.decode.gpus : 1) * self.decode.nodes) : self.decode.nodes == 1 || (has(p.data) ? p.data : 1) > 1))'
+            - fieldPath: .prefill.gpus
+              message: is above 1, but a worker can use only one MIG instance or shared card; set it to 1
+              rule: '!has(self.accelerator.resource) || !has(self.prefill) || !has(self.prefill.gpus) || self.prefill.gpus < 2 || !self.accelerator.resource.matches(r''(?s)^(?:.*/mig-.*|.*\.shared)$'')'
+            - fieldPath: .decode.gpus
+              message: is above 1, but a worker can use only one MIG instance or shared card; set it to 1
+              rule: '!has(self.accelerator.resource) || !has(self.decode) || !has(self.decode.gpus) || self.decode.gpus < 2 || !self.accelerator.resource.matches(r''(?s)^(?:.*/mig-.*|.*\.shared)$'')'
+            - fieldPath: .prefill.args
+              message: differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache could not move between the pools; put those flags in engine.args
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().prefill) || (has(oldSelf.value().prefill.args) ? oldSelf.value().prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')
+                == (has(oldSelf.value().decode.args) ? oldSelf.value().decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')))
+                || !has(self.prefill) || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')
+                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')'
+            - fieldPath: .engine.prefixMatchUnit
+              message: does not divide --block-size; remove that flag, and Cairn picks a block that it divides
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().engine.prefixMatchUnit) || [((has(oldSelf.value().decode.args) ? oldSelf.value().decode.args.join(''='').replace(''_'', ''-'') : '''')
+                + ''='' + (has(oldSelf.value().engine.args) ? oldSelf.value().engine.args.join(''='').replace(''_'', ''-'') : '''')).find(r''--block-size=\d{1,9}'')].all(flag, flag == '''' || int(flag.substring(13))
+                % oldSelf.value().engine.prefixMatchUnit == 0))) || !has(self.engine.prefixMatchUnit) || [((has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''') + ''='' + (has(self.engine.args)
+                ? self.engine.args.join(''='').replace(''_'', ''-'') : '''')).find(r''--block-size=\d{1,9}'')].all(flag, flag == '''' || int(flag.substring(13)) % self.engine.prefixMatchUnit == 0)'
             description: What to serve, and on what.
           status:
             properties:

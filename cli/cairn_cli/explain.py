@@ -49,7 +49,7 @@ def describe_request(record: RequestRecord) -> str:
     reason, change = REASONS[reason_of(record)], record.changed_message
     cause = reason.sentence.format(
         message=change and f"messages[{change.index}] ({change.role})",
-        worker=record.worker,
+        worker=record.home_worker or record.worker,
         previous=record.previous_worker or "its worker",
     )
     return " ".join(filter(None, (_outcome(record), cause, reason.advice, _loss(record))))

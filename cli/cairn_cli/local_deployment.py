@@ -81,6 +81,8 @@ def _to_local(deployment: ModelDeployment, manifest: Manifest) -> LocalDeploymen
             f"spec.engine.type is {given}, and there is no `{executable}` command on PATH. "
             "Install it, set the type to llamacpp, or start the servers yourself and use `cairn route`."
         )
+    if runtime_of(spec).is_paired(spec) and not spec.replicas("prefill"):
+        raise ValueError(f"spec.prefill.replicas is 0, and {spec.engine.type}'s decode workers cannot serve alone.")
     for role in spec.roles:
         if spec.pool(role).nodes > 1:
             raise ValueError(f"spec.{role}.nodes is above 1, which needs a cluster. Give the pool more gpus instead.")

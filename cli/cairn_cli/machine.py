@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
@@ -35,13 +36,18 @@ class Machine:
 
     def worker(
         self, local: LocalDeployment, weights: Weights, name: str, role: Role, token: str
-    ) -> tuple[Program, WorkerEntry]:
+    ) -> tuple[Program, list[WorkerEntry]]:
         deployment, port = local.resource, self.take_port()
         runtime, transfer_port = runtime_of(deployment.spec), self.take_port()
         options = LaunchOptions(
             revision(deployment), weights, self.snapshots / name, _HOST, port, self._threads, token, transfer_port
         )
-        command, environment = runtime.command(deployment, role, options), runtime.environment(deployment, options)
+        options = replace(options, files_dir=self._folder / f"{name}.files", files_are_private=True)
+        for file, text in runtime.files(deployment, options).items():
+            options.files_dir.mkdir(mode=0o700, exist_ok=True)
+            (options.files_dir / file).write_text(text, encoding="utf-8")
+        command = runtime.command(deployment, role, options)
+        environment = runtime.environment(deployment, role, options)
         if runtime.executable:
             environment |= {_GPUS: self._take_gpus(name, deployment.spec.gpus(role))} | local.hub_environment
         else:
@@ -56,7 +62,9 @@ class Machine:
             error_lines=runtime.error_lines,
             has_children=bool(runtime.executable),
         )
-        return program, WorkerEntry(name, f"http://{_HOST}:{port}", role, options.revision, BY_TYPE[runtime.type].kind)
+        kind, paired = BY_TYPE[runtime.type].kind, runtime.is_paired(deployment.spec)
+        entry = WorkerEntry(name, f"http://{_HOST}:{port}", role, options.revision, kind, paired=paired)
+        return program, entry.each_rank(deployment.spec.pool(role).data)
 
     def _take_gpus(self, name: str, wanted: int) -> str:
         taken = list(islice(self._gpus, wanted))

@@ -42,9 +42,9 @@ def _run(deployments: Sequence[LocalDeployment], teams: Sequence[TeamEntry], end
     for local, its_weights in zip(deployments, weights, strict=True):
         deployment, token, workers = local.resource, secrets.token_urlsafe(32), []
         for name, role in _workers_of(deployment):
-            program, entry = machine.worker(local, its_weights, name, role, token)
+            program, ranks = machine.worker(local, its_weights, name, role, token)
             programs.append(program)
-            workers.append(entry)
+            workers += ranks
         entries.append(Deployment.of(deployment, deployment.served_names, workers, token))
     programs.append(_router(endpoint, redis.url))
 

@@ -24,7 +24,7 @@ class Check:
     cel: str
     holds: Callable[[Any], object]
     exempts_stored: bool = False
-    """For a value's check that an earlier release lacked: a value that is already stored passes."""
+    """For a check that an earlier release lacked: a resource that already fails it is let be."""
 
     def enforce(self, value: Any) -> Any:
         if not self.holds(value):
@@ -34,16 +34,18 @@ class Check:
 
     @property
     def rule(self) -> dict[str, object]:
-        if self.exempts_stored:
-            cel = f"(oldSelf.hasValue() && oldSelf.value() == self) || {self.cel}"
-            return {"rule": cel, "message": self.message, "optionalOldSelf": True}
-        return {"rule": self.cel, "message": self.message, **({"fieldPath": f".{self.field}"} if self.field else {})}
+        rule = {"rule": self.cel, "message": self.message, **({"fieldPath": f".{self.field}"} if self.field else {})}
+        if not self.exempts_stored:
+            return dict(rule)
+        # A section changes with any of its fields, so there it is enough that the old one failed too.
+        stored = f"!({self.cel.replace('self', 'oldSelf.value()')})" if self.field else "oldSelf.value() == self"
+        return rule | {"rule": f"(oldSelf.hasValue() && {stored}) || {self.cel}", "optionalOldSelf": True}
+
+    def validate(self, value: Any, info: ValidationInfo) -> Any:
+        return value if self.exempts_stored and info.context == STORED else self.enforce(value)
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        def validate(value: Any, info: ValidationInfo) -> Any:
-            return value if self.exempts_stored and info.context == STORED else self.enforce(value)
-
-        return core_schema.with_info_after_validator_function(validate, handler(source))
+        return core_schema.with_info_after_validator_function(self.validate, handler(source))
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         described = handler(schema)

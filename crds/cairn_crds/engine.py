@@ -1,52 +1,12 @@
-"""`spec.engine`: the program that runs the model, and which of its settings are the user's."""
+"""`spec.engine`: the program that runs the model."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from cairn_crds.checks import Check, matches, refuses
-from cairn_crds.resource import OpenSection, SecretKeyRef, Section
-
-
-def _owned(flags: str, instead: str) -> Check:
-    """vLLM takes underscores for hyphens, and a dot before one key of a flag's JSON."""
-    return refuses(f"--?({flags.replace('-', '[-_]')})([=.].*)?", f"is refused: {instead}")
-
-
-Argument = Annotated[
-    str,
-    Field(max_length=2048),
-    refuses(r"--?[a-z][-.\w]* .*", "holds a flag and its value; write --flag=value, or two items"),
-    _owned("host|port|uds|api-key|config", "Cairn decides how workers listen; remove it"),
-    _owned("model|revision|hf-token", "set model.source, model.revision or model.tokenSecretRef instead"),
-    _owned("served-model(-name)?", "set model.servedName instead"),
-    _owned("max-model(-len)?|ctx-size", "set model.contextLength instead"),
-    _owned("(no-)?trust-remote-code", "set model.trustRemoteCode instead"),
-    _owned("chat-template", "set model.chatTemplate instead"),
-    _owned("default-chat-template-kwargs", "set model.chatTemplateKwargs instead"),
-    _owned("tool-call-parser|enable-auto-tool-choice", "set engine.toolCallParser instead"),
-    _owned("reasoning-parser", "set engine.reasoningParser instead"),
-    _owned("prefix-match-unit", "set engine.prefixMatchUnit instead"),
-    _owned(
-        "(tensor|pipeline)(-parallel(-size)?)?|(no-)?enable-expert-parallel|[tpe]p",
-        "set the pool's parallelism instead",
-    ),
-    _owned("distributed-executor-backend|nnodes|node-rank", "set the pool's nodes instead"),
-    _owned("data-parallel[^=]*|dp[a-z]?", "it hides several caches behind one address; raise replicas instead"),
-    _owned("kv-transfer-config", "Cairn sets up the connector; add spec.prefill instead"),
-    _owned("kv-offloading[^=]*", "it would replace NIXL; set checkpoints.capacityPerWorker instead"),
-    _owned(
-        "(no-)?enable-(prefix-caching|prompt-tokens-details|scale-out|tokenizer-info-endpoint)",
-        "Cairn always turns it on; remove it",
-    ),
-    _owned("disable-log-stats", "the routers read the engine's load from its metrics; remove it"),
-    _owned("worker-cls", "Cairn picks the class, for engine.kernels; remove it"),
-    _owned("shutdown-timeout", "set rollout.drainTimeout instead"),
-]
-Arguments = Annotated[list[Argument], Field(max_length=64)]
-
-LLAMACPP_ARGUMENTS = r"((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu-layers|-ngl)[=\n]-?\d+\n)*"
-"""Matches a whole list of arguments, each followed by a newline."""
+from cairn_crds.flags import Arguments
+from cairn_crds.resource import DNS_NAME, OpenSection, SecretKeyRef, Section
 
 _Word = Annotated[str, Field(max_length=512), matches(r"\S+", "must be one word, with no spaces")]
 
@@ -85,26 +45,65 @@ class Kernel(Section):
     )
 
 
+ResourceName = Annotated[
+    str, Field(max_length=253), matches(rf"{DNS_NAME}/\w[-.\w]*", "is not a device's resource; write one like rdma/ib")
+]
+
+
+class Transfer(Section):
+    backends: list[Annotated[str, Field(max_length=32), matches(r"\w+", "is not a back end; write one like UCX")]] = (
+        Field(default_factory=list, max_length=8, description="NIXL's back ends, like LIBFABRIC. Default: UCX.")
+    )
+    buffer_device: Literal["cuda", "cpu"] | None = Field(
+        None,
+        description="For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's.",
+    )
+    rdma_resource: ResourceName | None = Field(
+        None,
+        description="An RDMA device's resource, like rdma/ib. Each pod gets one, and runs as root with IPC_LOCK.",
+    )
+
+
 class Engine(Section):
-    type: Literal["vllm", "llamacpp"] = Field("vllm", description="The inference engine: vllm or llamacpp.")
+    type: Literal["vllm", "sglang", "llamacpp"] = Field(
+        "vllm", description="The inference engine: vllm, sglang or llamacpp."
+    )
     image: _Word | None = Field(None, description="The workers' image. Default: the installation's, for this engine.")
     args: Arguments = Field(default_factory=list, description="More flags for every worker. Cairn's own are refused.")
     env: list[EnvVar] = Field(default_factory=list, max_length=64, description="More environment variables.")
-    tool_call_parser: _Word | None = Field(None, description="For vllm, the parser of tool calls, like qwen3_coder.")
-    reasoning_parser: _Word | None = Field(None, description="For vllm, the parser of reasoning, like qwen3.")
+    tool_call_parser: _Word | None = Field(None, description="The parser of tool calls, like qwen3_coder.")
+    reasoning_parser: _Word | None = Field(None, description="The parser of reasoning, like qwen3.")
     prefix_match_unit: int | None = Field(
         None, ge=1, le=10**6, description="For vllm and a hybrid model, the step of a prefix match in tokens, like 32."
     )
     kernels: list[Kernel] = Field(
-        default_factory=list, max_length=4, description="For vllm and DeepSeek-V4-Flash, Cairn's kernels to swap in."
+        default_factory=list, max_length=4, description="For DeepSeek-V4-Flash, Cairn's kernels to swap in."
     )
+    transfer: Transfer | None = Field(None, description="For vllm and sglang, how KV cache moves between workers.")
 
     checks = (
         Check(
             field="kernels",
-            message="is only for the vllm engine; remove it",
-            cel="self.type == 'vllm' || !has(self.kernels) || size(self.kernels) == 0",
-            holds=lambda engine: engine.type == "vllm" or not engine.kernels,
+            message="is not for the llamacpp engine; remove it",
+            cel="self.type != 'llamacpp' || !has(self.kernels) || size(self.kernels) == 0",
+            holds=lambda engine: engine.type != "llamacpp" or not engine.kernels,
+        ),
+        Check(
+            field="prefixMatchUnit",
+            message="is not for the sglang engine, which picks its own; remove it",
+            cel="self.type != 'sglang' || !has(self.prefixMatchUnit)",
+            holds=lambda engine: engine.type != "sglang" or engine.prefix_match_unit is None,
+        ),
+        Check(
+            field="transfer",
+            message="is not for llamacpp, and sglang takes one back end and no bufferDevice; remove what is too much",
+            cel="!has(self.transfer) || self.type == 'vllm' || (self.type == 'sglang' && "
+            "!has(self.transfer.bufferDevice) && (!has(self.transfer.backends) || size(self.transfer.backends) < 2))",
+            holds=lambda engine: (
+                engine.transfer is None
+                or engine.type == "vllm"
+                or (engine.type == "sglang" and not engine.transfer.buffer_device and len(engine.transfer.backends) < 2)
+            ),
         ),
         Check(
             field="kernels",

@@ -68,7 +68,7 @@ class Model(Section):
     context_length: int | None = Field(None, ge=256, le=10**9, description="The most tokens in one conversation.")
     token_secret_ref: SecretKeyRef | None = Field(None, description="A Hugging Face token, for a gated model.")
     cache: Cache | None = Field(None, description="Download the weights once, to a claim, before the workers start.")
-    trust_remote_code: bool = Field(False, description="For vllm, run the Python code that comes with the model.")
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
     chat_template: ChatTemplate | None = Field(None, description="A Jinja chat template, in place of the model's own.")
     chat_template_kwargs: OpenSection | None = Field(
         None, description="Variables for the chat template. A request's own chat_template_kwargs override them."

@@ -1,19 +1,17 @@
 """The ModelDeployment resource: one model, and the workers that serve it."""
 
-from collections.abc import Callable
-from operator import attrgetter
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
-from pydantic.alias_generators import to_snake
 
-from cairn_crds.checks import Check, cel_match, match, matches
-from cairn_crds.engine import LLAMACPP_ARGUMENTS, Engine
+from cairn_crds.checks import Check, matches
+from cairn_crds.engine import Engine
 from cairn_crds.model import Model
 from cairn_crds.pod_template import PodTemplate
 from cairn_crds.pools import Pool, PrefillPool
 from cairn_crds.quantities import HOLDS_A_CHECKPOINT, Duration, Size, to_bytes, to_seconds
 from cairn_crds.resource import Label, Metadata, Section
+from cairn_crds.spec_checks import SPEC_CHECKS
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -21,12 +19,25 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 class Accelerator(Section):
     family: Label | None = Field(
-        None, description="The nodes' nvidia.com/gpu.family. Default: blackwell, unless computeCapability is given."
+        None,
+        description="The nodes' nvidia.com/gpu.family, or any. Default: blackwell, unless computeCapability is given.",
     )
     compute_capability: (
         Annotated[str, Field(max_length=16), matches(r"\d+\.\d+", 'is not a compute capability; write one like "12.0"')]
         | None
     ) = Field(None, description='The nodes\' compute capability: "10.0" for B200, "12.0" for RTX PRO 6000.')
+    resource: (
+        Annotated[
+            str,
+            Field(max_length=253),
+            matches(r"nvidia\.com/\w[-.+\w]*", "is not a GPU's resource; write one like nvidia.com/mig-2g.48gb"),
+        ]
+        | None
+    ) = Field(
+        None,
+        description="What `gpus` counts: a MIG profile, like nvidia.com/mig-2g.48gb, or nvidia.com/gpu.shared. "
+        "Default: nvidia.com/gpu.",
+    )
 
 
 class Reasoning(Section):
@@ -47,8 +58,8 @@ class Checkpoints(Section):
     prefill_ahead: bool = Field(True, description="Compute the next turn's prefix while the person reads.")
     capacity_per_worker: Annotated[Size, HOLDS_A_CHECKPOINT] | None = Field(
         None,
-        description="The most that a worker stores, like 256Gi. For vllm it is offload to host memory, and off by "
-        "default. For llamacpp it is on disk, and 4Gi by default.",
+        description="The most that a worker stores, like 256Gi. For vllm and sglang it is offload to host memory, and "
+        "off by default. For llamacpp it is on disk, and 4Gi by default.",
     )
     ttl: Duration = Field("1h", description="How long an idle conversation's checkpoints are kept.")
     max_wait_for_room: Duration = Field(
@@ -96,37 +107,6 @@ class Rollout(Section):
         return round(to_seconds(self.drain_timeout))
 
 
-def _by_engine(field: str, message: str, cel: str, holds: Callable[..., object], *, llamacpp: bool = True) -> Check:
-    """A check of one field, where it is given, for llamacpp or else for every other engine. `cel` names it as {}."""
-    section = field.partition(".")[0]
-
-    def check(spec: "ModelDeploymentSpec") -> object:
-        value = getattr(spec, section) and attrgetter(to_snake(field))(spec)
-        return (spec.engine.type == "llamacpp") != llamacpp or value is None or holds(value)
-
-    exempt = f"self.engine.type {'!=' if llamacpp else '=='} 'llamacpp' || !has(self.{section}) || !has(self.{field})"
-    return Check(field=field, message=message, cel=f"{exempt} || {cel.replace('{}', f'self.{field}')}", holds=check)
-
-
-def _refused(field: str, *, llamacpp: bool) -> Check:
-    message = f"is {'not' if llamacpp else 'only'} for the llamacpp engine; remove it"
-    return _by_engine(field, message, "false", lambda _: False, llamacpp=llamacpp)
-
-
-def _llamacpp_flags(field: str) -> Check:
-    return _by_engine(
-        field,
-        "for llamacpp, write only --parallel, --threads and --gpu-layers, each followed by a number (the first two "
-        "of 1 or more); Cairn sets the rest",
-        rf"size({{}}) == 0 || ({{}}.join('\n') + '\n').{cel_match(LLAMACPP_ARGUMENTS)}",
-        lambda args: match(LLAMACPP_ARGUMENTS, "".join(f"{arg}\n" for arg in args)),
-    )
-
-
-def _llamacpp_one_node(field: str) -> Check:
-    return _by_engine(field, "must be 1 for llamacpp; use vllm across nodes", "{} == 1", lambda n: n == 1)
-
-
 class ModelDeploymentSpec(Section):
     model: Model = Field(description="The weights, and the names that they are served under.")
     engine: Engine = Field(Engine.default(), description="The program that runs the model.")
@@ -138,12 +118,7 @@ class ModelDeploymentSpec(Section):
     checkpoints: Checkpoints = Field(Checkpoints.default(), description="The saved state of conversations.")
     rollout: Rollout = Field(Rollout.default(), description="How workers are replaced and stopped.")
 
-    checks = (
-        *(_refused(field, llamacpp=False) for field in ("model.file", "model.projector")),
-        *(_llamacpp_flags(f"{section}.args") for section in ("engine", *ROLES)),
-        *(_llamacpp_one_node(f"{role}.nodes") for role in ROLES),
-        *(_refused(f"{role}.parallelism", llamacpp=True) for role in ROLES),
-    )
+    checks = SPEC_CHECKS
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -3,54 +3,82 @@
 from pydantic import Field
 
 from cairn_crds.checks import Check
-from cairn_crds.engine import Arguments
+from cairn_crds.flags import Arguments
 from cairn_crds.pod_template import PodTemplate
 from cairn_crds.resource import Section
 
+_CEL_PROCESSES = "((has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes)"
+_CEL_DATA = "(has(p.data) ? p.data : 1)"
+
 
 class Parallelism(Section):
-    tensor: int | None = Field(None, ge=1, le=4096, description="Default: gpus, or what pipeline leaves.")
-    pipeline: int | None = Field(None, ge=1, le=4096, description="Default: nodes, or what tensor leaves.")
+    tensor: int | None = Field(None, ge=1, le=4096, description="Default: gpus, or what the others leave.")
+    pipeline: int | None = Field(
+        None, ge=1, le=4096, description="Default: nodes (1 with data), or what tensor leaves."
+    )
+    data: int | None = Field(
+        None, ge=1, le=256, description="Ranks of data-parallel attention, each with its own KV cache."
+    )
     expert: bool = Field(False, description="Spread a mixture's experts over the GPUs.")
 
 
 class Pool(Section):
     replicas: int = Field(1, ge=0, le=1000, description="The number of workers.")
-    gpus: int | None = Field(None, ge=0, le=64, description="GPUs for each pod. Default: 1 for vllm, 0 for llamacpp.")
-    nodes: int = Field(1, ge=1, le=64, description="Pods in one worker. Above 1, for vllm, they form a Ray cluster.")
-    parallelism: Parallelism | None = Field(None, description="For vllm, how one worker is split over its GPUs.")
+    gpus: int | None = Field(None, ge=0, le=64, description="GPUs for each pod. Default: 1, and 0 for llamacpp.")
+    nodes: int = Field(1, ge=1, le=64, description="Pods in one worker, which start and stop together.")
+    parallelism: Parallelism | None = Field(None, description="How one worker is split over its GPUs.")
     args: Arguments = Field(default_factory=list, description="More flags for this pool, after engine.args.")
     pod_template: PodTemplate | None = Field(None, description="Merged into this pool's pods, after spec.podTemplate.")
 
     checks = (
         Check(
             field="parallelism",
-            message="must use every GPU of a worker; make tensor times pipeline equal to gpus times nodes",
-            cel="!has(self.parallelism) || [self.parallelism].all(p, "
-            "[(has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes].all(ranks, "
-            "has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline == ranks : "
-            "ranks % (has(p.tensor) ? p.tensor : has(p.pipeline) ? p.pipeline : 1) == 0))",
-            holds=lambda pool: pool.tensor * pool.pipeline == pool.ranks,
+            message="must use every GPU of a worker; make tensor times pipeline times data equal to gpus times nodes",
+            cel=f"!has(self.parallelism) || [self.parallelism].all(p, {_CEL_PROCESSES} % {_CEL_DATA} == 0 && "
+            f"[{_CEL_PROCESSES} / {_CEL_DATA}].all(each, "
+            "has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline == each : "
+            "each % (has(p.tensor) ? p.tensor : has(p.pipeline) ? p.pipeline : 1) == 0))",
+            holds=lambda pool: pool.tensor and pool.tensor * pool.pipeline * pool.data == pool.processes,
         ),
     )
 
     @property
-    def ranks(self) -> int:
-        """The engine's processes in one worker."""
+    def processes(self) -> int:
+        """The engine's, in one worker: one for each GPU."""
         return (self.gpus or 1) * self.nodes
+
+    @property
+    def data(self) -> int:
+        return (self.parallelism and self.parallelism.data) or 1
 
     @property
     def tensor(self) -> int:
         given = self.parallelism or Parallelism.default()
-        return given.tensor or self.ranks // (given.pipeline or self.nodes)
+        return given.tensor or self.processes // self.data // (given.pipeline or (self.nodes if self.data == 1 else 1))
 
     @property
     def pipeline(self) -> int:
         given = self.parallelism or Parallelism.default()
-        return given.pipeline or self.ranks // self.tensor
+        return given.pipeline or self.processes // self.data // self.tensor
+
+    @property
+    def expert(self) -> bool:
+        return bool(self.parallelism and self.parallelism.expert)
+
+
+def cel_has_one_stage(pool: str) -> str:
+    """That `Pool.pipeline` is 1."""
+    processes = _CEL_PROCESSES.replace("self", pool)
+    return (
+        f"(!has({pool}.parallelism) ? {pool}.nodes == 1 : [{pool}.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1"
+        f" : has(p.tensor) ? p.tensor * {_CEL_DATA} == {processes} : {pool}.nodes == 1 || {_CEL_DATA} > 1))"
+    )
 
 
 class PrefillPool(Pool):
     min_tokens: int = Field(
-        1024, ge=1, le=10**9, description="A turn with this many tokens to compute goes through the pool."
+        1024,
+        ge=1,
+        le=10**9,
+        description="A turn with this many tokens to compute goes through the pool. For sglang, all do.",
     )

@@ -3,7 +3,7 @@
 import difflib
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic.alias_generators import to_camel
 
 from cairn_crds.checks import Check, matches
@@ -61,9 +61,9 @@ class Section(BaseModel):
         return {name: value for name, value in given.items() if value is not None and name not in cls.ignored_fields}
 
     @model_validator(mode="after")
-    def _checks_hold(self) -> Self:
+    def _checks_hold(self, info: ValidationInfo) -> Self:
         for check in self.checks:
-            check.enforce(self)
+            check.validate(self, info)
         return self
 
 

@@ -40,6 +40,8 @@ class EngineRequest(msgspec.Struct, frozen=True):
     """The most tokens of reasoning, for a server that can limit them."""
     on_count: OnCount = _ignore
     """Takes the prompt's tokens before they are computed. An engine with `cache_tokens` must call it."""
+    on_decode_failure: Callable[[], None] = lambda: None
+    """The prefill half of a pair calls it before it raises an error that is the other half's."""
 
 
 class EngineReply(msgspec.Struct, frozen=True):

@@ -139,10 +139,10 @@ class Response:
 
 
 class Client:
-    def __init__(self, session: Session, url: str, token: str) -> None:
+    def __init__(self, session: Session, url: str, token: str, headers: Mapping[str, str] = {}) -> None:
         self.url = url
         self._session = session
-        self._headers = {"Content-Type": "application/json", **bearer(token)}
+        self._headers = {"Content-Type": "application/json", **bearer(token), **headers}
 
     async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Response:
         """POST the body, or GET if there is none. Use the response in `async with`."""

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
+from cairn_crds.model_deployment import Role
 from cairn_engines.adapter import Adapter
 from cairn_engines.client import Client, Session
 from cairn_engines.models import ListedModel
@@ -21,10 +22,23 @@ class Target:
     session: Session
     redis: Connection
     peers: Mapping[str, Adapter]
-    """The adapters of all the router's workers, by URL."""
+    """The adapters of all the router's workers, by `WorkerEntry.address`."""
+    rank: int | None = None
+    """The data-parallel rank that all its requests are for."""
 
     def client(self) -> Client:
         return Client(self.session, self.url, self.token)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What `cairn route` learns from a server."""
+
+    model: str
+    revision: str = ""
+    ranks: int = 1
+    half: Role | None = None
+    """Which half of a pair it is, if it cannot serve alone."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +47,8 @@ class Engine:
     """Names it in the catalog."""
     connect: Callable[[Target], Adapter]
     """Makes the adapter through which the router sends requests to one server."""
-    identify: Callable[[Client, str | None], Awaitable[ListedModel | None]]
-    """For `cairn route`: the server's model, or None if it runs another engine.
-
-    The second argument is the model that the server had before, to be preferred if it lists several.
-    """
+    identify: Callable[[Client, ListedModel], Awaitable[Identity | None]]
+    """For `cairn route`: what a server that lists this model is, or None if it runs another engine."""
     reserved: Reserved = field(default_factory=Reserved)
     """The request fields that a caller may not set."""
     transfers_kv: bool = False

@@ -18,7 +18,6 @@ class ListedModel(msgspec.Struct):
     id: str
     owned_by: str | None = None
     max_model_len: int | None = None
-    revision: str = ""
 
 
 class _Models(msgspec.Struct):
@@ -33,9 +32,14 @@ async def listed_models(client: Client) -> list[ListedModel]:
 
 
 async def listed_model(client: Client, preferred: str | None) -> ListedModel:
-    """Only Cairn's own worker has a revision, whatever another server's list says."""
-    models = await listed_models(client)
-    return msgspec.structs.replace(next((one for one in models if one.id == preferred), models[0]), revision="")
+    """One with no name, from a server that has no such list."""
+    try:
+        models = await listed_models(client)
+    except ServerError as error:
+        if error.status != 404:
+            raise
+        return ListedModel("")
+    return next((one for one in models if one.id == preferred), models[0])
 
 
 class ModelCheck:

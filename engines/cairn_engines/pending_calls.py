@@ -1,7 +1,7 @@
 """Waiting on a server for as long as it lives. No fixed limit would suit both a long prefill and a frozen process."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from cairn_engines.client import Unreachable
@@ -20,12 +20,12 @@ class PendingCalls:
         return len(self._open)
 
     @asynccontextmanager
-    async def unless_hung(self) -> AsyncIterator[None]:
-        """Raises TimeoutError after `give_up`."""
+    async def unless_hung(self) -> AsyncIterator[Callable[[], None]]:
+        """Raises TimeoutError after `give_up`, unless the function that it yields has been called."""
         async with asyncio.timeout(None) as timeout:
             self._open.add(timeout)
             try:
-                yield
+                yield lambda: self._open.discard(timeout)
             finally:
                 self._open.discard(timeout)
 

@@ -77,6 +77,8 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, rename={"tenant": "t
     one_off: bool = False
     """It is a side request, or no turn is expected to follow, so its state should push out no conversation's."""
     request_id: str | None = None
+    decode_url: str | None = None
+    """For the prefill half of a pair, the worker that writes the reply."""
 
 
 class Report(msgspec.Struct, omit_defaults=True):

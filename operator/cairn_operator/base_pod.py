@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from cairn_crds.model_deployment import ModelDeployment
+from cairn_engines.registry import runtime_of
 from cairn_engines.revision import digest
 from cairn_engines.weights import Weights
 from cairn_operator.naming import TOKEN_KEY, Object, token_secret_name
@@ -11,7 +13,7 @@ from cairn_operator.naming import TOKEN_KEY, Object, token_secret_name
 SCRATCH = "/tmp"
 # The one user besides root that vLLM's own image supports.
 USER = 2000
-_MOUNT = "/models"
+MOUNT = "/models"
 
 
 def base_pod(deployment: ModelDeployment, name: str, image: str, pull_policy: str | None, *, writes: bool) -> Object:
@@ -21,7 +23,7 @@ def base_pod(deployment: ModelDeployment, name: str, image: str, pull_policy: st
     if reference := deployment.spec.model.token_secret_ref:
         container["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": reference.as_written()}})
     if claim := claim_name(deployment):
-        container["volumeMounts"].append({"name": "models", "mountPath": _MOUNT, "readOnly": not writes})
+        container["volumeMounts"].append({"name": "models", "mountPath": MOUNT, "readOnly": not writes})
         pod["volumes"].append({"name": "models", "persistentVolumeClaim": {"claimName": claim}})
     return pod
 
@@ -90,7 +92,14 @@ def cache_folder(deployment: ModelDeployment) -> str:
     """Each choice of files has a folder, which never changes, so that its workers all run the same weights."""
     model = deployment.spec.model
     choice = digest([model.source, model.revision, model.file, model.projector, deployment.spec.engine.type])
-    return f"{_MOUNT}/cairn/{model.location.place.replace('/', '--')}-{choice}"
+    return f"{MOUNT}/cairn/{model.location.place.replace('/', '--')}-{choice}"
+
+
+def compile_folder(deployment: ModelDeployment) -> PurePosixPath | None:
+    """Within the claim, and beside the weights."""
+    if deployment.spec.model.cache and not runtime_of(deployment.spec).loads_gguf:
+        return PurePosixPath(f"{cache_folder(deployment)}.compiled").relative_to(MOUNT)
+    return None
 
 
 def weights_in_pod(deployment: ModelDeployment, commit: str | None) -> Weights:
@@ -99,5 +108,5 @@ def weights_in_pod(deployment: ModelDeployment, commit: str | None) -> Weights:
     if model.cache:
         return replace(weights, source=f"file://{cache_folder(deployment)}", revision=None)
     if model.location.scheme == "pvc":
-        return replace(weights, source=f"file://{_MOUNT}/{model.location.place.partition('/')[2]}")
+        return replace(weights, source=f"file://{MOUNT}/{model.location.place.partition('/')[2]}")
     return replace(weights, revision=commit) if commit else weights

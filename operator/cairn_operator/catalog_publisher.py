@@ -15,8 +15,8 @@ from cairn_operator.name_owners import NameOwners
 from cairn_prompt.policy import Policy
 from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry, publish_catalog, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable, UnsuitableRedis
+from cairn_store.findings import Findings, read_findings
 from cairn_store.templates import read_template, template_key
-from cairn_store.transfers import has_slow_transfers
 
 log = logging.getLogger(__name__)
 
@@ -149,10 +149,11 @@ class CatalogPublisher:
                 return Policy(entry.rules, probed.template)
         return None
 
-    async def slow_transfers(self, entry: Deployment | None, revision: str) -> bool:
+    async def findings(self, entry: Deployment | None, revision: str) -> Findings:
         with suppress(StoreUnavailable):
-            return entry is not None and await has_slow_transfers(self._connection, entry.model, revision)
-        return False
+            if entry:
+                return await read_findings(self._connection, entry.model, revision)
+        return Findings()
 
     async def keep_published(self) -> None:
         """Redis keeps nothing across a restart, and may lose the last write in a failover."""

@@ -9,7 +9,16 @@ from cairn_engines.registry import runtime_of
 from cairn_engines.revision import digest, revision
 from cairn_engines.weights import Weights
 from cairn_operator import naming
-from cairn_operator.base_pod import USER, base_pod, cache_folder, literal, restricted_pod, token_variable
+from cairn_operator.base_pod import (
+    MOUNT,
+    USER,
+    base_pod,
+    cache_folder,
+    compile_folder,
+    literal,
+    restricted_pod,
+    token_variable,
+)
 from cairn_operator.engine_container import engine_pod
 from cairn_operator.installation import Installation
 from cairn_operator.merge import merge
@@ -40,6 +49,7 @@ def download_job(deployment: ModelDeployment, installation: Installation) -> Obj
         *Weights.of(spec.model).flags,
         *(["--gguf"] if runtime_of(spec).loads_gguf else []),
         f"--folder={cache_folder(deployment)}",
+        *([f"--compile-folder={MOUNT}/{compiled}"] if (compiled := compile_folder(deployment)) else []),
         "--report=/dev/termination-log",
     ]
     env = [variable.as_written() for variable in spec.engine.env]
@@ -68,14 +78,17 @@ def resolve_job(deployment: ModelDeployment, installation: Installation) -> Obje
     workers = worker_pod(deployment, "decode", installation)
     worker = workers["spec"]["containers"][0]
     weights = Weights.of(deployment.spec.model)
+    [engine] = engine_pod(deployment, "decode", weights)["spec"]["containers"]
     # The engine's variables hold a worker's token and address, so the Job does not get them.
-    engine_variables = {one["name"] for one in engine_pod(deployment, "decode", weights)["containers"][0]["env"]}
+    engine_variables = {one["name"] for one in engine["env"]}
+    engine_mounts = {one["mountPath"] for one in engine.get("volumeMounts", ())}
+    mounts = [one for one in worker["volumeMounts"] if one.get("mountPath") not in engine_mounts]
     env = [one for one in worker["env"] if one.get("name") not in engine_variables]
     pin = ["python3", "-m", "cairn_worker.weights.pin", *weights.flags]
     command = ["sh", "-c", 'exec "$@" >/dev/termination-log', "sh", *pin]
     layers = [
         restricted_pod("resolve", installation.downloader_image, installation.image_pull_policy),
-        _run_once("resolve", command, env=env, **_pick(worker, ("envFrom", "volumeMounts"))),
+        _run_once("resolve", command, env=env, volumeMounts=mounts, **_pick(worker, ("envFrom",))),
         _pick(workers["spec"], (*_PLACEMENT, *_ACCESS, *_NETWORK, "volumes")),
     ]
     # The user's labels may be what lets a pod out to the hub.

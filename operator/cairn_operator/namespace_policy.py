@@ -35,6 +35,8 @@ def _of_spec(deployment: ModelDeployment) -> Iterator[str]:
         yield "model.cache"
     if spec.model.location.scheme == "pvc":
         yield "a pvc:// source"
+    if spec.engine.transfer and spec.engine.transfer.rdma_resource:
+        yield "engine.transfer.rdmaResource"
     if any(one.value_from and one.value_from.as_written().keys() - _ENV_SOURCES for one in spec.engine.env):
         yield "engine.env.valueFrom"
     templates = {"podTemplate": spec.pod_template} | {f"{r}.podTemplate": spec.pool(r).pod_template for r in spec.roles}

@@ -17,6 +17,10 @@ ENGINE = f"{GROUP}/engine"
 NODES = f"{GROUP}/nodes"
 SERVED_NAME = f"{GROUP}/served-name"
 COMMIT = f"{GROUP}/commit"
+RANKS = f"{GROUP}/ranks"
+PAIRED = f"{GROUP}/paired"
+FILE = f"files.{GROUP}/"
+"""Before the name of a file that the annotation holds."""
 POOL_LABELS = (ROLE, REVISION)
 MANAGED = {"app.kubernetes.io/managed-by": "cairn"}
 

@@ -35,6 +35,8 @@ class Observed:
     policy: Policy | None = None
     """The policy of the spec's revision, once a router has probed it."""
     slow_transfers: bool = False
+    worker_note: str = ""
+    """A feature that the routers have found to be off."""
     warnings: Sequence[Object] = ()
     """The namespace's Events. They are read only while something is stalled."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))

@@ -81,7 +81,7 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
     pods = [(workload, step.sizes[pool_of(workload)] * nodes_of(workload)) for workload in kept]
 
     names = _names(deployment, observed)
-    entries = filter(None, (worker.entry(step.serving) for worker in observed.workers))
+    entries = (entry for worker in observed.workers for entry in worker.entries(step.serving))
     return Plan(
         apply=[
             *(one for one in once if observed.find(one) is None),

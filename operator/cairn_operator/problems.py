@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.quantities import HOLDS_A_CHECKPOINT
 from cairn_crds.status import Problem
+from cairn_engines.registry import runtime_of
 from cairn_engines.revision import revision
 from cairn_operator.jobs import FAILED_EXIT, checked_revision, probe_failed
 from cairn_operator.naming import GPU, MAX_NAMES, Object, as_text, token_secret_name
 from cairn_operator.node_capacity import allocatable, labelled
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
-from cairn_operator.worker_pod import gpu_labels
+from cairn_operator.worker_pod import gpu_labels, gpu_resource
 from cairn_operator.workers import Worker, condition, has_condition, terminated_state, termination_message
 
 _CRASHES = 2
 _MAX_LISTED = 5
 # None of these keeps a worker from coming.
-_TRANSIENT = ("Crashed", "CapacityTooSmall", "PodStuck", "NameTaken", "TooManyNames")
+_TRANSIENT = ("Crashed", "CapacityTooSmall", "FeaturesOff", "Unsupported", "PodStuck", "NameTaken", "TooManyNames")
 _CANNOT_START = {
     "ErrImagePull": "ImageUnavailable",
     "ImagePullBackOff": "ImageUnavailable",
@@ -54,7 +55,8 @@ def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -
         *_of_stalls(observed),
         *(problem for pod in pods for problem in _of_containers(pod)),
         *([_SLOW_TRANSFERS] if observed.slow_transfers else []),
-        *_of_capacity(deployment),
+        *_of_stored_spec(deployment),
+        *(Problem("FeaturesOff", f"About a worker: {note}") for note in filter(None, [observed.worker_note])),
     ]
     first: dict[str, Problem] = {}
     for problem in found:
@@ -75,7 +77,9 @@ def expects_workers(deployment: ModelDeployment, observed: Observed, plan: Plan,
     def is_transient(found: Sequence[Problem]) -> bool:
         return all(problem.reason in _TRANSIENT for problem in found)
 
-    wants_some = deployment.spec.decode.replicas > 0 and deployment.served_name not in observed.taken_names
+    spec = deployment.spec
+    has_pools = all(map(spec.replicas, runtime_of(spec).needed_roles(spec)))
+    wants_some = has_pools and deployment.served_name not in observed.taken_names
     under_way = any(is_under_way(worker) for worker in observed.workers if worker.role == "decode")
     return under_way or (wants_some and is_transient(problems))
 
@@ -105,8 +109,11 @@ def _of_names(deployment: ModelDeployment, observed: Observed) -> Iterator[Probl
         )
 
 
-def _of_capacity(deployment: ModelDeployment) -> Iterator[Problem]:
-    """The API server refuses such a size, but for one that it already has."""
+def _of_stored_spec(deployment: ModelDeployment) -> Iterator[Problem]:
+    """The API server refuses these, but for a resource that already has them."""
+    for check in deployment.spec.checks:
+        if not check.holds(deployment.spec):
+            yield Problem("Unsupported", f"{check.field} {check.message}.")
     size = deployment.spec.checkpoints.capacity_per_worker
     if size and not HOLDS_A_CHECKPOINT.holds(size):
         yield Problem("CapacityTooSmall", f"checkpoints.capacityPerWorker: {size} {HOLDS_A_CHECKPOINT.message}.")
@@ -162,7 +169,8 @@ def _of_nodes(deployment: ModelDeployment, observed: Observed) -> Iterator[Probl
     labels, gpus = gpu_labels(spec.accelerator), max(spec.gpus(role) for role in spec.roles)
     if observed.nodes is None or not gpus:
         return
-    sizes = [int(allocatable(node, GPU)) for node in labelled(observed.nodes, labels)]
+    resource = gpu_resource(spec.accelerator)
+    sizes = [int(allocatable(node, resource)) for node in labelled(observed.nodes, labels)]
     if not sizes:
         what = "Blackwell node" if "blackwell" in labels.values() else "node with this accelerator"
         reason = "NoBlackwellNode" if "blackwell" in labels.values() else "NoMatchingNode"
@@ -170,9 +178,10 @@ def _of_nodes(deployment: ModelDeployment, observed: Observed) -> Iterator[Probl
             reason, f"There is no {what}: none is labelled {as_text(labels)}. Add one, or set spec.accelerator."
         )
     elif gpus > max(sizes):
+        what, where = "GPUs" if resource == GPU else f"of {resource}", f" labelled {as_text(labels)}" if labels else ""
         yield Problem(
             "NodesTooSmall",
-            f"A pod needs {gpus} GPUs, and no node labelled {as_text(labels)} has more than {max(sizes)}. "
+            f"A pod needs {gpus} {what}, and no node{where} has more than {max(sizes)}. "
             "Lower gpus, and raise nodes to span several.",
         )
 

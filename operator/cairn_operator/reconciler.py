@@ -73,7 +73,7 @@ class Reconciler:
             cause = describe(error) if isinstance(error, ValidationError) else str(error)
             # Its pods are still followed, because the address of one that has gone may pass to a stranger's.
             workers = Observed(*await read_owned(self._kube, resource)).workers
-            entries = filter(None, (worker.entry(before.serving_revisions) for worker in workers))
+            entries = (entry for worker in workers for entry in worker.entries(before.serving_revisions))
             await self._publisher.put_workers(key, tuple(entries))
             await self._report(resource, before, unreadable_status(before, cause, generation, timestamp()))
             return _LATER_S
@@ -95,8 +95,8 @@ class Reconciler:
             self._scaled_down_at[key] = time.monotonic()
 
         policy = await self._publisher.policy(plan.catalog_entry, revision(deployment))
-        slow_transfers = await self._publisher.slow_transfers(plan.catalog_entry, revision(deployment))
-        observed = replace(observed, policy=policy, slow_transfers=slow_transfers)
+        slow_transfers, note = await self._publisher.findings(plan.catalog_entry, revision(deployment))
+        observed = replace(observed, policy=policy, slow_transfers=slow_transfers, worker_note=note)
         problems = [*find_problems(deployment, observed, plan), *refusals]
         if not published:
             effect = "Routers keep the workers that they know, and no worker is replaced."

@@ -20,6 +20,8 @@ class Pool:
     """Workers that have their nodes."""
     lacks_room: bool = False
     """A worker waits for GPUs, or other resources, that something else holds."""
+    paired: bool = False
+    """Its workers serve only together with those of the revision's other pool."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class _Rollout:
                 self._old[role][revision] = list(pool.ready) if revision in self._serving else []
         self._lacks_room = any(pool.lacks_room for pool in self._new.values())
         self._surge = spec.rollout.max_surge
+        self._paired = {revision for (_, revision), pool in state.pools.items() if pool.paired}
 
     def step(self) -> Step:
         awaits_check = self._unchecked and self._has_every_role()
@@ -75,11 +78,19 @@ class _Rollout:
 
     def _can_serve(self) -> bool:
         """A revision is a candidate until it has a worker of each role, or is the best that there is."""
-        return self._has_every_role() or not self._old_ready("decode")
+        old = self._old["decode"].items()
+        return self._has_every_role() or not any(any(ready) and not self._lacks_prefill(one) for one, ready in old)
+
+    def _lacks_prefill(self, revision: str) -> bool:
+        return revision in self._paired and not any(self._old["prefill"].get(revision, ()))
+
+    @property
+    def _has_old_pairs(self) -> bool:
+        return any(self._old["decode"].get(revision) for revision in self._paired)
 
     def _has_every_role(self) -> bool:
-        has_prefill = any(self._new["prefill"].ready) or not self._spec.replicas("prefill") or self._lacks_room
-        return any(self._new["decode"].ready) and has_prefill
+        does_without = self._target not in self._paired and (not self._spec.replicas("prefill") or self._lacks_room)
+        return any(self._new["decode"].ready) and (any(self._new["prefill"].ready) or does_without)
 
     def _retire_decode(self) -> None:
         stuck = self._new["decode"].lacks_room and self._quiet
@@ -89,18 +100,29 @@ class _Rollout:
                     ready.pop()
         # Decode workers can do without prefill, so that gives way before anything that a client would miss.
         prefill_gave_way = not self._old_size("prefill") and not (self._lending and self._new["prefill"].placed)
-        dips = (stuck or not self._surge) and prefill_gave_way
+        dips = (stuck or not self._surge) and (prefill_gave_way or self._has_old_pairs)
         self._shrink("decode", self._owed("decode") - (self._spec.rollout.max_unavailable if dips else 0))
 
     def _retire_prefill(self) -> None:
         for revision, ready in self._old["prefill"].items():
             if not self._old["decode"].get(revision):
                 ready.clear()
+        if self._has_old_pairs:
+            self._retire_paired_prefill()
+            return
         # Old decode workers pair with no other revision, so one stays for as long as they do.
         self._shrink("prefill", max(self._owed("prefill"), min(1, self._spec.replicas("prefill"))))
         replacement_is_up = all(self._new["prefill"].ready) and self._room("prefill") <= len(self._new["prefill"].ready)
         if (self._lacks_room and self._quiet) or (not self._surge and replacement_is_up):
             next((ready for ready in self._old["prefill"].values() if ready), [False]).pop()
+
+    def _retire_paired_prefill(self) -> None:
+        """Here a client would miss a prefill worker as much as a decode worker, so it too goes by maxUnavailable."""
+        dips = (self._new["prefill"].lacks_room and self._quiet) or not self._surge
+        owed = self._owed("prefill") - (self._spec.rollout.max_unavailable if dips else 0)
+        # The last one stays with its decode workers, unless no new one can start while it does.
+        blocks = dips and self._spec.rollout.max_unavailable and not self._new["prefill"].placed
+        self._shrink("prefill", owed if blocks else max(1, owed))
 
     @property
     def _lending(self) -> bool:
@@ -108,7 +130,7 @@ class _Rollout:
         spec = self._spec
         gpus = {role: spec.gpus(role) * spec.pool(role).nodes for role in ROLES}
         enough = spec.replicas("prefill") * gpus["prefill"] >= gpus["decode"]
-        return self._new["decode"].lacks_room and self._old_size("decode") > 0 and enough
+        return self._new["decode"].lacks_room and self._old_size("decode") > 0 and enough and not self._paired
 
     def _unlent_prefill(self) -> int:
         """New prefill workers stop competing for room, and give theirs up once the old ones are all gone."""

@@ -5,7 +5,7 @@ from cairn_operator.naming import REVISION, Object
 from cairn_operator.node_capacity import could_fit
 from cairn_operator.observed import Observed
 from cairn_operator.rollout import Pool, RolloutState
-from cairn_operator.workers import Worker, condition, has_condition, nodes_of, pool_of
+from cairn_operator.workers import Worker, condition, has_condition, is_paired, nodes_of, pool_of
 
 
 def read_rollout_state(observed: Observed, check: Object | None) -> RolloutState:
@@ -50,6 +50,7 @@ def _pool(workload: Object, observed: Observed) -> Pool:
         ready=[place in places for place in range(size_of(workload))],
         placed=sum(worker.placed for worker in members),
         lacks_room=over_quota or any(could_fit(pod, observed.nodes or ()) for pod in waiting),
+        paired=is_paired(workload),
     )
 
 

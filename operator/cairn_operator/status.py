@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cairn_crds.model_deployment import ModelDeployment, Role
 from cairn_crds.status import Condition, KernelStatus, PoolStatus, Problem, ReasoningStatus, Status, TeamStatus
+from cairn_engines.registry import runtime_of
 from cairn_engines.revision import revision
 from cairn_engines.runtime import KERNELS_VARIABLE
 from cairn_operator import naming
@@ -103,13 +104,14 @@ def events(before: Status, after: Status) -> Iterator[Event]:
 def _ready(
     deployment: ModelDeployment, observed: Observed, plan: Plan, workers: Sequence[Worker], problems: Sequence[Problem]
 ) -> ConditionState:
-    """Ready turns true when all the workers serve, and stays true while any decode worker does."""
+    """Ready turns true when all the workers serve, and stays true while they can answer at all."""
     spec = deployment.spec
     for problem in problems:
         if problem.reason in _NEVER_READY:
             return ConditionState(False, *problem)
-    if not spec.decode.replicas:
-        return ConditionState(False, "ScaledToZero", "spec.decode.replicas is 0.")
+    needed = runtime_of(spec).needed_roles(spec)
+    if empty := [role for role in needed if not spec.replicas(role)]:
+        return ConditionState(False, "ScaledToZero", f"spec.{empty[-1]}.replicas is 0.")
     serving = [worker for worker in workers if worker.ready and worker.revision in plan.step.serving]
     was_ready = any((one.type, one.status) == ("Ready", "True") for one in observed.status.conditions)
     complete = all(_count(serving, role) >= spec.replicas(role) for role in spec.roles)
@@ -119,7 +121,7 @@ def _ready(
             False, "Probing", "No router has found out yet whether the template can preserve reasoning."
         )
     published = all(problem.reason != "RedisUnavailable" for problem in problems)
-    if (complete and published) or (was_ready and _count(serving, "decode")):
+    if (complete and published) or (was_ready and _can_answer(serving)):
         if problems:
             # The reason is all that `kubectl get` shows.
             return ConditionState(True, problems[0].reason, f"{tally} {problems[0].message}")
@@ -231,6 +233,11 @@ def _commit(deployment: ModelDeployment, observed: Observed, plan: Plan) -> str:
         # A finished pod goes with its node.
         return reported_commit(observed, plan.job) or observed.status.model_commit
     return plan.commit or ""
+
+
+def _can_answer(workers: Sequence[Worker]) -> bool:
+    with_prefill = {worker.revision for worker in workers if worker.role == "prefill"}
+    return any(one.role == "decode" and (not one.paired or one.revision in with_prefill) for one in workers)
 
 
 def _count(workers: Sequence[Worker], role: Role) -> int:

@@ -1,5 +1,6 @@
 """A worker's pod: the engine, its placement, and the user's templates over both."""
 
+import math
 from functools import reduce
 
 from cairn_crds.model_deployment import Accelerator, ModelDeployment, Role
@@ -19,6 +20,8 @@ _NOTICE_S = 5
 _FETCHING_S = 25
 _EXIT_S = 5
 _MIN_CPU = "100m"
+_BASE_CORES, _CORES_PER_GPU = 2, 2
+_BASE_GIB, _GIB_PER_GPU = 8, 12
 
 
 def worker_pod(
@@ -28,19 +31,27 @@ def worker_pod(
     spec, pool = deployment.spec, deployment.spec.pool(role)
     image = spec.engine.image or installation.image(spec.engine.type)
     pull_policy = None if spec.engine.image else installation.image_pull_policy
+    base = {"metadata": {}, "spec": base_pod(deployment, WORKER_CONTAINER, image, pull_policy, writes=False)}
+    engine = engine_pod(deployment, role, weights_in_pod(deployment, commit))
     ours = [
-        base_pod(deployment, WORKER_CONTAINER, image, pull_policy, writes=False),
-        engine_pod(deployment, role, weights_in_pod(deployment, commit)),
         _lifecycle(deployment, role),
         _placement(deployment, role),
+        _rdma(deployment),
         _container({"env": [variable.as_written() for variable in spec.engine.env]}),
     ]
     users = [template.as_written() for template in (spec.pod_template, pool.pod_template) if template]
     identity = _identity(deployment, role, commit)
-    pod: Object = reduce(merge, [{"metadata": {}, "spec": reduce(merge, ours)}, *users, identity])
-    if not _asks_for_cpu(pod["spec"]["containers"][0]):
-        pod = merge(pod, {"spec": _container({"resources": {"requests": {"cpu": _MIN_CPU}}})})
+    pod: Object = reduce(merge, [base, engine, {"spec": reduce(merge, ours)}, *users, identity])
+    # A limit alone is a request too.
+    resources = pod["spec"]["containers"][0].get("resources", {})
+    given = {*resources.get("requests", ()), *resources.get("limits", ())}
+    if requests := {name: amount for name, amount in _default_requests(deployment, role).items() if name not in given}:
+        pod = merge(pod, {"spec": _container({"resources": {"requests": requests}})})
     return pod
+
+
+def gpu_resource(accelerator: Accelerator) -> str:
+    return accelerator.resource or GPU
 
 
 def gpu_labels(accelerator: Accelerator) -> dict[str, str]:
@@ -49,7 +60,25 @@ def gpu_labels(accelerator: Accelerator) -> dict[str, str]:
     family = accelerator.family or (None if capability else "blackwell")
     major, minor = capability.split(".") if capability else (None, None)
     given = {f"{GPU}.family": family, f"{GPU}.compute.major": major, f"{GPU}.compute.minor": minor}
-    return {label: value for label, value in given.items() if value}
+    return {label: value for label, value in given.items() if value and value != "any"}
+
+
+def _default_requests(deployment: ModelDeployment, role: Role) -> dict[str, str]:
+    """A GPU's process keeps a core busy, and so do the engine's scheduler and its API server."""
+    spec, runtime = deployment.spec, runtime_of(deployment.spec)
+    if not (gpus := spec.gpus(role)) or not runtime.executable:
+        return {"cpu": _MIN_CPU}
+    memory_gib = _BASE_GIB + _GIB_PER_GPU * gpus + math.ceil(runtime.host_memory_bytes(spec, role) / 2**30)
+    return {"cpu": str(_BASE_CORES + _CORES_PER_GPU * gpus), "memory": f"{memory_gib}Gi"}
+
+
+def _rdma(deployment: ModelDeployment) -> Object:
+    """RDMA pins memory, which takes IPC_LOCK. Kubernetes gives an added capability to root alone."""
+    transfer = deployment.spec.engine.transfer
+    if not (transfer and transfer.rdma_resource):
+        return {}
+    as_root = {"runAsUser": 0, "runAsNonRoot": False, "capabilities": {"add": ["IPC_LOCK"]}}
+    return _container({"resources": {"limits": {transfer.rdma_resource: 1}}, "securityContext": as_root})
 
 
 def _lifecycle(deployment: ModelDeployment, role: Role) -> Object:
@@ -69,26 +98,25 @@ def _placement(deployment: ModelDeployment, role: Role) -> Object:
     }
     placement: Object = {"topologySpreadConstraints": [spread]}
     if gpus := deployment.spec.gpus(role):
-        placement |= _container({"resources": {"limits": {GPU: gpus}}})
+        placement |= _container({"resources": {"limits": {gpu_resource(deployment.spec.accelerator): gpus}}})
         placement["nodeSelector"] = gpu_labels(deployment.spec.accelerator)
         placement["tolerations"] = [{"key": GPU, "operator": "Exists"}]
     return placement
 
 
 def _identity(deployment: ModelDeployment, role: Role, commit: str | None) -> Object:
+    ranks = deployment.spec.pool(role).data
     annotations = {
         naming.ENGINE: deployment.spec.engine.type,
         naming.NODES: str(deployment.spec.pool(role).nodes),
         naming.SERVED_NAME: deployment.served_name,
-        **({naming.COMMIT: commit} if commit else {}),
+        naming.COMMIT: commit,
+        naming.RANKS: str(ranks) if ranks > 1 else None,
+        naming.PAIRED: "true" if runtime_of(deployment.spec).is_paired(deployment.spec) else None,
     }
-    return {"metadata": {"labels": naming.labels(deployment, role, revision(deployment)), "annotations": annotations}}
+    given = {name: value for name, value in annotations.items() if value}
+    return {"metadata": {"labels": naming.labels(deployment, role, revision(deployment)), "annotations": given}}
 
 
 def _container(fields: Object) -> Object:
     return {"containers": [{"name": WORKER_CONTAINER, **fields}]}
-
-
-def _asks_for_cpu(container: Object) -> bool:
-    """A limit alone is a request too."""
-    return any("cpu" in amounts for amounts in container.get("resources", {}).values())

@@ -1,5 +1,6 @@
 """Reading pods as workers, and workloads as pools of them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ _MAX_SERVED_NAME = 253
 
 @dataclass(frozen=True)
 class Worker:
-    """One pod, or the pods of one Ray cluster."""
+    """One pod, or the pods that one launcher joins."""
 
     role: Role
     revision: str
@@ -31,6 +32,10 @@ class Worker:
         return any("deletionTimestamp" in pod["metadata"] for pod in self.pods)
 
     @property
+    def paired(self) -> bool:
+        return naming.PAIRED in self.pods[0]["metadata"]["annotations"]
+
+    @property
     def placed(self) -> bool:
         return sum("nodeName" in pod["spec"] for pod in self.pods) == self.nodes
 
@@ -38,13 +43,13 @@ class Worker:
     def ready(self) -> bool:
         return not self.draining and sum(has_condition(pod, "Ready") for pod in self.pods) == self.nodes
 
-    def entry(self, serving_revisions: Sequence[str]) -> WorkerEntry | None:
-        """The worker's entry in the catalog. None while it has no address."""
+    def entries(self, serving_revisions: Sequence[str]) -> list[WorkerEntry]:
+        """The worker's entries in the catalog, of which it has none until it has an address."""
         head = next((pod for pod in self.pods if _ordinal(pod) % self.nodes == 0), None)
         if head is None or not (host := _host(head)):
-            return None
+            return []
         metadata, annotations = head["metadata"], head["metadata"]["annotations"]
-        return WorkerEntry(
+        entry = WorkerEntry(
             name=f"{metadata['namespace']}/{metadata['name']}",
             url=f"http://{host}:{WORKER_PORT}",
             role=self.role,
@@ -52,7 +57,10 @@ class Worker:
             kind=engine.kind if (engine := BY_TYPE.get(annotations[naming.ENGINE])) else "unknown",
             state="draining" if self.draining else "serving" if self.revision in serving_revisions else "candidate",
             model=annotations[naming.SERVED_NAME][:_MAX_SERVED_NAME],
+            paired=self.paired,
         )
+        ranks = annotations.get(naming.RANKS, "")
+        return entry.each_rank(int(ranks) if re.fullmatch("[0-9]{1,3}", ranks) else 1)
 
 
 def read_workers(pods: Iterable[Object]) -> list[Worker]:
@@ -82,6 +90,10 @@ def pool_of(obj: Object) -> tuple[Role, str]:
 
 def nodes_of(workload: Object) -> int:
     return int(workload["spec"]["template"]["metadata"]["annotations"][naming.NODES])
+
+
+def is_paired(workload: Object) -> bool:
+    return naming.PAIRED in workload["spec"]["template"]["metadata"]["annotations"]
 
 
 def condition(obj: Object, kind: str) -> Object:

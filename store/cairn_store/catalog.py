@@ -20,6 +20,9 @@ _KEY = PREFIX + "catalog"
 
 _Entry = TypeVar("_Entry")
 
+Duty = Literal["home", "helper"]
+"""A turn is placed on its conversation's home, which keeps the KV cache. A helper does one phase of the turn for it."""
+
 
 class WorkerEntry(msgspec.Struct, frozen=True):
     name: str
@@ -31,6 +34,24 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     state: Literal["candidate", "serving", "draining"] = "serving"
     model: str | None = None
     """The name that it was started with, which a rollout may be changing."""
+    paired: bool = False
+    """It serves only together with a worker of the other role, and the prefill worker has the only prefix cache."""
+    rank: int | None = None
+    """Each data-parallel rank has a KV cache of its own, and so counts as a worker."""
+
+    @property
+    def duty(self) -> Duty:
+        return "home" if self.role == ("prefill" if self.paired else "decode") else "helper"
+
+    @property
+    def address(self) -> str:
+        """Tells apart the ranks at one URL."""
+        return self.url if self.rank is None else f"{self.url}#{self.rank}"
+
+    def each_rank(self, ranks: int) -> list[Self]:
+        if ranks <= 1:
+            return [self]
+        return [msgspec.structs.replace(self, name=f"{self.name}#{rank}", rank=rank) for rank in range(ranks)]
 
 
 class Deployment(msgspec.Struct, frozen=True):
@@ -47,8 +68,8 @@ class Deployment(msgspec.Struct, frozen=True):
     max_wait_for_room_s: float = 120
 
     @property
-    def decode_count(self) -> int:
-        return sum(entry.role == "decode" for entry in self.workers)
+    def home_count(self) -> int:
+        return sum(entry.duty == "home" for entry in self.workers)
 
     @classmethod
     def of(cls, resource: ModelDeployment, names: Sequence[str], workers: Iterable[WorkerEntry], token: str) -> Self:

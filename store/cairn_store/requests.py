@@ -67,6 +67,8 @@ class RequestRecord(msgspec.Struct):
     worker: str | None = None
     prefill_worker: str | None = None
     previous_worker: str | None = None
+    home_worker: str | None = None
+    """The worker that keeps its KV cache, if that is not `worker`."""
     cause: Cause | None = None
     detail: Detail | None = None
     changed_message: Change | None = None

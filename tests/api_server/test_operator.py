@@ -7,7 +7,7 @@ import pytest
 from cairn_cli.processes import free_ports
 from cairn_operator.jobs import FAILED_EXIT
 from cairn_store.connection import Connection
-from cairn_store.transfers import publish_slow_transfers
+from cairn_store.findings import Findings, publish_findings
 from tests.api_server.kubelet import LLAMACPP, end_job, model_deployment, named, placed, report, serve, start
 from tests.rigs.kube import CHART, OWNED, names, pod_of, resource, run, set_gpus, soon, writes
 
@@ -191,7 +191,7 @@ async def test_status_says_when_the_routers_find_transfers_too_slow(team, operat
     prefill, _ = workers = installation.catalog()["m"]["workers"]
     assert [worker["kind"] for worker in workers] == ["vllm", "vllm"]
     connection = Connection(installation.redis_url)
-    await publish_slow_transfers(connection, "m", prefill["revision"])
+    await publish_findings(connection, "m", prefill["revision"], Findings(slow_transfers=True))
     await connection.close()
     assert "RDMA" in team.condition("m", "Degraded", reason="SlowTransfers")["message"]
     team.condition("m", "Ready", status="True")

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from cairn_engines.client import Client, new_session
-from cairn_engines.vllm.metrics import Metrics
-from cairn_engines.vllm.retention import Retention
+from cairn_engines.retention import CacheTest, Retention
 from tests.rigs.agent import FRAME, words
 from tests.rigs.vllm.agent import ROUNDING, THOUGHT, distance, from_nothing, probe, waited
 from tests.rigs.vllm.servers import TOKEN, UNIT
@@ -14,9 +13,9 @@ from tests.rigs.vllm.servers import TOKEN, UNIT
 
 async def learned(server, model):
     async with new_session() as session:
-        client = Client(session, server.url, TOKEN)
-        retention = Retention(client)
-        await retention.learn(model, Metrics.parse((await client.read("/metrics")).decode()))
+        test = CacheTest(Client(session, server.url, TOKEN), {"model": model}, "its flag")
+        retention = Retention(server.url, lambda: test.keeps_replies(UNIT))
+        await retention.learn(run=1)
         await retention._trying
         return retention
 

@@ -5,25 +5,24 @@ from contextlib import suppress
 import msgspec
 
 from cairn_engines.client import Client, ServerError
-from cairn_engines.interface import Engine
+from cairn_engines.interface import Engine, Identity
 from cairn_engines.llamacpp.fields import RESERVED
 from cairn_engines.llamacpp.runtime import LlamaCppRuntime
 from cairn_engines.llamacpp.stock_adapter import StockAdapter
 from cairn_engines.llamacpp.worker_adapter import WorkerAdapter, worker_status
-from cairn_engines.models import ListedModel, listed_model
+from cairn_engines.models import ListedModel
 
 
-async def _identify_worker(client: Client, known_as: str | None) -> ListedModel | None:
+async def _identify_worker(client: Client, model: ListedModel) -> Identity | None:
     with suppress(ServerError, msgspec.DecodeError):
         status = await worker_status(client)
-        return ListedModel(status.model, revision=status.revision)
+        return Identity(status.model, status.revision)
     return None
 
 
-async def _identify_stock(client: Client, known_as: str | None) -> ListedModel | None:
-    model = await listed_model(client, known_as)
+async def _identify_stock(client: Client, model: ListedModel) -> Identity | None:
     try:
-        return model if "total_slots" in await client.call("/props") else None
+        return Identity(model.id) if model.id and "total_slots" in await client.call("/props") else None
     except (ServerError, msgspec.DecodeError, TypeError) as error:
         if model.owned_by == "llamacpp" and isinstance(error, ServerError) and error.status == 503:
             raise  # It is still loading its model.

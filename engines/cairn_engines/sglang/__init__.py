@@ -1,1 +1,1 @@
-"""SGLang, as single servers that Cairn did not start."""
+"""SGLang, as single servers or as prefill/decode pairs."""

@@ -1,56 +1,149 @@
-"""The adapter. A server gets affinity and a salt, and its own prefix cache does the rest."""
+"""The adapter. A prompt is rendered once, and its tokens go to the server, or to both servers of a pair."""
 
+import asyncio
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
-from cairn_engines.adapter import EngineReply, EngineRequest, streamed
+from msgspec.structs import replace
+
+from cairn_engines import sse
+from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress, streamed
 from cairn_engines.client import ServerError
+from cairn_engines.exact_turns import ExactTurns, as_sampled
+from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
-from cairn_engines.openai.adapter import OpenAiAdapter
+from cairn_engines.sglang.choices import each_choice, merged
+from cairn_engines.sglang.pair import Begun, Pair, prefill, together
+from cairn_engines.sglang.prompt import Call, fitted, is_exact, prompts_of, token_ids, with_all_tools
+from cairn_engines.sglang.server import SglangServer
+from cairn_engines.sglang.state import SUPPORTED
+from cairn_engines.sglang.stream import SampledIds
+from cairn_engines.tokens import Tokens
 from cairn_engines.tool_choice import without_allowed_tools
+from cairn_engines.wire import COMPLETIONS_PATH, Plan, PrefillResult, Status
 from cairn_prompt import Json
-from cairn_prompt.canonical import content_parts, digest
+from cairn_prompt.canonical import digest
+from cairn_prompt.prefixes import Prefix, starting
+from cairn_prompt.splices import Sampled
+from cairn_prompt.stable_prefix import next_requests
+from cairn_store.token_records import TokenRecord
 
 
-class SglangAdapter(OpenAiAdapter):
+class SglangAdapter:
+    shares_state = False
+
+    def __init__(self, target: Target) -> None:
+        self._turns, self._peers = ExactTurns(target.redis), target.peers
+        self._server = self.renderer = SglangServer(target)
+
+    async def status(self) -> Status:
+        server = self._server
+        await server.refresh()
+        load = server.load
+        return Status(
+            model=server.model.id,
+            boot=str(server.started),
+            match_unit=server.match_unit,
+            keeps_replies=server.retention.keeps_replies,
+            running=load.num_running_reqs,
+            waiting=load.num_waiting_reqs,
+            free_tokens=max(0, load.max_total_num_tokens - load.num_used_tokens),
+            cache_tokens=None if server.settings.disaggregation_mode == "decode" else load.kept_tokens(server.settings),
+            note=" ".join(filter(None, [SUPPORTED.note(server.settings.version), server.retention.note])),
+        )
+
     @allowing_no_output
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
-        body, plan = without_allowed_tools(request.body), request.plan
-        if isinstance(prompts := body.get("prompt"), list) and "" in prompts:  # It would kill the server.
-            raise ServerError(400, "`prompt` must not hold an empty text.")
-        await self._check_vocabulary(body)
-        body = body | {"cache_salt": secrets.token_hex(16) if plan.cold else digest(plan.tenant.encode())}
-        if _hides_tools(body):
-            body["input_ids"] = (await self._client.call("/tokenize", body | {"tool_choice": "auto"}))["tokens"]
-        await self._name.confirm(body["model"])
-        async with await self._client.open(request.path, streamed(body) if body.get("stream") else body) as response:
-            yield EngineReply(response)
-
-    async def _check_vocabulary(self, body: Json) -> None:
-        """A token id beyond it kills the server. Only this route checks ids."""
+        server, body = self._server, without_allowed_tools(request.body) | _salt(request.plan)
         for name in ("prompt", "stop_token_ids"):
-            if ids := _token_ids(name, body.get(name)):
-                try:
-                    await self._client.read("/detokenize", {"tokens": [max(ids)]})
-                except ServerError as error:
-                    if error.status >= 500:
-                        raise
-                    raise ServerError(400, f"The server does not take the token ids in `{name}`: {error}") from error
+            if ids := token_ids(name, body.get(name)):
+                await server.check_vocabulary(name, ids)
+        if "messages" not in body or not is_exact(body):
+            calls = await self._as_given(request.path, body)
+            await request.on_count(sum(len(call.tokens) for call in calls))
+            async with self._send(request, calls, body) as reply:
+                yield reply
+            return
+
+        rendered, (record, job, _) = await asyncio.gather(
+            server.render_chat(with_all_tools(body)), self._turns.read(request.plan.parent)
+        )
+        tokens, splices = await as_sampled(rendered, record, server.spell, server.settings.max_req_input_len)
+        sampled = SampledIds(body)
+        body = streamed(fitted(body, len(tokens), server.settings)) | sampled.asking | {"input_ids": tokens.json}
+        await request.on_count(len(tokens))
+        if job.running and starting(tokens.ids, [job.running]):
+            await self._turns.join(request.plan.parent, job)
+        async with self._send(request, [Call(request.path, body, tokens)], body) as reply:
+            events = sampled.taken_from(reply.events or sse.Events(reply.response))
+            yield replace(reply, events=events, prompt_tokens=len(tokens))
+        if not request.plan.cold:
+            keeps = request.may_keep_text and sampled.ids and (body.get("n") or 1) == 1
+            reply_tokens = Sampled.of(rendered.ids, sampled.ids) if keeps else None
+            await self._turns.save(request, TokenRecord(splices=splices, sampled=reply_tokens))
+
+    async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
+        server, body = self._server, with_all_tools(request.body)
+        if not is_exact(body):
+            return PrefillResult()
+        one, other = next_requests(body, after_loop=request.after_loop)
+        rendered, known = await server.render_chat(one), await self._turns.read(request.plan.conversation)
+        stable = min(rendered.shared_with(await server.render_chat(other)), len(rendered) - 1)
+        tokens, _ = await as_sampled(rendered, known.record, server.spell, server.settings.max_req_input_len)
+        count = (stable + len(tokens) - len(rendered)) // server.match_unit * server.match_unit
+        if not 0 < count < server.settings.max_req_input_len:
+            return PrefillResult()
+        priming = {"model": body["model"], "prompt": tokens.first(count).json, "max_tokens": 1} | _salt(request.plan)
+        # The next turn does not start with a prefix for after the loop, so it has nothing to join.
+        async with nullcontext() if request.after_loop else self._turns.running(request, Prefix.of(tokens.ids[:count])):
+            if not await on_progress(min(count, request.held_tokens)):
+                return PrefillResult()
+            report = await prefill(server, COMPLETIONS_PATH, priming)
+        return PrefillResult(count, max(0, count - report.cached_tokens))
+
+    async def _as_given(self, path: str, body: Json) -> list[Call]:
+        """A call for each prompt of a request that is no plain chat."""
+        server = self._server
+        if "messages" in body:
+            tokens = await server.render_chat(body)
+            return [Call(path, fitted(body, len(tokens), server.settings), tokens)]
+        each = [await server.render_text(one) if isinstance(one, str) else Tokens.of(one) for one in prompts_of(body)]
+        body = fitted(body, max(map(len, each)), server.settings)
+        return [Call(path, body | {"prompt": tokens.json}, tokens) for tokens in each]
+
+    @asynccontextmanager
+    async def _send(self, request: EngineRequest, calls: Sequence[Call], given: Json) -> AsyncIterator[EngineReply]:
+        server = self._server
+        await server.names.confirm(given["model"])
+        server.watchdog.asked()
+        async with AsyncExitStack() as stack:
+            if server.settings.disaggregation_mode != "null":
+                yield await self._through_pair(request, calls, stack)
+                return
+            # A single server takes all the prompts in one request.
+            body = calls[0].body | ({"prompt": given["prompt"]} if "prompt" in given else {}) | server.placement
+            response = await server.open(request.path, streamed(body) if body.get("stream") else body)
+            yield EngineReply(await stack.enter_async_context(response))
+
+    async def _through_pair(self, request: EngineRequest, calls: Sequence[Call], stack: AsyncExitStack) -> EngineReply:
+        if not isinstance(partner := self._peers.get(request.plan.decode_url or ""), SglangAdapter):
+            raise ServerError(503, "It is one half of a pair, and no decode worker is ready.")
+        pair, body = Pair(self._server, partner._server, request.on_decode_failure), calls[0].body
+        if body.get("echo") and body.get("logprobs") is not None:
+            raise ServerError(400, "This model's workers are prefill/decode pairs, which give `echo` no `logprobs`.")
+        if "messages" in body and "input_ids" not in body:
+            await pair.check_rendering(calls[0])
+        first, *others = [one for call in calls for one in each_choice(call)]
+        # The others then find the first one's prompt in the cache.
+        begun: list[Begun] = [await pair.begin(first, stack)]
+        if not others:
+            return EngineReply(begun[0].response, begun[0].report, begun[0].events)
+        begun += await together(*(pair.begin(call, stack) for call in others))
+        events = merged([one.events for one in begun], len(begun) // len(calls))
+        return EngineReply(begun[0].response, begun[0].report if len(calls) == 1 else None, events)
 
 
-def _token_ids(name: str, given: object) -> list[int]:
-    if not isinstance(given, list) or all(isinstance(item, str) for item in given):
-        return []
-    if any(isinstance(item, str) for item in given):  # The server would read "7" as the id 7.
-        raise ServerError(400, f"`{name}` must be all text, or all token ids.")
-    return [token for item in given for token in (item if isinstance(item, list) else [item])]
-
-
-def _hides_tools(body: Json) -> bool:
-    """The server renders only the tools that may be called, which would miss the cache. Ids cannot carry media."""
-    choice = body.get("tool_choice")
-    if "messages" not in body or not body.get("tools") or not (choice == "none" or isinstance(choice, dict)):
-        return False
-    return all(part["type"] == "text" for message in body["messages"] for part in content_parts(message))
+def _salt(plan: Plan) -> Json:
+    return {"cache_salt": secrets.token_hex(16) if plan.cold else digest(plan.tenant.encode())}

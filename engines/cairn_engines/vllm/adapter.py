@@ -2,31 +2,27 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 
 import msgspec
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress, streamed
+from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.tool_choice import without_allowed_tools
 from cairn_engines.vllm.media import with_scoped_media
 from cairn_engines.vllm.prompt import Prompt
 from cairn_engines.vllm.server import VllmServer
-from cairn_engines.vllm.tokens import Tokens
 from cairn_engines.vllm.transfer import KvTransfer, salt_for
 from cairn_engines.wire import CHAT_PATH, Plan, PrefillResult, Status
 from cairn_prompt import Json
 from cairn_prompt.prefixes import Prefix, starting
-from cairn_prompt.splices import Sampled, Splice, spliced, splices_for
+from cairn_prompt.splices import Sampled, Splice
 from cairn_prompt.stable_prefix import next_requests
-from cairn_store.connection import StoreUnavailable
-from cairn_store.token_records import AfterLoop, Job, Known, TokenRecord, TokenRecords
+from cairn_store.token_records import AfterLoop, TokenRecord
 
-# Short, and renewed, so that no turn waits long for the job of a router that died.
-_JOB_LEASE_S = 6
-_POLL_S = 0.02
 # Each of these needs the whole prompt computed or rendered by the server that answers.
 _NEEDS_ONE_SERVER = (
     "echo",
@@ -39,8 +35,8 @@ _NEEDS_ONE_SERVER = (
 
 class VllmAdapter:
     def __init__(self, target: Target) -> None:
-        self._token_records, self._peers = TokenRecords(target.redis), target.peers
-        self._server = self.renderer = VllmServer(target.session, target.url, target.token, self._token_records)
+        self._turns, self._peers = ExactTurns(target.redis), target.peers
+        self._server = self.renderer = VllmServer(target)
 
     @property
     def shares_state(self) -> bool:
@@ -58,7 +54,7 @@ class VllmAdapter:
             waiting=metrics.waiting,
             free_tokens=metrics.free_tokens,
             cache_tokens=metrics.kept_tokens,
-            note=retention.note,
+            note=" ".join(self._server.notes),
         )
 
     @allowing_no_output
@@ -76,7 +72,7 @@ class VllmAdapter:
             return
 
         rendered, (record, job, after_loop) = await asyncio.gather(
-            server.render(request.path, request.body), self._read(plan.parent)
+            server.render(request.path, request.body), self._turns.read(plan.parent)
         )
         await request.on_count(len(rendered.tokens))
         prompt, splices = await self._as_sampled(rendered, record)
@@ -84,20 +80,20 @@ class VllmAdapter:
         transfer.consider([*record.marks, *job.marks, *after_loop.marks])
         if job.running and starting(prompt.identity, [job.running]):
             transfer.waited_from(max(transfer.held.values()))
-            transfer.consider((await self._join(plan.parent, job)).marks)
+            transfer.consider((await self._turns.join(plan.parent, job)).marks)
 
         async with transfer.to(prompt.whole(server.context_tokens)) as stream:
             yield EngineReply(stream.response, transfer.report, stream.events(), stream.take_from, len(prompt.tokens))
         if not plan.cold:
             keeps = rendered.exact and request.may_keep_text
             sampled = Sampled.of(rendered.tokens.ids, stream.sampled) if keeps else None
-            await self._save(request, TokenRecord(transfer.marks, splices, sampled))
+            await self._turns.save(request, TokenRecord(transfer.marks, splices, sampled))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
         server, plan, request = self._server, request.plan, _as_vllm_takes_it(request)
         if _needs_one_server(request.body):
             return PrefillResult()
-        record, job, after_loop = await self._read(plan.conversation)
+        record, job, after_loop = await self._turns.read(plan.conversation)
         one, other = next_requests(request.body, after_loop=request.after_loop)
         rendered = await server.render(CHAT_PATH, one)
         stable = rendered.tokens.shared_with((await server.render_chat(other)).tokens)
@@ -116,14 +112,16 @@ class VllmAdapter:
             return PrefillResult()
         # The next turn does not start with a prefix for after the loop, so it has nothing to join.
         prefix = Prefix.of(prompt.identity[:count])
-        async with nullcontext() if request.after_loop else self._running(request, prefix, transfer):
+        async with (
+            nullcontext() if request.after_loop else self._turns.running(request, prefix, lambda: transfer.marks)
+        ):
             if not await on_progress(reused):
                 return PrefillResult()
             # A checkpoint is left one token short of a prompt's end.
             async with server.while_answering(), transfer.to(prompt.cut(count + 1), needs_sampled=False) as stream:
                 await stream.drain()
         if request.after_loop:
-            await self._save(request, AfterLoop([mark for mark in transfer.marks if mark not in known]))
+            await self._turns.save(request, AfterLoop([mark for mark in transfer.marks if mark not in known]))
         return PrefillResult(count, max(0, count - reused), reused - from_turns)
 
     def _transfer(self, prompt: Prompt, plan: Plan) -> KvTransfer:
@@ -137,46 +135,8 @@ class VllmAdapter:
     async def _as_sampled(self, rendered: Prompt, record: TokenRecord) -> tuple[Prompt, list[Splice]]:
         if not rendered.exact:
             return rendered, []
-        splices = await splices_for(rendered.tokens.ids, record.splices, record.sampled, self._server.spell)
-        tokens = Tokens.of(spliced(rendered.tokens.ids, splices)) if splices else rendered.tokens
-        # What was sampled may be a little longer.
-        fits = len(tokens) < self._server.context_tokens
-        return (replace(rendered, tokens=tokens), splices) if fits else (rendered, [])
-
-    @asynccontextmanager
-    async def _running(self, request: EngineRequest, prefix: Prefix, transfer: KvTransfer) -> AsyncIterator[None]:
-        announced = msgspec.structs.replace(request, ttl_s=_JOB_LEASE_S)
-
-        async def renew() -> None:
-            while True:
-                await asyncio.sleep(_JOB_LEASE_S / 3)
-                await self._save(announced, Job(prefix))
-
-        await self._save(announced, Job(prefix))
-        renewing = asyncio.create_task(renew())
-        try:
-            yield
-        finally:
-            renewing.cancel()
-            await self._save(request, Job(marks=transfer.marks))
-
-    async def _join(self, conversation: str | None, job: Job) -> Job:
-        """The job may be another router's."""
-        prefix = job.running
-        while job.running == prefix:
-            await asyncio.sleep(_POLL_S)
-            job = (await self._read(conversation)).job
-        return job
-
-    async def _read(self, conversation: str | None) -> Known:
-        with suppress(StoreUnavailable):
-            if conversation:
-                return await self._token_records.read(conversation)
-        return Known()
-
-    async def _save(self, request: EngineRequest, record: TokenRecord | Job | AfterLoop) -> None:
-        with suppress(StoreUnavailable):
-            await self._token_records.save(request.plan.conversation, record, request.ttl_s)
+        tokens, splices = await as_sampled(rendered.tokens, record, self._server.spell, self._server.context_tokens)
+        return replace(rendered, tokens=tokens), splices
 
 
 def _as_vllm_takes_it(request: EngineRequest) -> EngineRequest:

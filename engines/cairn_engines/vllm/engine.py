@@ -3,19 +3,19 @@
 from contextlib import suppress
 
 from cairn_engines.client import Client, ServerError
-from cairn_engines.interface import Engine
-from cairn_engines.models import ListedModel, listed_model
+from cairn_engines.interface import Engine, Identity
+from cairn_engines.models import ListedModel
 from cairn_engines.vllm.adapter import VllmAdapter
 from cairn_engines.vllm.fields import RESERVED
+from cairn_engines.vllm.metrics import count_ranks
 from cairn_engines.vllm.runtime import VllmRuntime
 
 
-async def _identify(client: Client, known_as: str | None) -> ListedModel | None:
-    model = await listed_model(client, known_as)
+async def _identify(client: Client, model: ListedModel) -> Identity | None:
     with suppress(ServerError):
         # Another router in front of vLLM passes the list on, but has metrics of its own.
-        if model.owned_by == "vllm" and b"\nvllm:" in await client.read("/metrics"):
-            return model
+        if model.owned_by == "vllm" and b"\nvllm:" in (page := await client.read("/metrics")):
+            return Identity(model.id, ranks=count_ranks(page.decode()))
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a caller may not set in a request to vLLM 0.33."""
+"""What a caller may not set in a request to vLLM."""
 
 from cairn_engines import reserved
 

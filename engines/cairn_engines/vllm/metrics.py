@@ -15,13 +15,25 @@ _SAMPLE = re.compile(
 )
 _NUMBER_LABEL = re.compile(r'\b(\w+)="(\d+)"')
 # `block_size` is that of the smallest kind of cache, which may be far finer than a match.
-_UNIT_LABELS = ("prefix_match_unit", "effective_attention_block_size", "block_size")
+_UNIT_LABELS = ("cache_hit_alignment_tokens", "prefix_match_unit", "effective_attention_block_size", "block_size")
 _DEFAULT_BLOCK_TOKENS = 16
+_RANK_LABEL = re.compile(r'[{,]engine="(\d{1,3})"')
+
+
+def count_ranks(page: str) -> int:
+    """The data-parallel ranks that a request can name. A server that has only some of them balances for itself."""
+    ranks = {_rank_of(labels) for name, labels, _ in _SAMPLE.findall(page) if name == "num_requests_running"}
+    return len(ranks) if ranks == set(range(len(ranks))) and ranks else 1
+
+
+def _rank_of(labels: str) -> int | None:
+    return int(found[1]) if (found := _RANK_LABEL.search(labels)) else None
 
 
 @dataclass(frozen=True)
 class Metrics:
     started: str = ""
+    """Nothing, from a server with several API processes."""
     unit: int = _DEFAULT_BLOCK_TOKENS
     """Its prefix cache matches in steps of this many tokens."""
     running: int = 0
@@ -37,17 +49,18 @@ class Metrics:
     expired_handles: float = 0
 
     @classmethod
-    def parse(cls, page: str) -> Self:
+    def parse(cls, page: str, rank: int | None = None) -> Self:
         totals: defaultdict[str, float] = defaultdict(float)
         settings: defaultdict[str, str] = defaultdict(str)
         for name, labels, value in _SAMPLE.findall(page):
-            totals[name] += float(value)
-            settings[name] = labels
+            if rank is None or _rank_of(labels) in (rank, None):
+                totals[name] += float(value)
+                settings[name] = labels
         labels = settings["cache_config_info"] + settings["kv_offload_config_info"]
         sizes = {name: int(value) for name, value in _NUMBER_LABEL.findall(labels)}
         return cls(
             has_nixl="nixl_xfer_time_seconds_count" in totals,
-            started=str(totals["process_start_time_seconds"]),
+            started=str(totals["process_start_time_seconds"] or ""),
             unit=next((sizes[name] for name in _UNIT_LABELS if name in sizes), _DEFAULT_BLOCK_TOKENS),
             running=round(totals["num_requests_running"]),
             waiting=round(totals["num_requests_waiting"]),
@@ -59,6 +72,15 @@ class Metrics:
             transfer_s=totals["nixl_xfer_time_seconds_sum"],
             expired_handles=totals["nixl_num_kv_expired_reqs_total"],
         )
+
+    @property
+    def progress(self) -> object:
+        """A long prefill counts no tokens until it ends, but it fills the cache."""
+        return self.started, self.computed_tokens, self.cache_use
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
 
     @property
     def free_tokens(self) -> int | None:

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from cairn_engines.client import FAILURES, ConnectionFailed, Response, ServerError
+from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.prompt import HANDLE_FIELD, Call
 from cairn_engines.vllm.server import VllmServer
 from cairn_engines.vllm.stream import Stream, with_token_ids
-from cairn_engines.vllm.tokens import Tokens, split_tokens
 from cairn_engines.wire import COMPLETIONS_PATH
 from cairn_prompt import Json
 

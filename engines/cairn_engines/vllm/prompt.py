@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from cairn_engines.vllm.tokens import Tokens
+from cairn_engines.tokens import Tokens
 from cairn_engines.wire import COMPLETIONS_PATH
 from cairn_prompt import Json
 

@@ -3,17 +3,27 @@
 import json
 import math
 
+from cairn_crds.engine import Transfer
+from cairn_crds.flags import block_size
 from cairn_crds.model_deployment import ModelDeployment, ModelDeploymentSpec, Role
-from cairn_engines.runtime import KERNELS_VARIABLE, STARTUP_S, LaunchOptions, Runtime
+from cairn_engines.runtime import STARTUP_S, LaunchOptions, Runtime, as_flags, kernels_environment
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _SHARED_MEMORY_GIB = 20
+_MIN_BLOCK_TOKENS = 16
+_COMPILE_DIRS = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
 
 
 class VllmRuntime(Runtime):
     type = executable = "vllm"
     health_path = "/health"
     transfer_port = ("nixl", 5600)
+    needs_ray = True
     writes_to_root = True  # It compiles kernels at start-up, some of them into the installed packages.
     refuses_while_stopping = True
     error_lines = r"\w(Error|Exception): |: error: "
@@ -21,7 +31,8 @@ class VllmRuntime(Runtime):
     def command(self, deployment: ModelDeployment, role: Role, options: LaunchOptions) -> list[str]:
         spec = deployment.spec
         engine, pool = spec.engine, spec.pool(role)
-        connector = _connector(spec, role)
+        connector, unit = _connector(spec, role), engine.prefix_match_unit
+        ranks_span_nodes = pool.data > 1 and pool.nodes > 1
         flags = {
             "--revision": options.weights.revision,
             "--served-model-name": deployment.served_name,
@@ -34,13 +45,18 @@ class VllmRuntime(Runtime):
             "--enable-prompt-tokens-details": True,
             "--enable-scale-out": True,
             "--enable-tokenizer-info-endpoint": True,
-            "--prefix-match-unit": engine.prefix_match_unit,
+            "--prefix-match-unit": unit,
+            # A hybrid model's block is rounded up to a multiple of this, so the unit then divides it.
+            "--block-size": unit and not block_size(pool.args, engine.args) and math.lcm(unit, _MIN_BLOCK_TOKENS),
             "--enable-auto-tool-choice": engine.tool_call_parser is not None,
             "--tool-call-parser": engine.tool_call_parser,
             "--reasoning-parser": engine.reasoning_parser,
             "--tensor-parallel-size": pool.tensor,
             "--pipeline-parallel-size": pool.pipeline,
-            "--enable-expert-parallel": pool.parallelism and pool.parallelism.expert,
+            "--data-parallel-size": pool.data > 1 and pool.data,
+            "--data-parallel-size-local": ranks_span_nodes and max(1, pool.data // pool.nodes),
+            "--data-parallel-backend": ranks_span_nodes and "ray",
+            "--enable-expert-parallel": pool.expert,
             "--distributed-executor-backend": pool.nodes > 1 and "ray",
             "--kv-transfer-config": connector and json.dumps(connector, separators=(",", ":")),
             "--scheduling-policy": spec.prefill and "priority",
@@ -50,10 +66,9 @@ class VllmRuntime(Runtime):
             "--worker-cls": bool(engine.kernels) and "cairn_kernels.plugin.worker.Worker",
             "--shutdown-timeout": spec.rollout.drain_s,
         }
-        given = [flag if value is True else f"{flag}={value}" for flag, value in flags.items() if value]
-        return ["vllm", "serve", options.weights.place, *given, *engine.args, *pool.args]
+        return ["vllm", "serve", options.weights.place, *as_flags(flags), *engine.args, *pool.args]
 
-    def environment(self, deployment: ModelDeployment, options: LaunchOptions) -> dict[str, str]:
+    def environment(self, deployment: ModelDeployment, role: Role, options: LaunchOptions) -> dict[str, str]:
         environment = {
             "VLLM_API_KEY": options.token,
             "VLLM_HOST_IP": options.host,
@@ -62,8 +77,11 @@ class VllmRuntime(Runtime):
             # Above the router's idle time-out, or a reused connection is reset.
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "120",
         }
-        if kernels := deployment.spec.engine.kernels:
-            environment[KERNELS_VARIABLE] = ",".join(kernel.name for kernel in kernels)
+        environment |= kernels_environment(deployment.spec)
+        if options.compile_dir:
+            environment |= {name: str(options.compile_dir / folder) for name, folder in _COMPILE_DIRS.items()}
+        if 1 < (pool := deployment.spec.pool(role)).data < pool.nodes:
+            environment["VLLM_RAY_DP_PACK_STRATEGY"] = "span"
         nixl = {
             "VLLM_NIXL_SIDE_CHANNEL_HOST": options.host,
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(options.transfer_port),
@@ -79,6 +97,9 @@ class VllmRuntime(Runtime):
         """It keeps the KV cache that it offloads in /dev/shm."""
         return _SHARED_MEMORY_GIB + math.ceil((spec.checkpoints.capacity_bytes or 0) / 2**30)
 
+    def host_memory_bytes(self, spec: ModelDeploymentSpec, role: Role) -> int:
+        return (spec.checkpoints.capacity_bytes or 0) // spec.pool(role).nodes
+
 
 def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | None:
     def connector(name: str, kv_role: str = "kv_both", **settings: object) -> dict[str, object]:
@@ -87,10 +108,14 @@ def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | Non
 
     connectors = []
     if spec.prefill:
-        connectors.append(connector("NixlConnector", _KV_ROLES[role]))
+        transfer = spec.engine.transfer or Transfer.default()
+        nixl = connector(
+            "NixlConnector", _KV_ROLES[role], **({"backends": transfer.backends} if transfer.backends else {})
+        )
+        connectors.append(nixl | ({"kv_buffer_device": transfer.buffer_device} if transfer.buffer_device else {}))
     if capacity := spec.checkpoints.capacity_bytes:
-        # --kv-offloading-size would silently replace NIXL.
-        connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=capacity))
+        # --kv-offloading-size would silently replace NIXL. Each data-parallel rank takes this much.
+        connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=capacity // spec.pool(role).data))
     if len(connectors) > 1:
         return connector("MultiConnector", connectors=connectors)
     return next(iter(connectors), None)

@@ -2,20 +2,25 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import msgspec
 
-from cairn_engines.client import FAILURES, Client, Response, ServerError, Session
+from cairn_engines.client import Client, Response, ServerError
+from cairn_engines.interface import Target
 from cairn_engines.models import ListedModel, listed_models
 from cairn_engines.pending_calls import PendingCalls
+from cairn_engines.releases import Supported
+from cairn_engines.retention import CacheTest, Retention
+from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
-from cairn_engines.vllm.retention import Retention
-from cairn_engines.vllm.tokens import Tokens, split_tokens
-from cairn_engines.vllm.watchdog import Watchdog
+from cairn_engines.watchdog import Watchdog
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
@@ -27,6 +32,24 @@ log = logging.getLogger(__name__)
 
 _RENDER_PATH = CHAT_PATH + "/render"
 _TEXT_KEYS = {"type", "text", "cache_control"}
+_SUPPORTED = Supported("vLLM", (0, 33), (0, 36))
+_NO_RENDER_ROUTE = "Sampled tokens are not reused, because it has no render route: it needs --enable-scale-out."
+_NO_CACHE_SIZE = "Conversations are not kept within its cache, because its metrics do not give the size."
+_PAGE_S = 0.5
+
+
+@dataclass
+class _Page:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    text: str = ""
+    read_at: float = -math.inf
+
+
+_PAGES: WeakValueDictionary[str, _Page] = WeakValueDictionary()
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 class _Span(msgspec.Struct):
@@ -56,18 +79,34 @@ class _Rendered(msgspec.Struct):
 
 
 class VllmServer(Client):
-    def __init__(self, session: Session, url: str, token: str, token_records: TokenRecords) -> None:
-        super().__init__(session, url, token)
-        self._token_records = token_records
-        self.metrics, self.retention = Metrics(), Retention(self)
+    """A server, or one of its data-parallel ranks."""
+
+    def __init__(self, target: Target) -> None:
+        placement = {} if target.rank is None else {"X-data-parallel-rank": str(target.rank)}
+        super().__init__(target.session, target.url, target.token, placement)
+        self._rank, self._token_records = target.rank, TokenRecords(target.redis)
+        self._address = target.url if target.rank is None else f"{target.url}#{target.rank}"
+        self._page = _PAGES.setdefault(target.url, _Page())
+        self.metrics, self.retention = Metrics(), Retention(target.name, self._keeps_replies)
         self.model = ListedModel("")
         self.seconds_per_transfer: float | None = None
         """The mean of the newest transfers to it."""
-        self._flushed_at = 0
+        self._flushed_at = self._runs = 0
+        self._version: str | None = None
         self._has_render_route = True
         self._limits_thinking: bool | None = None
         self._pending, self._watchdog = PendingCalls(), Watchdog()
-        self._test: asyncio.Task[None] | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """The features that are off, and why."""
+        notes = {
+            _SUPPORTED.note(self._version or ""): True,
+            self.retention.note: True,
+            _NO_RENDER_ROUTE: not self._has_render_route,
+            _NO_CACHE_SIZE: self.metrics.cache_tokens is None,
+        }
+        return [note for note, holds in notes.items() if note and holds]
 
     @property
     def boot(self) -> str:
@@ -75,7 +114,7 @@ class VllmServer(Client):
 
     @property
     def holder(self) -> str:
-        return digest(f"{self.url} {self.boot}".encode())[:8]
+        return digest(f"{self._address} {self.boot}".encode())[:8]
 
     @property
     def context_tokens(self) -> int:
@@ -98,23 +137,48 @@ class VllmServer(Client):
 
     async def refresh(self) -> None:
         try:
-            [self.model, *_], now = await listed_models(self), await self.read_metrics()
-            self._check_watchdog(now)
+            [self.model, *_], now = await listed_models(self), await self._recent_metrics()
+            self._watchdog.check(now.progress, now.busy, self._compute_a_token)
         except BaseException:  # A probe that times out is cancelled.
             self._pending.give_up()
             raise
         before, self.metrics = self.metrics, now
-        if now.started != before.started:
-            self._has_render_route, self._limits_thinking = True, None
+        # With several API processes, it does not say when it started. Its counters start again, though.
+        if was_reset := not now.started and now.computed_tokens < before.computed_tokens:
+            self._flushed_at = time.time_ns() // 10**6
+        if was_reset or now.started != before.started:
+            self._has_render_route, self._limits_thinking, self._version = True, None, None
+            self._runs += 1
         elif now.transfers > before.transfers:
             self.seconds_per_transfer = (now.transfer_s - before.transfer_s) / (now.transfers - before.transfers)
+        if self._version is None:
+            self._version = await self._read_version()
         await self._share_flush()
-        await self.retention.learn(self.model.id, now)
+        await self.retention.learn(self._runs)
 
     async def read_metrics(self) -> Metrics:
-        return Metrics.parse((await self.read("/metrics")).decode())
+        return Metrics.parse((await self.read("/metrics")).decode(), self._rank)
 
-    def while_answering(self) -> AbstractAsyncContextManager[None]:
+    async def _recent_metrics(self) -> Metrics:
+        """The page has all ranks on it, so they share one reading."""
+        if self._rank is None:
+            return await self.read_metrics()
+        async with (page := self._page).lock:
+            if time.monotonic() > page.read_at + _PAGE_S:
+                page.text, page.read_at = (await self.read("/metrics")).decode(), time.monotonic()
+        return Metrics.parse(page.text, self._rank)
+
+    async def _read_version(self) -> str:
+        try:
+            return msgspec.json.decode(await self.read("/version"), type=_Version).version
+        except (ServerError, msgspec.DecodeError):
+            return ""
+
+    async def _keeps_replies(self) -> bool:
+        test = CacheTest(self, {"model": self.model.id, "priority": -1}, "--enable-prompt-tokens-details")
+        return await test.keeps_replies(self.metrics.unit)
+
+    def while_answering(self) -> AbstractAsyncContextManager[object]:
         """For a hand-over, which is cheap to give up: raises TimeoutError as soon as a probe of this server fails."""
         return self._pending.unless_hung()
 
@@ -171,19 +235,8 @@ class VllmServer(Client):
                 self._limits_thinking = False
         return self._limits_thinking
 
-    def _check_watchdog(self, metrics: Metrics) -> None:
-        self._watchdog.observe(metrics)
-        if self._watchdog.wants_test():
-            if self._test:
-                self._test.cancel()
-            self._test = asyncio.create_task(self._compute_a_token())
-        if self._watchdog.stuck:
-            raise TimeoutError("its engine has stopped computing")
-
     async def _compute_a_token(self) -> None:
-        with suppress(*FAILURES):
-            await self.read(COMPLETIONS_PATH, {"model": self.model.id, "prompt": [0], "max_tokens": 1})
-            self._watchdog.computed()
+        await self.read(COMPLETIONS_PATH, {"model": self.model.id, "prompt": [0], "max_tokens": 1})
 
     async def render_chat(self, chat: Json) -> Prompt:
         if self._has_render_route:
@@ -217,7 +270,7 @@ class VllmServer(Client):
 
     async def _share_flush(self) -> None:
         with suppress(StoreUnavailable):
-            shared = await self._token_records.share_flush(self.url, self._flushed_at)
+            shared = await self._token_records.share_flush(self._address, self._flushed_at)
             self._flushed_at = max(self._flushed_at, shared)
 
 
@@ -226,6 +279,6 @@ def _is_text(chat: Json) -> bool:
     parts = (
         part for message in chat["messages"] if isinstance(message.get("content"), list) for part in message["content"]
     )
-    thoughts = (message[field] for field in FIELDS for message in chat["messages"] if field in message)
+    thoughts = (message[name] for name in FIELDS for message in chat["messages"] if name in message)
     plain = all(part["type"] == "text" and part.keys() <= _TEXT_KEYS for part in parts)
     return plain and not any(isinstance(thought, dict) for thought in thoughts)

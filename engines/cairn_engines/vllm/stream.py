@@ -7,8 +7,8 @@ import msgspec
 from cairn_engines import sse
 from cairn_engines.adapter import streamed
 from cairn_engines.client import Response, ServerError
+from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.prompt import HANDLE_FIELD
-from cairn_engines.vllm.tokens import Tokens, split_tokens
 from cairn_prompt import Json
 
 _MAX_SAMPLED = 2**21

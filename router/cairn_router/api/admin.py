@@ -14,7 +14,7 @@ from cairn_router.api.exchange import Upload
 from cairn_router.conversation.editor import HistoryEditor
 from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
-from cairn_router.fleet.fleet import Fleet
+from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, raise_if_client_error, unavailable
 from cairn_router.protocol.validation import check_body, decode_body
@@ -58,7 +58,7 @@ def admin_routes(
     @routes.get("/models")
     async def models(request: Request) -> list[Json]:
         return [
-            {"name": deployment.model, "aliases": deployment.aliases, "ready": bool(fleet.pool(deployment, "decode"))}
+            {"name": deployment.model, "aliases": deployment.aliases, "ready": bool(fleet.pool(deployment, "home"))}
             for deployment in filter(auth.admit(request.headers, fleet).may_use, fleet.deployments)
         ]
 
@@ -120,9 +120,9 @@ def admin_routes(
             new_request_id(), CHAT_PATH, request.headers, body, team, fleet.deployment(body["model"], team)
         )
         match = await tracker.recognise(turn)
-        pool = await fleet.decode_pool(turn.deployment, turn.revision)
+        pool = await fleet.home_pool(turn.deployment, turn.revision)
         if not pool:
-            raise unavailable(f"No decode worker of {turn.deployment.model} is ready.")
+            raise unavailable(none_ready(turn.deployment))
         worker = next((one for one in pool if match.previous and one.name == match.previous.worker), pool[0])
         if worker.engine.renderer is None:
             raise ApiError(501, f"The engine of {worker.name} has no route that renders a prompt.", "cannot_render")

@@ -55,7 +55,7 @@ class Drain:
                 continue
             with suppress(ApiError):
                 deployment = self._fleet.deployment(completed.turn.deployment.model, completed.turn.team)
-                if self._fleet.pool(deployment, "decode"):
+                if self._fleet.pool(deployment, "home"):
                     self._recent.forget(completed.conversation.id)
                     return replace(completed, turn=replace(completed.turn, deployment=deployment))
         return None

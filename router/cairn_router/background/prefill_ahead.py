@@ -142,7 +142,8 @@ class PrefillAhead:
         _, handover = self._scheduler.offer_prefill(turn.deployment, worker)
         peers = self._scheduler.peer_urls(conversation, worker)
         plan = Plan(turn.scope.tenant, conversation.id, peers, handover, one_off=completed.one_off, request_id=turn.id)
-        held = conversation.tokens if _same_reasoning(conversation, following) else conversation.anchor_tokens
+        kept = conversation.tokens if worker.status.keeps_replies else conversation.held_tokens
+        held = kept if _same_reasoning(conversation, following) else conversation.anchor_tokens
         return EngineRequest(
             turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s, held_tokens=held
         )

@@ -16,9 +16,9 @@ _MAX_REPLY_BYTES = 2**20
 _REQUEST = {"messages": [{"role": "user", "content": "Count to twenty."}], "max_tokens": 16, "stream": True}
 
 
-async def send_canary(engine: Adapter, model: str) -> None:
+async def send_canary(engine: Adapter, model: str, decode_url: str | None = None) -> None:
     """Raises one of `FAILURES` unless the worker gives a whole reply, or refuses the request as a sound one may."""
-    plan, reply = Plan(_SCOPE, uuid.uuid4().hex, cold=True, one_off=True), Reply(chat=True)
+    plan, reply = Plan(_SCOPE, uuid.uuid4().hex, cold=True, one_off=True, decode_url=decode_url), Reply(chat=True)
     room = _MAX_REPLY_BYTES
     try:
         async with engine.decode(EngineRequest(CHAT_PATH, _REQUEST | {"model": model}, plan)) as answer:

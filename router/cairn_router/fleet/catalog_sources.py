@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cairn_crds.model_deployment import Role
 from cairn_engines.client import FAILURES, Client, ServerError, Session
+from cairn_engines.models import listed_model
 from cairn_engines.registry import ENGINES
 from cairn_engines.wire import TOKEN_VARIABLE
 from cairn_prompt.policy import Rules
@@ -38,6 +39,11 @@ class Servers:
 class _Identity(NamedTuple):
     model: str
     entry: WorkerEntry
+    ranks: int
+
+    @property
+    def entries(self) -> list[WorkerEntry]:
+        return self.entry.each_rank(self.ranks)
 
 
 async def follow_redis(fleet: Fleet, connection: Connection) -> None:
@@ -56,9 +62,9 @@ async def discover(fleet: Fleet, session: Session, servers: Servers) -> None:
     fleet.awaited = list(servers.roles)
 
     def adopt(url: str, identity: _Identity) -> None:
-        model, entry = identity
-        log.info("%s serves %s (%s)", url, model, entry.kind)
-        if entry.role == "prefill" and not ENGINES[entry.kind].transfers_kv:
+        model, entry, _ = identity
+        log.info("%s serves %s (%s)", url, model, entry.kind + f", {entry.role}" * entry.paired)
+        if entry.role == "prefill" and not (entry.paired or ENGINES[entry.kind].transfers_kv):
             log.warning("%s will get no work: Cairn cannot hand state over from this kind of server", url)
         if found.pop(url, None):
             fleet.adopt(_catalog(found.values(), servers))  # So that nothing learnt of the old one is kept.
@@ -69,12 +75,16 @@ async def discover(fleet: Fleet, session: Session, servers: Servers) -> None:
         client = Client(session, url, servers.token)
         adopt(url, await _wait_to_identify(client, role))
         fleet.awaited.remove(url)
+        identified_boot = None
         while True:
             await asyncio.sleep(_POLL_S)
-            if _is_in_doubt(fleet, found[url]):
+            # A restart can change its role or its ranks too.
+            boot = worker.boot if (worker := fleet.worker(found[url].entries[0].name)) else None
+            if boot != identified_boot or _is_in_doubt(fleet, found[url]):
                 with suppress(*FAILURES):
                     async with asyncio.timeout(PROBE_TIMEOUT_S):
                         identity = await _identify(client, role, found[url].model)
+                    identified_boot = boot
                     if identity != found[url]:
                         adopt(url, identity)
 
@@ -82,8 +92,8 @@ async def discover(fleet: Fleet, session: Session, servers: Servers) -> None:
 
 
 def _is_in_doubt(fleet: Fleet, identity: _Identity) -> bool:
-    model, entry = identity
-    worker = fleet.worker(entry.name)
+    model, entry, _ = identity
+    worker = fleet.worker(identity.entries[0].name)
     return not worker or not worker.ready or (worker.status.model, worker.status.revision) != (model, entry.revision)
 
 
@@ -92,7 +102,7 @@ def _catalog(identities: Iterable[_Identity], servers: Servers) -> Catalog:
     deployments = (
         Deployment(
             model,
-            tuple(one.entry for one in same),
+            tuple(entry for one in same for entry in one.entries),
             servers.token,
             (),
             servers.min_tokens,
@@ -121,7 +131,10 @@ async def _wait_to_identify(client: Client, role: Role) -> _Identity:
 
 async def _identify(client: Client, role: Role, known_as: str | None = None) -> _Identity:
     name = client.url.partition("://")[2]
+    model = await listed_model(client, known_as)
     for engine in ENGINES.values():
-        if model := await engine.identify(client, known_as):
-            return _Identity(model.id, WorkerEntry(name, client.url, role, model.revision, engine.kind))
+        if found := await engine.identify(client, model):
+            paired = found.half is not None
+            entry = WorkerEntry(name, client.url, found.half or role, found.revision, engine.kind, paired=paired)
+            return _Identity(found.model, entry, found.ranks)
     raise ServerError(502, "it is no server that Cairn knows")

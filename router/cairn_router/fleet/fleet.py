@@ -4,9 +4,10 @@ import asyncio
 import logging
 import math
 import time
+from collections import defaultdict
+from itertools import chain
 from weakref import WeakValueDictionary
 
-from cairn_crds.model_deployment import Role
 from cairn_engines.adapter import Adapter
 from cairn_engines.client import Session
 from cairn_engines.interface import Target
@@ -14,7 +15,7 @@ from cairn_engines.registry import ENGINES
 from cairn_router.fleet.templates import Templates
 from cairn_router.fleet.worker import SILENT, Worker
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry
+from cairn_store.catalog import Catalog, Deployment, Duty, TeamEntry, WorkerEntry
 from cairn_store.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -45,13 +46,14 @@ class Fleet:
                     log.error("%s gets no work, because this router does not know %r", entry.name, entry.kind)
                     continue
                 worker = self._workers.get(entry.name)
-                if worker and (worker.entry.url, worker.deployment.token) == (entry.url, deployment.token):
+                if worker and (worker.entry.address, worker.deployment.token) == (entry.address, deployment.token):
                     worker.entry, worker.deployment = entry, deployment
                 else:
                     worker = Worker(entry, deployment, self._connect(entry, deployment.token))
                     self._watches.add(watch := asyncio.create_task(worker.watch(self._templates, self._connection)))
                     watch.add_done_callback(self._watches.discard)
                 workers[entry.name] = worker
+            _introduce_pairs([workers[entry.name] for entry in deployment.workers if entry.name in workers])
         for name, worker in self._workers.items():
             worker.listed = workers.get(name) is worker
         self.catalog, self._workers = catalog, workers
@@ -95,15 +97,17 @@ class Fleet:
         namespace = deployment.workers[0].name.rpartition("/")[0] if deployment.workers else ""
         return self.worker(name) or self.worker(f"{namespace}/{name}")
 
-    def pool(self, deployment: Deployment, role: Role, revision: str | None = None) -> list[Worker]:
+    def pool(self, deployment: Deployment, duty: Duty, revision: str | None = None) -> list[Worker]:
         """The workers that can take a turn now. Ejected ones are better than none."""
-        members = self.members(deployment, role, revision)
-        return [worker for worker in members if worker.in_service] or [worker for worker in members if worker.ready]
+        members = self.members(deployment, duty, revision)
+        return [worker for worker in members if worker.in_service] or [worker for worker in members if worker.able]
 
-    async def decode_pool(self, deployment: Deployment, revision: str | None) -> list[Worker]:
+    async def home_pool(self, deployment: Deployment, revision: str | None) -> list[Worker]:
         """Kubernetes calls a new revision ready before the routers have probed it, so a turn waits for that."""
-        while not (pool := self.pool(deployment, "decode", revision)):
-            if not any(one.learning or not one.probed for one in self.members(deployment, "decode", revision)):
+        while not (pool := self.pool(deployment, "home", revision)):
+            homes = self.members(deployment, "home", revision)
+            partners = (partner for home in homes for partner in home.partners)
+            if not any(one.learning or not one.probed for one in chain(homes, partners)):
                 break
             await asyncio.sleep(_LEARNING_POLL_S)
         return pool
@@ -124,12 +128,12 @@ class Fleet:
         """Why the router cannot yet tell which workers are up, or None once it has asked each."""
         if self.catalog is None:
             return "it has no catalog yet"
-        # One model's workers may be slow on purpose. Its own requests wait for them in `decode_pool`.
+        # One model's workers may be slow on purpose. Its own requests wait for them in `home_pool`.
         if time.monotonic() > self._first_catalog_at + _MAX_SETTLING_S:
             return None
         return None if all(worker.probed for worker in self._workers.values()) else "it is probing the workers"
 
-    def members(self, deployment: Deployment, role: Role, revision: str | None) -> list[Worker]:
+    def members(self, deployment: Deployment, duty: Duty, revision: str | None) -> list[Worker]:
         """A candidate counts only if its revision is named."""
 
         def wanted(entry: WorkerEntry) -> bool:
@@ -138,9 +142,25 @@ class Fleet:
         workers = filter(None, (self.worker(entry.name) for entry in deployment.workers))
         # A turn that has waited comes with an old catalog's deployment, whose worker may serve another model by now.
         own = (one for one in workers if deployment.model in (one.deployment.model, *one.deployment.aliases))
-        return [worker for worker in own if worker.entry.role == role and wanted(worker.entry)]
+        return [worker for worker in own if worker.entry.duty == duty and wanted(worker.entry)]
 
     def _connect(self, entry: WorkerEntry, token: str) -> Adapter:
-        target = Target(entry.name, entry.url, token, self._session, self._connection, self._adapters)
-        adapter = self._adapters[entry.url] = ENGINES[entry.kind].connect(target)
+        target = Target(entry.name, entry.url, token, self._session, self._connection, self._adapters, entry.rank)
+        adapter = self._adapters[entry.address] = ENGINES[entry.kind].connect(target)
         return adapter
+
+
+def none_ready(deployment: Deployment) -> str:
+    """What a request is told when `home_pool` is empty."""
+    paired = any(entry.paired for entry in deployment.workers)
+    return f"No {'pair of a prefill and a ' * paired}decode worker of {deployment.model} is ready."
+
+
+def _introduce_pairs(workers: list[Worker]) -> None:
+    """Among one model's workers, each half of a pair learns of the other halves of its revision."""
+    halves: defaultdict[tuple[str, str, Duty], list[Worker]] = defaultdict(list)
+    for worker in workers:
+        if (entry := worker.entry).paired:
+            worker.partners = halves[entry.kind, entry.revision, "helper" if entry.duty == "home" else "home"]
+            if entry.state != "draining":
+                halves[entry.kind, entry.revision, entry.duty].append(worker)

@@ -87,6 +87,11 @@ class Load:
         return self._own_backlog_tokens() + self._others.backlog_tokens
 
     @property
+    def requests(self) -> int:
+        """Those of all routers."""
+        return self.active + self._others.requests
+
+    @property
     def own(self) -> WorkerLoad:
         return WorkerLoad(self.active, self._own_backlog_tokens())
 
@@ -97,7 +102,7 @@ class Load:
 
     def slot_wait_s(self, status: Status) -> float:
         """From the requests that the routers have sent, or else from the queue that the engine reports."""
-        queue = max(0, self.active + self._others.requests + 1 - status.slots) if status.slots else status.waiting
+        queue = max(0, self.requests + 1 - status.slots) if status.slots else status.waiting
         return queue / (status.slots or status.running or 1) * self.seconds_per_request.value
 
     def track(self, tokens: int, *, watched: bool = True) -> TrackedRequest:

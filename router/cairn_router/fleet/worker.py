@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -17,13 +18,16 @@ from cairn_router.fleet.load import Load
 from cairn_router.fleet.templates import TemplateProbe, Templates
 from cairn_store.catalog import Deployment, WorkerEntry
 from cairn_store.connection import Connection, StoreUnavailable
-from cairn_store.transfers import publish_slow_transfers
+from cairn_store.findings import Findings, publish_findings
 
 log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 5
 _PROBE_S = {True: 1.0, False: 0.2}
 SILENT = Status(model="")
+_UNPROBED = (
+    "The reasoning policy sets no switch of its chat template, which cannot be probed. The router's log says why."
+)
 
 
 @dataclass(eq=False)
@@ -44,6 +48,8 @@ class Worker:
     """It answers, and will be ready once its chat template has been probed."""
     listed: bool = True
     """It is in the catalog. A worker that has left is watched until its requests have ended."""
+    partners: list["Worker"] = field(default_factory=list, repr=False)
+    """For one half of a pair, the workers that can be the other."""
     _testing: asyncio.Task[None] | None = None
 
     @property
@@ -55,8 +61,12 @@ class Worker:
         return self.status.boot
 
     @property
+    def able(self) -> bool:
+        return self.ready and (not self.entry.paired or any(partner.ready for partner in self.partners))
+
+    @property
     def in_service(self) -> bool:
-        return self.ready and not self.health.ejected
+        return self.able and not self.health.ejected
 
     @property
     def busy(self) -> bool:
@@ -71,11 +81,19 @@ class Worker:
         """Why it gets no work, or lacks a feature."""
         if self.health.ejected:
             return "It is ejected for now, because it failed three requests in a row, and then the router's own test."
-        if self.ready and self.entry.role == "prefill" and not self.engine.shares_state:
-            return "It gets no work, because it cannot hand state over. That takes vLLM with the NIXL connector."
+        if self.ready and not self.able:
+            return "It gets no work, because it is one half of a pair, and no worker of the other role is ready."
         if trouble := self.load.transfer_trouble:
             return f"Turns go straight to it, because {trouble}."
-        return self.status.note or None
+        return self._features_off or None
+
+    @property
+    def _features_off(self) -> str:
+        if self.ready and self.entry.role == "prefill" and not (self.engine.shares_state or self.entry.paired):
+            return "It gets no work, because it cannot hand state over. That takes vLLM with NIXL, or a SGLang pair."
+        probed = self.probe and self.probe.probed
+        unprobed = probed and self.engine.renderer and probed.template is None
+        return " ".join(filter(None, [self.status.note, _UNPROBED if unprobed else ""]))
 
     def mark_down(self, cause: BaseException) -> None:
         """It stays down until it answers a probe."""
@@ -90,9 +108,16 @@ class Worker:
 
     async def _eject_if_broken(self) -> None:
         """A request can fail on a sound worker as often as its client retries it, so only the router's own decides."""
+        home, decode = self, None
+        if self.entry.paired:
+            if not (partners := [partner for partner in self.partners if partner.in_service]):
+                return
+            partner = random.choice(partners)
+            home, decode = (self, partner) if self.entry.duty == "home" else (partner, self)
         try:
-            async with self.health.pending.unless_hung():
-                await send_canary(self.engine, self.entry.model or self.deployment.model)
+            async with home.health.pending.unless_hung(), (decode or home).health.pending.unless_hung():
+                model = self.entry.model or self.deployment.model
+                await send_canary(home.engine, model, decode.entry.address if decode else None)
         except FAILURES as error:
             log.warning("%s is ejected for %d s, because it fails requests: %r", self.name, self.health.eject(), error)
         else:
@@ -107,14 +132,15 @@ class Worker:
                 self.health.heard()
                 if not self.ready and not self.entry.revision:
                     self.probe = None
-                if self.entry.role == "decode":
+                if self.entry.duty == "home":
                     self.learning = True
                     self.probe = await templates.learn(self.deployment, self.entry, self.engine.renderer)
                 self.status, self.ready = status, True
                 self.concurrency.resize(status)
-                if self.load.transfer_trouble:
+                findings = Findings(bool(self.load.transfer_trouble), self._features_off)
+                if self.entry.revision and any(findings):
                     with suppress(StoreUnavailable):
-                        await publish_slow_transfers(connection, self.deployment.model, self.entry.revision)
+                        await publish_findings(connection, self.deployment.model, self.entry.revision, findings)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
                 if is_silence(error):

@@ -180,7 +180,7 @@ class Admission:
 
     async def _wait(self, claim: Claim, turn: Turn, match: Match) -> None:
         model, team = turn.deployment.model, turn.team.name
-        check_queue_length(team, self._waiting[model, team], turn.deployment.decode_count)
+        check_queue_length(team, self._waiting[model, team], turn.deployment.home_count)
         queue = self._queues.setdefault(claim.queue, asyncio.Lock())
         self._waiting[model, team] += 1
         self.waiting_tokens[model] += match.tokens

@@ -1,6 +1,7 @@
 """When a turn may run, and on which workers."""
 
 import hashlib
+import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -34,6 +35,8 @@ class Route(msgspec.Struct, frozen=True):
     affinity: Affinity
     expected_tokens: int
     """The prompt tokens that are expected to be computed for it."""
+    decode: Worker | None = None
+    """It writes the reply, if `worker` is the prefill half of a pair."""
 
 
 class Scheduler:
@@ -50,7 +53,7 @@ class Scheduler:
         failed: Collection[Worker],
         timer: Callable[[], AbstractContextManager[None]],
     ) -> Reservation | None:
-        """Waits until a decode worker can take one more request. None if no worker is left to try.
+        """Waits until a home worker can take one more request. None if no worker is left to try.
 
         A conversation waits for the worker that has its KV cache, unless it would get its first token sooner elsewhere.
         Nobody knows when a reply will end, so it also moves once it has waited for as long as the move takes.
@@ -67,7 +70,7 @@ class Scheduler:
             reservation.workers = workers
             return reservation
 
-        queued_at, shortlist = self._clock(), partial(self._shortlists.of, turn.deployment, "decode", turn.revision)
+        queued_at, shortlist = self._clock(), partial(self._shortlists.of, turn.deployment, "home", turn.revision)
 
         async def refresh() -> Sequence[Worker]:
             if stays and shortlist().offers(best):
@@ -79,7 +82,7 @@ class Scheduler:
             if able:
                 return [one for one in dict.fromkeys(able) if one in roomy or not one.status.cache_tokens] or able
             # A worker that is too busy to answer a probe still works its way through the queue.
-            members = self._fleet.members(turn.deployment, "decode", turn.revision)
+            members = self._fleet.members(turn.deployment, "home", turn.revision)
             return [one for one in reservation.workers if one in members and not one.health.hung]
 
         with (
@@ -87,7 +90,7 @@ class Scheduler:
             best.load.track(placement.tokens_to_compute(demand, _candidate(best))),
             best.concurrency.awaited(),
         ):
-            return reservation if await queue.wait(reservation, turn.deployment.decode_count, refresh) else None
+            return reservation if await queue.wait(reservation, turn.deployment.home_count, refresh) else None
 
     async def place(self, turn: Turn, match: Match, reservation: Reservation, failed: Collection[Worker]) -> Route:
         """Chooses among the workers that can take one more request now."""
@@ -99,30 +102,30 @@ class Scheduler:
         return route
 
     async def able_workers(self, turn: Turn, match: Match, failed: Collection[Worker] = ()) -> list[Worker]:
-        """The few decode workers that are worth weighing for a turn."""
+        """The few workers that are worth weighing for a turn."""
         demand, holder = self._demand(turn, match)
-        shortlist = self._shortlists.of(turn.deployment, "decode", turn.revision)
+        shortlist = self._shortlists.of(turn.deployment, "home", turn.revision)
         if holder and shortlist.offers(holder, failed) and placement.stays(demand, _candidate(holder)):
             return [holder]
         return await self.shortlisted(turn, match, failed)
 
     async def shortlisted(self, turn: Turn, match: Match, failed: Collection[Worker] = ()) -> list[Worker]:
         holder = self._holder(turn.deployment, match.previous)
-        if workers := self._shortlists.of(turn.deployment, "decode", turn.revision).draw(failed, holder):
+        if workers := self._shortlists.of(turn.deployment, "home", turn.revision).draw(failed, holder):
             return workers
-        able = await self._fleet.decode_pool(turn.deployment, turn.revision)
+        able = await self._fleet.home_pool(turn.deployment, turn.revision)
         return sorted((one for one in able if one not in failed), key=lambda one: one is not holder)[:LENGTH]
 
     async def route(
         self, turn: Turn, match: Match, workers: Sequence[Worker], failed: Collection[Worker] = ()
     ) -> Route:
-        """Chooses one of these decode workers, and a prefill worker to offer it."""
+        """Chooses one of these workers, and the one to help it."""
         demand, holder = self._demand(turn, match)
         candidates = {worker: _candidate(worker) for worker in workers}
         try:
             worker = await self._begin(turn, match, demand, candidates)
         except StoreUnavailable:
-            able = [one for one in self._fleet.pool(turn.deployment, "decode", turn.revision) if one not in failed]
+            able = [one for one in self._fleet.pool(turn.deployment, "home", turn.revision) if one not in failed]
             worker = _by_hash(turn, able or workers)
 
         prefill, handover = (None, None) if turn.cold else self.offer_prefill(turn.deployment, worker, match.previous)
@@ -133,6 +136,7 @@ class Scheduler:
             and turn.last_role == "tool"
             and worker.status.keeps_replies
         )
+        decode = _least_loaded(worker.partners, match.tokens, failed)
         plan = Plan(
             tenant=turn.scope.tenant,
             conversation=match.conversation,
@@ -143,10 +147,11 @@ class Scheduler:
             request_id=turn.id,
             edited=match.relation is Relation.EDIT,
             one_off=match.one_off,
+            decode_url=decode.entry.address if decode else None,
         )
         affinity: Affinity = "same" if worker is holder else "moved" if holder and holder not in failed else "lost"
         expected_tokens = placement.tokens_to_compute(demand, candidates.get(worker) or _candidate(worker))
-        return Route(worker, prefill, plan, affinity, expected_tokens)
+        return Route(worker, prefill, plan, affinity, expected_tokens, decode)
 
     async def relocate(self, turn: Turn, conversation: Conversation) -> tuple[Worker, Conversation] | None:
         """Place a conversation between its turns, as a new one is placed. None if it has gone on meanwhile."""
@@ -166,20 +171,22 @@ class Scheduler:
     ) -> tuple[Worker, PrefillOffer] | tuple[None, None]:
         if not decode.engine.shares_state:
             return None, None
-        shortlist = self._shortlists.of(deployment, "prefill", decode.entry.revision)
+        shortlist = self._shortlists.of(deployment, "helper", decode.entry.revision)
         begun = self._fleet.worker(conversation.prefilling) if conversation else None
         able = [begun] if begun and shortlist.offers(begun) else shortlist.draw()
         pool = {worker.name: worker for worker in able if _can_share(worker, decode)}
         if not pool or not decode.load.transfers_pay:
             return None, None
         best = placement.rank(Demand(deployment.min_tokens), map(_candidate, pool.values()))[0]
-        return pool[best.name], PrefillOffer(pool[best.name].entry.url, decode.entry.url, deployment.min_tokens)
+        return pool[best.name], PrefillOffer(pool[best.name].entry.address, decode.entry.address, deployment.min_tokens)
 
     def peer_urls(self, conversation: Conversation, worker: Worker) -> tuple[str, ...]:
         if not worker.engine.shares_state or not worker.load.transfers_pay:
             return ()
         peers = filter(None, map(self._fleet.worker, holders(conversation)))
-        return tuple(peer.entry.url for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker))
+        return tuple(
+            peer.entry.address for peer in peers if peer is not worker and peer.ready and _can_share(peer, worker)
+        )
 
     def _demand(self, turn: Turn, match: Match) -> tuple[Demand, Worker | None]:
         """With the worker that holds its KV cache."""
@@ -235,6 +242,19 @@ def _candidate(worker: Worker) -> Candidate:
         load.busy_share,
         status.slots,
     )
+
+
+def _least_loaded(decodes: Sequence[Worker], tokens: int, failed: Collection[Worker]) -> Worker | None:
+    """The decode half of a pair keeps no cache, so only its load and its room count."""
+
+    def burden(worker: Worker) -> tuple[bool, bool, int]:
+        status = worker.status
+        lacks_room = status.free_tokens is not None and status.free_tokens < tokens
+        return worker.health.ejected, lacks_room, max(worker.load.requests, status.waiting)
+
+    if not (able := [worker for worker in decodes if worker.ready and worker not in failed]):
+        return None
+    return min(random.sample(able, min(len(able), LENGTH)), key=burden)
 
 
 def _can_share(one: Worker, other: Worker) -> bool:

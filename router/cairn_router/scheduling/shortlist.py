@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Collection
 from itertools import islice
 
-from cairn_crds.model_deployment import Role
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import Worker
-from cairn_store.catalog import Deployment
+from cairn_store.catalog import Deployment, Duty
 
 # When four workers in five are busy, 97 lists in 100 still hold an idle one.
 LENGTH = 16
@@ -32,14 +31,14 @@ class Shortlist:
 class Shortlists:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._catalog = fleet, fleet.catalog
-        self._pools: dict[tuple[str, Role, str | None], Shortlist] = {}
+        self._pools: dict[tuple[str, Duty, str | None], Shortlist] = {}
 
-    def of(self, deployment: Deployment, role: Role, revision: str | None) -> Shortlist:
+    def of(self, deployment: Deployment, duty: Duty, revision: str | None) -> Shortlist:
         if self._catalog is not self._fleet.catalog:
             self._catalog, self._pools = self._fleet.catalog, {}
-        pool = (deployment.model, role, revision)
+        pool = (deployment.model, duty, revision)
         if pool not in self._pools:
             # The turn may have come before this catalog, so the list that is cached is made from the catalog's entry.
             current = (one for one in self._fleet.deployments if one.model == deployment.model)
-            self._pools[pool] = Shortlist(self._fleet.members(next(current, deployment), role, revision))
+            self._pools[pool] = Shortlist(self._fleet.members(next(current, deployment), duty, revision))
         return self._pools[pool]

@@ -1,7 +1,7 @@
-"""One try at a turn, on one worker."""
+"""One try at a turn, on one worker or one pair."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnCount
@@ -28,7 +28,18 @@ class Attempt:
         self.worker = route.worker
         self.prefill: Worker | None = None
         """The prefill worker, if the offer of one was taken."""
-        self._sent = False
+        self._sent = self._awaits_decode = False
+        self._stop_watching_home: Callable[[], None] = lambda: None
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [self.worker, *filter(None, [self._route.decode])]
+
+    @property
+    def culprit(self) -> Worker:
+        """The worker that a failure is put down to."""
+        decode = self._route.decode
+        return decode if decode and (self._awaits_decode or decode.health.hung) else self.worker
 
     @asynccontextmanager
     async def running(self, tracker: ConversationTracker) -> AsyncIterator[None]:
@@ -36,7 +47,7 @@ class Attempt:
         turn, route, worker = self._turn, self._route, self.worker
         try:
             with worker.load.track(route.expected_tokens, watched=turn.stream) as self._tracked:
-                async with worker.health.pending.unless_hung():
+                async with worker.health.pending.unless_hung() as self._stop_watching_home, _decoding(route.decode):
                     yield
                 worker.load.observe_reply(self._tracked, 0 if self.prefill else self.reply.computed_tokens)
         except (Exception, asyncio.CancelledError) as error:
@@ -66,6 +77,7 @@ class Attempt:
             deployment.rules.restore,
             thinking_budget=self._client.dialect.thinking_budget,
             on_count=counted,
+            on_decode_failure=self._blame_decode,
         )
         is_long = route.expected_tokens >= deployment.min_tokens
         prefilling = route.prefill.load.track(route.expected_tokens) if route.prefill and is_long else None
@@ -75,16 +87,23 @@ class Attempt:
                 if prefilling:
                     prefilling.close()
                 self._note_prefill(reply)
+                if route.decode:
+                    # The prefill half has done its part, and may fail or go without harm.
+                    self._stop_watching_home()
+                    self._blame_decode()
                 yield reply
 
     async def relay(self, reply: EngineReply) -> None:
         """Passes on all of the reply but its end, which `finish` sends."""
         self._relay = Relay(self._turn, self._client, self._log.max_cached_tokens)
         self.reply = self._relay.reply
-        await self._relay.receive(reply, self._note_first_output, self.worker.health.heard)
+        await self._relay.receive(reply, self._note_first_output, self.workers[-1].health.heard)
 
     async def finish(self) -> None:
         await self._relay.finish()
+
+    def _blame_decode(self) -> None:
+        self._awaits_decode = True
 
     def _note_prefill(self, reply: EngineReply) -> None:
         if report := reply.report:
@@ -98,3 +117,13 @@ class Attempt:
     def _note_first_output(self) -> None:
         self.worker.load.first_token(self._tracked)
         self._log.first_token(self.reply)
+
+
+@asynccontextmanager
+async def _decoding(worker: Worker | None) -> AsyncIterator[None]:
+    if worker is None:
+        yield
+        return
+    with worker.load.track(0, watched=False):
+        async with worker.health.pending.unless_hung():
+            yield

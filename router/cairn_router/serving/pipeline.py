@@ -57,7 +57,7 @@ class Pipeline:
 
     async def serve(self, turn: Turn, client: ReplyStream) -> None:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
-        scheduler, retries = self._scheduler, Retries(turn.deployment.model, client)
+        scheduler, retries = self._scheduler, Retries(turn.deployment, client)
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
             turn, match = await self._recognise(turn, client, log)
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
@@ -65,7 +65,7 @@ class Pipeline:
                     with reservation:
                         route = await scheduler.place(turn, match, reservation, retries.failed)
                         attempt = Attempt(turn, match, route, client, log)
-                        async with retries.on_failure_of(route.worker), attempt.running(self._tracker):
+                        async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
                             prepared = await self._prepare(turn, match, route, log)
                             async with attempt.send(prepared, room.resize) as reply:
@@ -109,7 +109,8 @@ class Pipeline:
         worker = route.worker
         prepared = await self._editor.prepare(turn, match, worker)
         diagnosis = diagnose(turn, match, prepared, route.affinity, renders=worker.engine.renderer is not None)
-        log.sent(worker.name, match, prepared, replace(diagnosis, match_unit=worker.status.match_unit))
+        decode = route.decode.name if route.decode else None
+        log.sent(worker.name, decode, match, prepared, replace(diagnosis, match_unit=worker.status.match_unit))
         return prepared
 
     async def _record(

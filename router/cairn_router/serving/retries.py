@@ -6,9 +6,12 @@ from contextlib import asynccontextmanager
 from operator import attrgetter
 
 from cairn_engines.client import FAILURES, ServerError, Unreachable
+from cairn_router.fleet.fleet import none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, raise_if_client_error, unavailable, worker_busy
+from cairn_router.serving.attempt import Attempt
 from cairn_router.serving.reply_stream import ReplyStream
+from cairn_store.catalog import Deployment
 
 log = logging.getLogger(__name__)
 
@@ -16,26 +19,31 @@ MAX_ATTEMPTS = 3
 
 
 class Retries:
-    def __init__(self, model: str, client: ReplyStream) -> None:
+    def __init__(self, deployment: Deployment, client: ReplyStream) -> None:
         self._client = client
+        self._culprits: list[Worker] = []
         self.failed: list[Worker] = []
+        """Those not to try again: the culprits, and the halves of pairs that they leave with no other half."""
         self._busy: dict[Worker, ApiError] = {}
-        self._cause = f"No decode worker of {model} is ready."
+        self._cause = none_ready(deployment)
 
     @asynccontextmanager
-    async def on_failure_of(self, worker: Worker) -> AsyncIterator[None]:
+    async def on_failure_of(self, attempt: Attempt) -> AsyncIterator[None]:
         """Swallows the worker's failure if another worker may be tried. Otherwise raises the client's error."""
         try:
             yield
         except FAILURES as error:
-            self._note_failure(worker, error)
+            self._note_failure(attempt.culprit, error)
         else:
-            self._note_success(worker)
+            self._note_success(attempt.workers)
 
     def _note_failure(self, worker: Worker, error: Exception) -> None:
         raise_if_client_error(error)
         log.warning("the request failed on %s: %r", worker.name, error)
+        self._culprits.append(worker)
         self.failed.append(worker)
+        if not any(other.ready and other not in self.failed for one in worker.partners[:1] for other in one.partners):
+            self.failed += worker.partners
         self._cause = f"The worker {worker.name} failed. {_describe(error)}"
         if isinstance(error, Unreachable):
             worker.mark_down(error)
@@ -43,13 +51,14 @@ class Retries:
             self._busy[worker] = refusal
         elif self._client.committed:
             worker.count_failure()
-        if self._client.committed or len(self.failed) == MAX_ATTEMPTS:
+        if self._client.committed or len(self._culprits) == MAX_ATTEMPTS:
             raise self.last_error()
 
-    def _note_success(self, worker: Worker) -> None:
+    def _note_success(self, workers: list[Worker]) -> None:
         """Only now is it known that the request was not to blame for its failures."""
-        worker.health.served()
-        for failed in set(self.failed) - self._busy.keys():
+        for worker in workers:
+            worker.health.served()
+        for failed in set(self._culprits) - self._busy.keys():
             failed.count_failure()
 
     def last_error(self) -> ApiError:

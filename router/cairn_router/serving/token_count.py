@@ -6,14 +6,14 @@ from cairn_engines.client import FAILURES
 from cairn_prompt.history import History
 from cairn_router.conversation.matching import BYTES_PER_TOKEN
 from cairn_router.conversation.turn import Turn
-from cairn_router.fleet.fleet import Fleet
+from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.protocol.errors import raise_if_client_error, unavailable
 
 
 async def count_tokens(fleet: Fleet, turn: Turn) -> int:
     """Under the policy, but with nothing restored. For an engine that cannot render, it is an estimate."""
-    pool = await fleet.decode_pool(turn.deployment, turn.revision)
-    cause = f"No decode worker of {turn.deployment.model} is ready."
+    pool = await fleet.home_pool(turn.deployment, turn.revision)
+    cause = none_ready(turn.deployment)
     for worker in random.sample(pool, len(pool)):
         if (renderer := worker.engine.renderer) is None:
             return turn.chain.tip.size // BYTES_PER_TOKEN + 1

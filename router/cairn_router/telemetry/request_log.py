@@ -71,10 +71,11 @@ class RequestLog:
         finally:
             self._record.seconds.room = _rounded(self._elapsed_s() - since_s)
 
-    def sent(self, worker: str, match: Match, prepared: Prepared, diagnosis: Diagnosis) -> None:
+    def sent(self, home: str, decode: str | None, match: Match, prepared: Prepared, diagnosis: Diagnosis) -> None:
         """Each attempt overwrites the last. The time of failed attempts counts as routing."""
         record = self._record
-        record.conversation, record.worker, record.prefill_worker = match.conversation, worker, None
+        record.conversation, record.worker = match.conversation, decode or home
+        record.prefill_worker = record.home_worker = home if decode else None
         record.previous_worker = match.succeeds.worker if match.succeeds else None
         record.restored_messages = len(prepared.restored)
         record.lost_messages = max(len(prepared.lost), self._lost_replies)
@@ -97,7 +98,7 @@ class RequestLog:
         return min(prompt_tokens, estimate if self.max_cached_tokens is None else self.max_cached_tokens)
 
     def prefilled(self, report: Report, prefill_worker: str | None) -> None:
-        self._report, self._record.prefill_worker = report, prefill_worker
+        self._report, self._record.prefill_worker = report, prefill_worker or self._record.home_worker
         self._record.transferred_tokens = report.transferred_tokens
         self.waited_from(report.cached_tokens)
         self._correct(report.cached_tokens, report.prompt_tokens)

@@ -1,6 +1,6 @@
 """A tiny model of the Qwen3.5 architecture, with a vision tower, that follows the script. Runs in vLLM's environment.
 
-    python -m tests.rigs.vllm.make_hybrid TOKENIZER_DIR OUT_DIR
+python -m tests.rigs.vllm.make_hybrid TOKENIZER_DIR OUT_DIR
 """
 
 import json

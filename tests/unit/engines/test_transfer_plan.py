@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cairn_engines.interface import Target
+from cairn_engines.tokens import Tokens
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.vllm.server import VllmServer
-from cairn_engines.vllm.tokens import Tokens
 from cairn_engines.vllm.transfer_plan import TransferPlan, plan_transfer
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
 
@@ -53,7 +54,7 @@ def test_a_prompt_with_an_image_is_cut_only_around_it():
 
 
 def test_each_team_has_a_salt_of_its_own():
-    server = VllmServer(None, "http://worker", "", None)
+    server = VllmServer(Target("worker", "http://worker", "", None, None, {}))
     assert server.salt("search") == server.salt("search") != server.salt("ads")
 
 

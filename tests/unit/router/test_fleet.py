@@ -78,6 +78,6 @@ async def test_a_turn_from_an_old_catalog_gets_no_worker_that_now_serves_another
     old, fleet, found = Deployment("m", entries, ""), Fleet(None, None), []
     for new in (Deployment("renamed", entries, "", aliases=("m",)), Deployment("other", entries, "")):
         fleet.adopt(Catalog((new,)))
-        found.append(len(fleet.members(old, "decode", None)))
+        found.append(len(fleet.members(old, "home", None)))
     fleet.close()
     assert found == [1, 0]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cairn_engines.pending_calls import HUNG_S
 from cairn_engines.vllm.metrics import Metrics
-from cairn_engines.vllm.watchdog import Watchdog
+from cairn_engines.watchdog import Watchdog
 from cairn_router.fleet.health import Health
 
 
@@ -86,7 +86,7 @@ def probes(watchdog, clock, gauges, seconds):
     """The times, from now, at which it wants a test, and whether it ends up stuck."""
     tests = []
     for second in range(seconds + 1):
-        watchdog.observe(gauges)
+        watchdog.observe(gauges.progress, gauges.busy)
         tests += [second] * watchdog.wants_test()
         clock.now += second < seconds
     return tests, watchdog.stuck
@@ -103,7 +103,7 @@ def test_an_engine_that_stands_still_with_work_is_tested_and_then_stuck(gauges):
 
 def test_a_test_that_was_lost_does_not_leave_a_sound_engine_stuck():
     watchdog = Watchdog(clock := Clock())
-    watchdog.observe(Metrics())
+    watchdog.observe(Metrics().progress, busy=False)
     watchdog.asked()
     assert probes(watchdog, clock, Metrics(), 200)[1]
     assert probes(watchdog, clock, Metrics(), 31)[0], "it gets no requests, so only a test can move its gauges"
@@ -112,7 +112,7 @@ def test_a_test_that_was_lost_does_not_leave_a_sound_engine_stuck():
 
 def test_an_engine_that_passes_its_test_is_sound_though_it_has_no_gauges():
     watchdog = Watchdog(clock := Clock())
-    watchdog.observe(Metrics())
+    watchdog.observe(Metrics().progress, busy=False)
     watchdog.asked()
     assert probes(watchdog, clock, Metrics(), 31) == ([31], False)
     watchdog.computed()

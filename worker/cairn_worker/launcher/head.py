@@ -1,11 +1,11 @@
-"""The head: it starts Ray, admits the members, and runs the engine once Ray has every node."""
+"""The head: it admits the members, and runs the engine once all have joined it, and Ray if that is used."""
 
 import asyncio
 import hmac
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 
 import aiohttp
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _RAY_SILENCE_S = 30
 _STOP_S = 5
+_POLL_S = 0.1
 
 
 class Head(Pod):
@@ -33,6 +34,16 @@ class Head(Pod):
         self._drain_cause: str | None = None
 
     async def work(self) -> None:
+        await (self._lead_ray() if self.settings.ray else self._lead_engines())
+
+    async def _lead_engines(self) -> None:
+        while len(self._alive) < self.settings.nodes:
+            await asyncio.sleep(_POLL_S)
+            self._alive = {self.name, *self.links}
+        self._start_engine(self.settings.own_engine(self.settings.address), {})
+        await self.broadcast(head=self.settings.address)
+
+    async def _lead_ray(self) -> None:
         ray_node.prevent_cloud_probe()
         self.spawn(self.run_ray(ray_node.head_command(self.settings.address)))
         async for alive in self._live_nodes():
@@ -40,7 +51,8 @@ class Head(Pod):
                 return self.end(f"Ray lost its node at {', '.join(sorted(lost))}")
             self._alive = alive
             if len(alive) >= self.settings.nodes and not self._engine:
-                self._start_engine()
+                environment = ray_node.environment(self.token) | {"RAY_ADDRESS": self._ray_address}
+                self._start_engine(self.settings.engine, environment)
             await self.broadcast(ray=self._ray_address, alive=sorted(alive))
         return self.end(f"Ray on {self.name} stopped answering")
 
@@ -55,10 +67,10 @@ class Head(Pod):
     async def unready_reason(self) -> str | None:
         if not self._engine:
             return f"waiting for the worker's pods: {len(self._alive)} of {self.settings.nodes} have joined"
-        url = f"http://{authority(self.settings.address, self.settings.engine_port)}/health"
+        url = f"http://{authority(self.settings.address, self.settings.engine_port)}{self.settings.engine_path}"
         try:
             async with self.session.get(url) as response:
-                return None if response.status == 200 else f"the engine's /health answers {response.status}"
+                return None if response.status == 200 else f"the engine's {response.url.path} answers {response.status}"
         except (aiohttp.ClientError, TimeoutError):
             return "the engine is running, but does not answer"
 
@@ -71,10 +83,9 @@ class Head(Pod):
                     await ended(self._engine)
         await super().stop()
 
-    def _start_engine(self) -> None:
+    def _start_engine(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         log.info("all %d pods have joined, so the engine starts", self.settings.nodes)
-        environment = ray_node.environment(self.token) | {"RAY_ADDRESS": self._ray_address}
-        self._engine = self.children.start(self.settings.engine, environment)
+        self._engine = self.children.start(command, environment)
         self.spawn(self._watch(self._engine))
 
     async def _watch(self, engine: Process) -> None:

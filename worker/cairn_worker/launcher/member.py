@@ -1,4 +1,4 @@
-"""A member pod: it lends its pod to the head's Ray for as long as its link to the head holds."""
+"""A member pod: it runs its part of the worker for as long as its link to the head holds."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ import aiohttp
 
 from cairn_engines import wire
 from cairn_worker.launcher import ray_node
+from cairn_worker.launcher.children import ended
 from cairn_worker.launcher.pod import HEARTBEAT_S, LINK_PATH, Link, Pod
 from cairn_worker.launcher.settings import Settings, authority
 
@@ -29,13 +30,16 @@ class Member(Pod):
 
     async def work(self) -> None:
         link = self.links[self._head] = await self._connect()
-        self._unready_reason = f"joining Ray on {self._head}"
+        self._unready_reason = f"joining {'Ray' if self.settings.ray else 'the engine'} on {self._head}"
         started = False
         async for frame in link:
             match frame.json() if frame.type is aiohttp.WSMsgType.TEXT else None:
                 case {"ray": address} if not started:
                     started = True
                     self.spawn(self.run_ray(ray_node.member_command(self.settings.address, address)))
+                case {"head": address} if not started:
+                    started, self._unready_reason = True, None
+                    self.spawn(self._run_engine(address))
                 case {"alive": alive} if self.settings.address in alive:
                     self._unready_reason = None
                 case {"ending": {"cause": cause, "failed": failed}}:
@@ -50,6 +54,10 @@ class Member(Pod):
 
     async def unready_reason(self) -> str | None:
         return self._unready_reason
+
+    async def _run_engine(self, head_address: str) -> None:
+        engine = self.children.start(self.settings.own_engine(head_address), {})
+        self.end(f"the engine on {self.name} {await ended(engine)}")
 
     async def _connect(self) -> Link:
         url = f"http://{authority(self._head, self.settings.port)}{LINK_PATH}"

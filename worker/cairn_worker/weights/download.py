@@ -53,11 +53,15 @@ def main() -> None:
     Weights.add_flags(parser)
     parser.add_argument("--gguf", action="store_true", help="Fetch only what llama.cpp needs.")
     parser.add_argument("--folder", required=True, type=Path)
+    parser.add_argument("--compile-folder", type=Path, help="Is made too, for the workers to write to.")
     parser.add_argument("--report", required=True, type=Path, help="Gets the commit, or the cause of a failure.")
     arguments = parser.parse_args()
     weights = Weights.parsed(vars(arguments))
     try:
         commit = download(weights, arguments.folder, gguf=arguments.gguf)
+        if (folder := arguments.compile_folder) and not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o1777)  # A worker with RDMA is root, but without root's right to write anywhere.
     except (SourceError, OSError) as error:
         arguments.report.write_text(cause := f"Cannot download {weights.source}: {error}")
         sys.exit(cause)

@@ -70,7 +70,7 @@ function inWords({ sentence, advice }, record) {
   const change = record.changed_message;
   const names = {
     message: change && `messages[${change.index}] (${change.role})`,
-    worker: record.worker,
+    worker: record.home_worker ?? record.worker,
     previous: record.previous_worker ?? "its worker",
   };
   return `${sentence.replace(/\{(\w+)\}/g, (_, name) => names[name])} ${advice}`;

@@ -1,7 +1,7 @@
 """A prompt's token ids. Pure.
 
 A long prompt has about 100,000, and making a Python list of them costs more than the rest of its request. So they stay
-in the JSON that vLLM wrote, are sent back as that, and are parsed at most once.
+in the JSON that the engine wrote, are sent back as that, and are parsed at most once.
 """
 
 import re

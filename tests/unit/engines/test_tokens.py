@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from cairn_engines import sse
 from cairn_engines.client import ServerError
+from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.stream import Stream
-from cairn_engines.vllm.tokens import Tokens, split_tokens
 from cairn_prompt.prefixes import Prefix
 
 ids = st.lists(st.sampled_from([0, 1, 11, 111, 2**31 - 1]), max_size=8)

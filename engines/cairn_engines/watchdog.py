@@ -1,10 +1,12 @@
-"""Whether a vLLM engine still computes. Its API server is another process, and answers probes all the same. Pure."""
+"""Whether an engine still computes. Its API server is another process, and answers probes all the same."""
 
+import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from cairn_engines.vllm.metrics import Metrics
+from cairn_engines.client import FAILURES
 
 _DOUBT_S = 30
 # An engine may stand still for a minute to compile a kernel.
@@ -14,7 +16,8 @@ _STUCK_S = 120
 class Watchdog:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._progress: tuple[object, ...] = ()
+        self._progress: object = None
+        self._test: asyncio.Task[None] | None = None
         self._owed_since: float | None = None
         self._tested_at = -math.inf
 
@@ -26,12 +29,27 @@ class Watchdog:
         """It has passed a test, whatever its gauges say."""
         self._owed_since = None
 
-    def observe(self, metrics: Metrics) -> None:
-        """A long prefill counts no tokens until it ends, but it fills the cache."""
-        progress = (metrics.started, metrics.computed_tokens, metrics.cache_use)
+    def check(self, progress: object, busy: bool, compute_a_token: Callable[[], Awaitable[object]]) -> None:
+        """Call it with each health probe. Raises TimeoutError while the engine is stuck."""
+
+        async def test() -> None:
+            with suppress(*FAILURES):
+                await compute_a_token()
+                self.computed()
+
+        self.observe(progress, busy)
+        if self.wants_test():
+            if self._test:
+                self._test.cancel()
+            self._test = asyncio.create_task(test())
+        if self.stuck:
+            raise TimeoutError("its engine has stopped computing")
+
+    def observe(self, progress: object, busy: bool) -> None:
+        """`progress` is anything that changes whenever the engine computes."""
         if progress != self._progress:
             self._progress = progress
-            self._owed_since = self._clock() if metrics.running or metrics.waiting else None
+            self._owed_since = self._clock() if busy else None
 
     def wants_test(self) -> bool:
         """A request that was refused moves no gauge, so only one that must succeed can settle a doubt.

@@ -1,0 +1,117 @@
+"""The checks that span the sections of a ModelDeployment's spec. They refuse what no engine could start."""
+
+import re
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from pydantic.alias_generators import to_snake
+
+from cairn_crds.checks import Check, cel_match, match
+from cairn_crds.flags import BLOCK_SIZE, KV_LAYOUT, LLAMACPP_ARGUMENTS, block_size, cel_joined, joined
+from cairn_crds.pools import cel_has_one_stage
+
+_POOLS = ("prefill", "decode")
+_SECTIONS_WITH_ARGS = ("engine", *_POOLS)
+_PART_OF_A_GPU = r".*/mig-.*|.*\.shared"
+_CALLERS_TEMPLATE = "--trust-request-chat-template"
+
+
+def _by_engine(field: str, message: str, cel: str, holds: Callable[..., object], *, llamacpp: bool = True) -> Check:
+    """A check of one field, where it is given, for llamacpp or else for every other engine. `cel` names it as {}."""
+    section = field.partition(".")[0]
+
+    def check(spec: Any) -> object:
+        value = getattr(spec, section) and attrgetter(to_snake(field))(spec)
+        return (spec.engine.type == "llamacpp") != llamacpp or value is None or holds(value)
+
+    exempt = f"self.engine.type {'!=' if llamacpp else '=='} 'llamacpp' || !has(self.{section}) || !has(self.{field})"
+    return Check(field=field, message=message, cel=f"{exempt} || {cel.replace('{}', f'self.{field}')}", holds=check)
+
+
+def _refused(field: str, *, llamacpp: bool) -> Check:
+    message = f"is {'not' if llamacpp else 'only'} for the llamacpp engine; remove it"
+    return _by_engine(field, message, "false", lambda _: False, llamacpp=llamacpp)
+
+
+def _llamacpp_flags(field: str) -> Check:
+    return _by_engine(
+        field,
+        "for llamacpp, write only --parallel, --threads and --gpu-layers, each followed by a number (the first two "
+        "of 1 or more); Cairn sets the rest",
+        rf"size({{}}) == 0 || ({{}}.join('\n') + '\n').{cel_match(LLAMACPP_ARGUMENTS)}",
+        lambda args: match(LLAMACPP_ARGUMENTS, "".join(f"{arg}\n" for arg in args)),
+    )
+
+
+def _llamacpp_one_node(field: str) -> Check:
+    return _by_engine(field, "must be 1 for llamacpp; use vllm or sglang across nodes", "{} == 1", lambda n: n == 1)
+
+
+def _sglang_template(section: str) -> Check:
+    return Check(
+        field=f"{section}.args",
+        message=f"has {_CALLERS_TEMPLATE}, with which sglang runs any template that it is sent; remove it",
+        cel=f"self.engine.type != 'sglang' || !has(self.{section}) || !has(self.{section}.args) || "
+        f"!('{_CALLERS_TEMPLATE}' in self.{section}.args)",
+        holds=lambda spec: (
+            spec.engine.type != "sglang" or _CALLERS_TEMPLATE not in getattr(getattr(spec, section), "args", ())
+        ),
+    )
+
+
+def _one_stage(pool: str) -> Check:
+    return Check(
+        field=f"{pool}.parallelism",
+        message="has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove "
+        "spec.prefill",
+        cel=f"!has(self.prefill) || self.engine.type == 'llamacpp' || {cel_has_one_stage(f'self.{pool}')}",
+        holds=lambda spec: not spec.prefill or spec.engine.type == "llamacpp" or spec.pool(pool).pipeline == 1,
+        exempts_stored=True,
+    )
+
+
+def _whole_gpus(pool: str) -> Check:
+    return Check(
+        field=f"{pool}.gpus",
+        message="is above 1, but a worker can use only one MIG instance or shared card; set it to 1",
+        cel=f"!has(self.accelerator.resource) || !has(self.{pool}) || !has(self.{pool}.gpus) || self.{pool}.gpus < 2"
+        f" || !self.accelerator.resource.{cel_match(_PART_OF_A_GPU)}",
+        holds=lambda spec: (
+            (spec.pool(pool).gpus or 0) < 2 or not match(_PART_OF_A_GPU, spec.accelerator.resource or "")
+        ),
+    )
+
+
+_SAME_KV_LAYOUT = Check(
+    field="prefill.args",
+    message="differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache "
+    "could not move between the pools; put those flags in engine.args",
+    cel="!has(self.prefill) || " + " == ".join(f"{cel_joined(pool)}.findAll(r'{KV_LAYOUT}')" for pool in _POOLS),
+    holds=lambda spec: (
+        not spec.prefill
+        or re.findall(KV_LAYOUT, joined(spec.prefill.args)) == re.findall(KV_LAYOUT, joined(spec.decode.args))
+    ),
+    exempts_stored=True,
+)
+
+_UNIT_DIVIDES_BLOCK = Check(
+    field="engine.prefixMatchUnit",
+    message="does not divide --block-size; remove that flag, and Cairn picks a block that it divides",
+    cel=f"!has(self.engine.prefixMatchUnit) || [({cel_joined('decode')} + '=' + {cel_joined('engine')})"
+    f".find(r'{BLOCK_SIZE}')].all(flag, flag == '' || int(flag.substring(13)) % self.engine.prefixMatchUnit == 0)",
+    holds=lambda spec: not (block_size(spec.decode.args, spec.engine.args) or 0) % (spec.engine.prefix_match_unit or 1),
+    exempts_stored=True,
+)
+
+SPEC_CHECKS = (
+    *(_refused(field, llamacpp=False) for field in ("model.file", "model.projector")),
+    *(_llamacpp_flags(f"{section}.args") for section in _SECTIONS_WITH_ARGS),
+    *(_llamacpp_one_node(f"{pool}.nodes") for pool in _POOLS),
+    *(_refused(f"{pool}.parallelism", llamacpp=True) for pool in _POOLS),
+    *map(_sglang_template, _SECTIONS_WITH_ARGS),
+    *map(_one_stage, _POOLS),
+    *map(_whole_gpus, _POOLS),
+    _SAME_KV_LAYOUT,
+    _UNIT_DIVIDES_BLOCK,
+)

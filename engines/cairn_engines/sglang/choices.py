@@ -1,0 +1,56 @@
+"""Several choices through a pair, which takes only one: a request for each, and one stream made of their replies."""
+
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+
+import msgspec
+
+from cairn_engines import sse
+from cairn_engines.sglang.prompt import Call
+from cairn_prompt import Json
+
+
+def each_choice(call: Call) -> list[Call]:
+    """With one seed for all, they would all be the same."""
+    seed = call.body.get("seed")
+    seeds = (seed + number if isinstance(seed, int) else seed for number in range(call.body.get("n") or 1))
+    return [call._replace(body=call.body | {"n": 1, "seed": its_seed}) for its_seed in seeds]
+
+
+async def merged(streams: Sequence[AsyncIterable[bytes]], choices_per_prompt: int) -> AsyncIterator[bytes]:
+    """Takes a chunk from each in turn, as one server generates them all at the same pace."""
+    turns = deque(enumerate(map(aiter, streams)))
+    usages: dict[int, Json] = {}
+    envelope: Json = {}
+    while turns:
+        index, stream = turns.popleft()
+        if (payload := await anext(stream, None)) is None:
+            continue
+        turns.append((index, stream))
+        if payload == sse.DONE:
+            continue
+        chunk = msgspec.json.decode(payload, type=Json)
+        envelope = envelope or {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}
+        if usage := chunk.pop("usage", None):
+            usages[index] = usage
+        for choice in chunk.get("choices") or ():
+            choice["index"] = index
+        if chunk.get("choices") or chunk.get("error"):
+            yield msgspec.json.encode(chunk | envelope)
+    yield msgspec.json.encode(envelope | {"choices": [], "usage": _total(usages, choices_per_prompt)})
+
+
+def _total(usages: dict[int, Json], choices_per_prompt: int) -> Json:
+    """A prompt counts once, as its first choice found it."""
+    firsts = [usage for index, usage in usages.items() if index % choices_per_prompt == 0]
+    prompt = sum(usage.get("prompt_tokens") or 0 for usage in firsts)
+    cached = sum((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for usage in firsts)
+    output = sum(usage.get("completion_tokens") or 0 for usage in usages.values())
+    reasoning = sum(usage.get("reasoning_tokens") or 0 for usage in usages.values())
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": output,
+        "total_tokens": prompt + output,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }

@@ -1,0 +1,115 @@
+"""A request through a prefill and a decode server.
+
+Both get it at once, and each waits for the other, for 300 s if that has failed. Nothing compares their prompts: with
+different ones, decode answers 200 from the wrong state. So both get one body, and whichever fails ends the other.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from cairn_engines import sse
+from cairn_engines.adapter import streamed
+from cairn_engines.client import FAILURES, Response, ServerError
+from cairn_engines.sglang.prompt import Call
+from cairn_engines.sglang.server import SglangServer
+from cairn_engines.wire import Count, Report
+from cairn_prompt import Json
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: Count | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Count
+    prompt_tokens_details: _Details | None = None
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Prefilled(msgspec.Struct):
+    choices: list[_Choice]
+    usage: _Usage
+
+
+async def prefill(server: SglangServer, path: str, body: Json) -> Report:
+    """The one token that it generates is not for the client."""
+    started_at = time.monotonic()
+    unstreamed = body | server.placement | {"stream": False, "stream_options": None}
+    reply = msgspec.json.decode(await server.read(path, unstreamed), type=_Prefilled)
+    if any(choice.finish_reason == "abort" for choice in reply.choices):
+        raise ServerError(502, "It gave up on the prompt.")
+    details = reply.usage.prompt_tokens_details or _Details()
+    return Report(details.cached_tokens or 0, reply.usage.prompt_tokens, compute_s=time.monotonic() - started_at)
+
+
+@dataclass(frozen=True)
+class Begun:
+    response: Response
+    events: sse.Events
+    report: Report
+
+
+@dataclass(frozen=True)
+class Pair:
+    prefill: SglangServer
+    decode: SglangServer
+    on_decode_failure: Callable[[], None]
+
+    async def begin(self, call: Call, stack: AsyncExitStack) -> Begun:
+        """Returns once decode has output. Its response stays open for as long as the stack does."""
+        room = {
+            "bootstrap_host": self.prefill.host,
+            "bootstrap_port": self.prefill.settings.disaggregation_bootstrap_port,
+            "bootstrap_room": 1 + secrets.randbelow(2**63 - 1),
+            "disagg_prefill_dp_rank": self.prefill.rank,
+        }
+        body = call.body | room
+        self.decode.watchdog.asked()
+        report, (response, events) = await together(
+            prefill(self.prefill, call.path, body), self._open(call.path, body, stack)
+        )
+        report.transferred_tokens = report.prompt_tokens or 0
+        return Begun(response, events, report)
+
+    async def check_rendering(self, call: Call) -> None:
+        """For a chat that each of the two renders for itself."""
+        try:
+            if not call.tokens.same_as(await self.decode.render_chat(call.body)):
+                raise ServerError(502, f"It renders the request otherwise than {self.prefill.url}.")
+        except FAILURES:
+            self.on_decode_failure()
+            raise
+
+    async def _open(self, path: str, body: Json, stack: AsyncExitStack) -> tuple[Response, sse.Events]:
+        try:
+            await self.decode.names.confirm(body["model"])
+            response = await self.decode.open(path, streamed(body) | self.decode.placement)
+            events = sse.Events(await stack.enter_async_context(response))
+            if not (first := await events.peek(1)) or first[0] == sse.DONE:
+                raise ServerError(502, "Its stream ended before the reply began.")
+            if msgspec.json.decode(first[0], type=Json).get("error"):
+                raise ServerError.in_stream(first[0])
+        except FAILURES:
+            self.on_decode_failure()
+            raise
+        return response, events
+
+
+async def together(*calls: Coroutine[None, None, Any]) -> list[Any]:
+    """As `asyncio.gather`, but the first to fail cancels the rest, which closes their connections."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(call) for call in calls]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]

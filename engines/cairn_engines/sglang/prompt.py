@@ -1,0 +1,54 @@
+"""A request in the form that SGLang is sent, with its prompt as token ids wherever those can stand for it. Pure."""
+
+from typing import NamedTuple
+
+from cairn_engines.client import ServerError
+from cairn_engines.sglang.state import Settings
+from cairn_engines.tokens import Tokens
+from cairn_prompt import Json
+from cairn_prompt.canonical import content_parts
+
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+
+
+class Call(NamedTuple):
+    path: str
+    body: Json
+    tokens: Tokens
+
+
+def is_exact(chat: Json) -> bool:
+    """Ids cannot carry media, and the server needs to have rendered a message itself in order to continue it."""
+    parts = (part for message in chat["messages"] for part in content_parts(message))
+    return not chat.get("continue_final_message") and all(part["type"] == "text" for part in parts)
+
+
+def with_all_tools(chat: Json) -> Json:
+    """The server renders only the tools that may be called, which would miss the cache."""
+    return chat | {"tool_choice": "auto"} if chat.get("tools") else chat
+
+
+def prompts_of(completion: Json) -> list[str | list[int]]:
+    given = completion["prompt"]
+    prompts = [given] if isinstance(given, str) or all(isinstance(item, int) for item in given) else given
+    if not all(prompts):  # It would kill the server.
+        raise ServerError(400, "`prompt` must not be empty, nor hold an empty one.")
+    return list(prompts)
+
+
+def token_ids(name: str, given: object) -> list[int]:
+    if not isinstance(given, list) or all(isinstance(item, str) for item in given):
+        return []
+    if any(isinstance(item, str) for item in given):  # The server would read "7" as the id 7.
+        raise ServerError(400, f"`{name}` must be all text, or all token ids.")
+    return [token for item in given for token in (item if isinstance(item, list) else [item])]
+
+
+def fitted(body: Json, prompt_tokens: int, settings: Settings) -> Json:
+    """With no more output asked for than there is room, which the server would refuse."""
+    if prompt_tokens >= settings.max_req_input_len:
+        raise ServerError.too_long(prompt_tokens, settings.max_req_input_len)
+    room = settings.max_req_len - prompt_tokens
+    over = [name for name in _LIMIT_FIELDS if isinstance(body.get(name), int) and body[name] >= room]
+    # With no limit, a chat goes on to the end of the context. A completion would stop after 16 tokens.
+    return body | dict.fromkeys(over, None if "messages" in body else settings.max_req_input_len - prompt_tokens)
