@@ -15,9 +15,9 @@ import requests
 
 from tests.rigs.agent import Agent, words
 from tests.rigs.services import eventually
+from tests.rigs.tap import Cut, handle_in, tap
 from tests.rigs.vllm.agent import probe, waited
 from tests.rigs.vllm.servers import route_over, runs_a_job
-from tests.rigs.vllm.tap import Cut, handle_in, tap
 
 
 @pytest.fixture

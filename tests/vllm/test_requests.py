@@ -7,9 +7,9 @@ import requests
 
 from tests.rigs.agent import FRAME, Agent, sdk, words
 from tests.rigs.projector import image
+from tests.rigs.tap import tap
 from tests.rigs.vllm.agent import ROUNDING, distance, probe, waited
 from tests.rigs.vllm.servers import UNIT, route_over
-from tests.rigs.vllm.tap import tap
 
 
 @pytest.mark.parametrize("stream", [False, True])

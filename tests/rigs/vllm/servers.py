@@ -1,7 +1,6 @@
 """Real vLLM servers, started from the command line and environment that the operator puts in a pod."""
 
 import os
-import re
 import signal
 import subprocess
 import time
@@ -14,14 +13,12 @@ import requests
 from cairn_cli.processes import free_ports
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_engines.wire import TOKEN_VARIABLE, bearer
-from cairn_operator.installation import Installation
-from cairn_operator.worker_pod import worker_pod
+from tests.rigs.pod_process import TOKEN, pod_process
 from tests.rigs.services import Service, cairn_route, manifest, service
 from tests.rigs.templates import vendor_templates
 
 BIN = Path(__file__).parent / "bin"
 MODELS = Path(subprocess.check_output([BIN / "vllm", "home"], text=True).strip(), "models")
-TOKEN = "worker-token"
 STARTUP_S = 900
 UNIT = 32
 _DEV_MODE = [{"name": "VLLM_SERVER_DEV_MODE", "value": "1"}]  # for /reset_prefix_cache
@@ -58,18 +55,6 @@ def small_cache_manifest(cache_tokens):
     flags.append(f"--kv-cache-memory-bytes={cache_tokens * _SMALL_BYTES_PER_TOKEN}")
     model = {"source": f"file://{MODELS / 'dense'}", "contextLength": 8192}
     return manifest(model=model, engine={"type": "vllm", "args": flags, "env": _DEV_MODE}, decode={"replicas": 1})
-
-
-def pod_process(deployment, role, token=TOKEN):
-    """The container's command and environment, with its variables filled in as the kubelet does."""
-    container = worker_pod(deployment, role, Installation())["spec"]["containers"][0]
-    given = {"$": "$", "(CAIRN_POD_IP)": "127.0.0.1", f"({TOKEN_VARIABLE})": token, "(CAIRN_POD_INDEX)": "0"}
-
-    def filled(text):
-        return re.sub(r"\$(\$|\(\w+\))", lambda found: given[found[1]], text)
-
-    environment = {one["name"]: filled(one["value"]) for one in container["env"] if "VLLM" in one["name"]}
-    return list(map(filled, container["command"])), environment
 
 
 @dataclass

@@ -1,16 +1,14 @@
-"""`cairn route` in front of a real SGLang server, which takes a minute to start."""
+"""What a caller can send, to a single server and to a pair."""
 
 from contextlib import suppress
 
 import openai
 import pytest
-import requests
 
 from cairn_bench.workload import READ_TOOL
 from tests.rigs.agent import sdk, words
 from tests.rigs.fields import SHARED, request_fields, unjudged
-from tests.rigs.services import cairn_route
-from tests.rigs.sglang.server import SGLANG, VOCABULARY, sglang_server
+from tests.rigs.sglang.servers import SGLANG, VOCABULARY, route_over
 
 WRITE_TOOL = {"type": "function", "function": {"name": "write", "parameters": {"type": "object", "properties": {}}}}
 PASSED_ON = """
@@ -22,21 +20,18 @@ PASSED_ON = """
 """
 
 
-@pytest.fixture(scope="module")
-def server():
-    with sglang_server() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with cairn_route([server.url]) as router:
+@pytest.fixture(scope="module", params=["single", "pair"])
+def client(request, running):
+    if request.param == "pair":
+        yield sdk(running("dense").router.url)
+        return
+    with route_over([request.getfixturevalue("single")]) as router:
         yield sdk(router.url)
 
 
 def ask(client, text, **fields):
     fields = {"max_tokens": 2} | fields
-    return client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": text}], **fields)
+    return client.chat.completions.create(model="scripted", messages=[{"role": "user", "content": text}], **fields)
 
 
 def cached(reply):
@@ -44,15 +39,16 @@ def cached(reply):
     return details.cached_tokens if details else 0
 
 
-@pytest.mark.smoke
 def test_a_token_id_beyond_the_vocabulary_is_refused_and_the_server_lives(client):
     for prompt in ([1, VOCABULARY], [[1], [2, 10**9]], ["1", VOCABULARY], [1, str(VOCABULARY)], [-1]):
         with pytest.raises(openai.BadRequestError, match="prompt"):
-            client.completions.create(model="tiny", prompt=prompt, max_tokens=1)
+            client.completions.create(model="scripted", prompt=prompt, max_tokens=1)
     for name in ("input_ids", "stop_token_ids"):
         with pytest.raises(openai.BadRequestError, match=name):
             ask(client, "Hello", extra_body={name: [VOCABULARY + 5], "min_tokens": 2})
-    assert client.completions.create(model="tiny", prompt=[1, VOCABULARY - 1], max_tokens=1).usage.prompt_tokens == 2
+    assert (
+        client.completions.create(model="scripted", prompt=[1, VOCABULARY - 1], max_tokens=1).usage.prompt_tokens == 2
+    )
 
 
 def test_every_field_of_its_requests_has_been_judged():
@@ -60,10 +56,10 @@ def test_every_field_of_its_requests_has_been_judged():
     assert not unjudged(fields, "sglang", SHARED + PASSED_ON)
 
 
-def test_each_scope_has_a_cache_of_its_own(client, server):
+def test_each_scope_has_a_cache_of_its_own(client, single, running):
     text = words(100)
-    body = {"model": "tiny", "messages": [{"role": "user", "content": text}], "max_tokens": 1}
-    assert requests.post(f"{server.url}/v1/chat/completions", json=body).ok
+    body = {"model": "scripted", "messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    assert all(server.post("/v1/chat/completions", body).ok for server in (single, running("dense").prefill))
     salts = (None, None, "a", "b", "a")
     hits = [cached(ask(client, text, extra_body={"cache_salt": salt})) > 100 for salt in salts]
     assert hits == [False, True, False, False, True]
@@ -86,7 +82,7 @@ def test_a_tool_choice_does_not_change_the_prompt(client):
 
 def test_a_request_may_ask_for_no_output(client):
     chat = ask(client, "Hello", max_tokens=0)
-    text = client.completions.create(model="tiny", prompt="Hello", max_tokens=0)
+    text = client.completions.create(model="scripted", prompt="Hello", max_tokens=0)
     assert (chat.choices[0].message.content, text.choices[0].text) == ("", "")
     assert chat.usage.completion_tokens == text.usage.completion_tokens == 0
 
@@ -100,13 +96,13 @@ def test_a_request_may_ask_for_no_output(client):
         {"n": 10**6},
         {"prompt": ""},
         {"prompt": ["a", ""]},
-        {"model": "tiny:adapter"},
+        {"model": "scripted:adapter"},
     ],
     ids=str,
 )
 def test_a_value_out_of_range_is_the_callers_error(client, fields):
     with pytest.raises((openai.BadRequestError, openai.NotFoundError)):
-        client.completions.create(**{"model": "tiny", "prompt": "Hello", "max_tokens": 2} | fields)
+        client.completions.create(**{"model": "scripted", "prompt": "Hello", "max_tokens": 2} | fields)
     assert ask(client, "Hello").choices
 
 
@@ -127,5 +123,5 @@ def test_a_value_out_of_range_is_the_callers_error(client, fields):
 )
 def test_the_server_outlives_an_extreme_value(client, fields):
     with suppress(openai.BadRequestError):
-        client.completions.create(model="tiny", prompt="Hello", max_tokens=4, extra_body=fields)
+        client.completions.create(model="scripted", prompt="Hello", max_tokens=4, extra_body=fields)
     assert ask(client, "Hello").choices

@@ -26,6 +26,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.endswith("completions") and not is_routers_test(body):
             tap.bodies.append(body)
         with suppress(Cut, OSError):
+            if self.path == "/v1/chat/completions":
+                tap.before_chat(body)
             if hooked:
                 tap.before_handle()
             url = tap.upstream + self.path
@@ -44,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def is_routers_test(body):
     """Of what the server keeps. It comes as a router starts, and has nothing of any client's."""
-    return isinstance(body.get("prompt"), list) and body["prompt"][:32] == [0] * 32
+    return isinstance(body.get("prompt"), list) and body["prompt"][:32] == [100] * 32
 
 
 def handle_in(body):
@@ -54,4 +56,5 @@ def handle_in(body):
 
 
 def tap(server):
-    return serving(Handler, upstream=server.url, bodies=[], before_handle=lambda: None, after_handle=lambda _: None)
+    hooks = {"before_chat": lambda _: None, "before_handle": lambda: None, "after_handle": lambda _: None}
+    return serving(Handler, upstream=server.url, bodies=[], **hooks)
