@@ -7,6 +7,7 @@ from cairn_prompt import Json
 from cairn_prompt.canonical import template_settings
 from cairn_prompt.policy import Policy
 from cairn_prompt.reasoning import BLANK, mentions_closing_tag, split_reasoning, with_reasoning, without_thinking_parts
+from cairn_prompt.reframing import with_reframing, without_reframing
 from cairn_prompt.system_messages import newest_user, with_system_text_placed
 
 
@@ -60,12 +61,20 @@ class History:
     def request(self, dropped: Collection[int] = ()) -> Json:
         """The request that the engine gets. The replies in `dropped` lose their reasoning, whatever the policy."""
         messages = list(self._messages)
+        stripped = {index for index in self.replies if index in dropped or self._strips(index)}
         for index in self.replies:
-            messages[index] = self._spelled(messages[index], keep=index not in dropped and not self._strips(index))
+            messages[index] = self._spelled(messages[index], keep=index not in stripped)
         placed = with_system_text_placed(messages, takes_later=self._takes_later)
         has_calls = any(message.get("tool_calls") for message in messages)
         settings = self.policy.settings(self._given, tools=self._tools, has_calls=has_calls)
-        return self.body | {"messages": placed} | ({"chat_template_kwargs": settings} if settings else {})
+        request = without_reframing(self.body) | {"messages": placed}
+        request |= {"chat_template_kwargs": settings} if settings else {}
+        if not (stripped and self._field and (frames := self.policy.frames(settings, tools=self._tools))):
+            return request
+        # Placing system text moves replies, but merges none.
+        moved = (index for index, message in enumerate(placed) if message["role"] == "assistant")
+        replies = [now for before, now in zip(self.replies, moved, strict=False) if before in stripped]
+        return with_reframing(request, self._field, replies, frames)
 
     @property
     def settings(self) -> Json:

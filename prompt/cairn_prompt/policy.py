@@ -8,6 +8,7 @@ import msgspec
 
 from cairn_prompt import Json
 from cairn_prompt.probe import EFFORT, NO_EFFORT, Behaviour, Keeps, Mode, Template
+from cairn_prompt.reframing import Frame
 
 _LOOP_ONLY = Keeps(current_loop=True)
 _ALL = Keeps(True, True, True)
@@ -34,17 +35,17 @@ class Policy(msgspec.Struct, frozen=True):
         return self.template.with_tools if tools else self.template.without_tools
 
     def with_thinking_switch(self, chat: Json) -> Json:
-        """The request, with its `enable_thinking` or its effort spelled as the template's own switch."""
-        given, effort = chat.get("chat_template_kwargs") or {}, chat.get(EFFORT)
-        thinks = given.get("enable_thinking", effort and effort != NO_EFFORT)
+        """The request, with its wish for thinking or for none spelled as the template's own switch."""
+        given, effort = chat.get("chat_template_kwargs") or {}, _effort(chat)
+        thinks = given.get("enable_thinking", _asks_for_thinking(chat))
         if not (self.template and self.template.thinking_switch and isinstance(thinks, bool)):
             return chat
         name, off, on = self.template.thinking_switch
         present = (effort if name == EFFORT else None) or self.rules.template_kwargs.get(name, off)
         if name in given or (thinks and present not in (off, NO_EFFORT)):
             return chat
-        # Engines let the request's own field override the variable of that name.
-        rest = {key: value for key, value in chat.items() if key != name}
+        # Engines let the request's own field override the variable of that name, unless it is an object.
+        rest = {key: value for key, value in chat.items() if key != name or isinstance(value, dict)}
         return rest | {"chat_template_kwargs": given | {name: on if thinks else off}}
 
     def under(self, chat: Json) -> "Policy":
@@ -71,6 +72,15 @@ class Policy(msgspec.Struct, frozen=True):
         # A plain chat is spared that, as the switch can also change how a reply without reasoning is framed.
         keep = preserving or (behaviour.holds_loop and (tools or has_calls))
         return settings | {switch.name: switch.preserve == keep for switch in behaviour.switches}
+
+    def frames(self, settings: Json, *, tools: bool) -> tuple[Frame, ...]:
+        """The frames to swap in stripped replies, if these settings have the template render earlier reasoning."""
+        behaviour = self.behaviour(tools=tools)
+        if not (self.template and self.template.frames and behaviour):
+            return ()
+        switched = [switch.keeps for switch in behaviour.switches if settings[switch.name] == switch.preserve]
+        kept = switched if behaviour.switches else [behaviour.keeps]
+        return self.template.frames if any(keeps.earlier == 2 for keeps in kept) else ()
 
     def keeps(self, given: Json, *, tools: bool) -> Keeps:
         """Whose reasoning can reach the model. A template that is not known may keep it all."""
@@ -146,6 +156,25 @@ class Policy(msgspec.Struct, frozen=True):
             return self.rules.history == "preserve"
         chosen = (bool(given[switch.name]) == switch.preserve for switch in behaviour.switches if switch.name in given)
         return next(chosen, _preserves_by_default(behaviour))
+
+
+def _effort(chat: Json) -> object:
+    match chat:
+        case {"thinking": {"effort": str(effort)}} | {"reasoning": {"effort": str(effort)}}:
+            return effort
+    return chat.get(EFFORT)
+
+
+def _asks_for_thinking(chat: Json) -> bool | None:
+    """SGLang also reads these two objects, so the policy must know of them."""
+    match chat, _effort(chat):
+        case {"thinking": {"type": str(kind)}}, _:
+            return kind != "disabled"
+        case _, effort if effort:
+            return effort != NO_EFFORT
+        case {"reasoning": {"enabled": bool(enabled)}}, _:
+            return enabled
+    return None
 
 
 def _preserves_by_default(behaviour: Behaviour) -> bool:

@@ -8,6 +8,7 @@ from itertools import product
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.probe_chats import (
+    ANSWER,
     ARGUMENT,
     PLACES,
     QUESTION,
@@ -19,11 +20,12 @@ from cairn_prompt.probe_chats import (
     thoughts_as_text,
 )
 from cairn_prompt.reasoning import BLANK, FIELDS, PART
+from cairn_prompt.reframing import MARK, Frame, with_marks
 
 RenderText = Callable[[Json], Awaitable[str]]
 """Renders a chat request, or raises `Refused`."""
 
-PROBE_VERSION = 2
+PROBE_VERSION = 3
 """Raised when the probe learns more, so that what an earlier release found is not taken for all there is."""
 
 EFFORT = "reasoning_effort"
@@ -133,6 +135,8 @@ class Template:
     without_calls: Behaviour | None = None
     """For a chat with neither tools nor calls, if the template treats that otherwise."""
     thinking_switch: ThinkingSwitch | None = None
+    frames: tuple[Frame, ...] = ()
+    """If it frames a reply that has no reasoning otherwise than one whose reasoning it drops itself."""
 
 
 def _is_set(mode: Mode, settings: Json) -> bool:
@@ -170,6 +174,7 @@ async def probe_template(
         probe_version=PROBE_VERSION,
         without_calls=None if plain == without else plain,
         thinking_switch=await _thinking_switch(render, names, choices),
+        frames=await _frames(render, with_tools),
     )
 
 
@@ -238,6 +243,31 @@ async def _thinking_switch(
                 if len({await _with_settings(render, {name: value})(first_turn) for value in (off, on)}) == 2:
                     return name, off, on
     return None
+
+
+async def _frames(render: RenderText, with_tools: Behaviour) -> tuple[Frame, ...]:
+    """For a template that keeps earlier reasoning with tools, and shows how it would drop that when it has none."""
+    if mode := with_tools.thinking_on:
+        render, with_tools = _with_value(render, mode.name, mode.value), mode.behaviour
+    if with_tools.keeps.earlier < 2:
+        return ()
+    field, chat = with_tools.reasoning_fields[0], (await _fullest_shape(render, tools=True)).earlier_turn()
+    replies = [index for index, message in enumerate(chat["messages"]) if message["role"] == "assistant"]
+    full = with_marks(chat, field, replies)
+    try:
+        prompts = [await render(one) for one in (chat, full, {"messages": full["messages"]})]
+    except Refused:
+        return ()
+    stripped, marked, dropped = [prompt.partition(QUESTION)[2].rpartition(QUESTION)[0] for prompt in prompts]
+    if stripped == dropped or MARK in dropped:
+        return ()
+    frames = []
+    # The first answer follows a user's message, and the second a reply. The rest of the turn is the proof.
+    for frame in map(Frame, marked.split(ANSWER)[:2], dropped.split(ANSWER)):
+        if MARK in frame.marked and len(frame.dropped) < len(frame.marked) and frame.marked in marked:
+            frames.append(frame)
+            marked = marked.replace(frame.marked, frame.dropped)
+    return tuple(frames) if marked == dropped else ()
 
 
 async def _needs(render: RenderText) -> tuple[bool, tuple[str, str] | None]:
@@ -335,7 +365,7 @@ async def _only_about_history(on: RenderText, off: RenderText, chat: Json) -> bo
 async def _splits_answers(render: RenderText, field: str) -> bool:
     async def is_whole(fields: Json) -> bool:
         question = {"role": "user", "content": QUESTION}
-        answer = {"role": "assistant", "content": "probe-answer </think> ends."} | fields
+        answer = {"role": "assistant", "content": f"{ANSWER} </think> ends."} | fields
         return answer["content"] in await render({"messages": [question, answer, question]})
 
     try:

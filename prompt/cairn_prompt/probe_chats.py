@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cairn_prompt import Json
 from cairn_prompt.reasoning import with_reasoning
 
-QUESTION, ARGUMENT = "probe-question", "probe-argument"
+QUESTION, ANSWER, ARGUMENT = "probe-question", "probe-answer", "probe-argument"
 PLACES = ("earlier_calls", "earlier_answers", "first_step", "last_step")
 TOOL = {
     "type": "function",
@@ -35,32 +35,37 @@ class ChatShape:
     """The roles whose content is a list of parts."""
 
     def request(self, field: str | None) -> Json:
-        def message(role: str, text: str, **more: object) -> Json:
-            return {
-                "role": role,
-                "content": [{"type": "text", "text": text}] if role in self.roles_with_parts else text,
-                **more,
-            }
+        def thinking(place: str, messages: list[Json]) -> list[Json]:
+            if not (field and messages):
+                return messages
+            return [with_reasoning(messages[0], field, thought(place)), *messages[1:]]
 
-        def reply(place: str, text: str, **more: object) -> Json:
-            bare = message("assistant", text, **more)
-            return with_reasoning(bare, field, thought(place)) if field else bare
+        return self._chat(
+            self._message("user", "Hello."),
+            *thinking("earlier_calls", self._step("call00001")),
+            *thinking("earlier_answers", [self._message("assistant", "Hello.")]),
+            self._message("user", QUESTION),
+            *thinking("first_step", self._step("call00002")),
+            *thinking("last_step", self._step("call00003")),
+        )
 
-        def loop(place: str, call_id: str) -> list[Json]:
-            arguments = json.dumps({"path": ARGUMENT}) if self.arguments_as_text else {"path": ARGUMENT}
-            call = {"id": call_id, "type": "function", "function": {"name": "read", "arguments": arguments}}
-            result = message("tool", "Text.", tool_call_id=call_id, name="read")
-            return [reply(place, "", tool_calls=[call]), result] if self.has_calls else []
+    def earlier_turn(self) -> Json:
+        """Between two questions, replies with no reasoning: after a user's message, a reply and a tool's result."""
+        question, answer = self._message("user", QUESTION), self._message("assistant", ANSWER)
+        return self._chat(question, answer, answer, *self._step("call00001"), answer, question)
 
-        messages = [
-            message("user", "Hello."),
-            *loop("earlier_calls", "call00001"),
-            reply("earlier_answers", "Hello."),
-            message("user", QUESTION),
-            *loop("first_step", "call00002"),
-            *loop("last_step", "call00003"),
-        ]
-        return {"messages": messages} | ({"tools": [TOOL]} if self.declares_tools else {})
+    def _chat(self, *messages: Json) -> Json:
+        return {"messages": list(messages)} | ({"tools": [TOOL]} if self.declares_tools else {})
+
+    def _message(self, role: str, text: str, **more: object) -> Json:
+        content = [{"type": "text", "text": text}] if role in self.roles_with_parts else text
+        return {"role": role, "content": content, **more}
+
+    def _step(self, call_id: str) -> list[Json]:
+        arguments = json.dumps({"path": ARGUMENT}) if self.arguments_as_text else {"path": ARGUMENT}
+        call = {"id": call_id, "type": "function", "function": {"name": "read", "arguments": arguments}}
+        result = self._message("tool", "Text.", tool_call_id=call_id, name="read")
+        return [self._message("assistant", "", tool_calls=[call]), result] if self.has_calls else []
 
 
 def thought(place: str) -> str:

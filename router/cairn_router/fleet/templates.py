@@ -24,7 +24,13 @@ from cairn_store.templates import MAX_BYTES, ProbeResult, publish_template, read
 log = logging.getLogger(__name__)
 
 # Candidates beside the template's own variables, for an engine that renders in code or has a switch of its own.
-_KNOWN_SWITCHES = {"preserve_thinking", "clear_thinking", "truncate_history_thinking", "preserve_reasoning"}
+_KNOWN_SWITCHES = {
+    "preserve_thinking",
+    "clear_thinking",
+    "truncate_history_thinking",
+    "preserve_reasoning",
+    "drop_thinking",
+}
 _KNOWN_MODES = {"enable_thinking", "thinking"}
 _PROBE_TIMEOUT_S = 60
 _PUBLISH_S = 5
