@@ -32,6 +32,11 @@ install_nixl() {
   sed -i 's/pthrDelay = 0$/pthrDelay = 10000/' venv/lib/python3*/site-packages/nixl_cu12/_api.py
 }
 
+# DeepSeek's build of its encoder. SGLang's, sgl-deepseek-recipe, is not on every mirror, and has the same module name.
+install_deepseek_recipe() {
+  venv/bin/uv pip install -q -p venv --no-cache --no-deps --target deepseek-recipe deepseek-recipe==0.2.0
+}
+
 # One at a time: for several, the client lists the repository, which not every mirror can do.
 fetch_smollm2() {
   for file in config.json generation_config.json model.safetensors \
@@ -55,5 +60,6 @@ step() { # FUNCTION [FILES...]: it runs again when the files change
 step install_torch
 step install_packages "$HERE/requirements.txt"
 step install_nixl
+step install_deepseek_recipe
 step fetch_smollm2
 step make_models "$HERE"/{make_models.py,../script.py,../scripted_weights.py}

@@ -1,0 +1,31 @@
+"""DeepSeek V4's history, through vLLM's own render route. No server starts."""
+
+import pytest
+
+from cairn_prompt.policy import Policy, Rules
+from tests.rigs.deepseek.encoder import encoder
+from tests.rigs.vllm.servers import BIN, MODELS
+
+pytest.register_assert_rewrite("tests.rigs.deepseek.history")
+from tests.rigs.deepseek.history import EMPTY_BLOCK, DeepSeekHistory, chat, request, thoughts, without_tools  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def engine():
+    routes = {"chat_path": "/v1/chat/completions/render", "tokens_field": "token_ids", "text_field": "prompt"}
+    with encoder(BIN / "vllm", "in_vllm.py", MODELS / "dense", **routes) as started:
+        yield started
+
+
+class TestOnVllm(DeepSeekHistory):
+    async def test_thinking_is_on_by_default(self, engine, template):
+        prompt = engine.spell(await engine.prompt(request(template, "strip", chat())))
+        assert (thoughts(prompt), EMPTY_BLOCK in prompt) == (["first", "last"], False)
+        assert Policy(Rules(), template).summary.startswith(
+            "With tools declared, the model sees all earlier reasoning."
+        )
+
+    @pytest.mark.parametrize(("history", "earlier"), [("auto", []), ("strip", []), ("preserve", ["call", "answer"])])
+    async def test_a_loop_keeps_its_reasoning_with_no_tools_declared(self, engine, template, history, earlier):
+        prompt = engine.spell(await engine.prompt(request(template, history, without_tools(chat()))))
+        assert (thoughts(prompt), EMPTY_BLOCK in prompt) == ([*earlier, "first", "last"], False)
