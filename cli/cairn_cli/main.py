@@ -181,6 +181,38 @@ def check(url: str, model: str, token_limit: int, revision: str | None, as_json:
     raise SystemExit(1 if findings.failures(found) else 0)
 
 
+@cairn.command(context_settings={"show_default": True})
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option("--cluster", is_flag=True, help="Look at the cluster of kubectl's current context, not at this machine.")
+@click.option("--namespace", "-n", help="With --cluster, where FILE names none.  [default: left to kubectl]")
+@click.option("--url", type=ServerUrl(), help="Also try this endpoint. Its key is read from CAIRN_API_KEY.")
+@click.option("--model", help="The one to try.  [default: those of FILE, or the first that the endpoint lists]")
+@click.option("--token-limit", default=30_000, type=click.IntRange(min=500), help="The longest conversation to try.")
+@click.option("--report", default="cairn-doctor.md", type=click.Path(dir_okay=False, path_type=Path))
+def doctor(
+    file: Path | None,
+    cluster: bool,
+    namespace: str | None,
+    url: str | None,
+    model: str | None,
+    token_limit: int,
+    report: Path,
+) -> None:
+    """Say whether this machine or a cluster can run FILE, and how well a running model does.
+
+    The report has no prompts or keys. The exit status is 1 if anything in it failed.
+    """
+    from cairn_cli.doctor.run import run_doctor
+
+    if namespace and not cluster:
+        raise click.UsageError("--namespace needs --cluster.")
+    if model and not url:
+        raise click.UsageError("--model needs --url.")
+    if file and file.resolve() == report.resolve():
+        raise click.UsageError("--report would overwrite FILE.")
+    raise SystemExit(0 if run_doctor(file, cluster, namespace, url, model, token_limit, report) else 1)
+
+
 @cairn.group()
 def key() -> None:
     """Make API keys."""
