@@ -16,7 +16,8 @@ from cairn_prompt import Json
 from cairn_router.protocol.reply import Reply
 
 _PREFILL_COUNTER = re.compile(
-    rb'^(?:llamacpp:prompt_tokens_total|vllm:prompt_tokens_by_source_total\{.*source="local_compute"\}) (\S+)',
+    rb'^(?:llamacpp:prompt_tokens_total|vllm:prompt_tokens_by_source_total\{.*source="local_compute"\}'
+    rb'|sglang:realtime_tokens_total\{.*mode="prefill_compute".*\}) (\S+)',
     re.MULTILINE,
 )
 
@@ -73,10 +74,11 @@ async def prefilled_tokens(engines: Sequence[Client]) -> int:
     """The prompt tokens that these engines have computed, by their own counters."""
     total = 0
     for engine in engines:
-        counter = _PREFILL_COUNTER.search(await engine.read("/metrics"))
-        if not counter:
-            raise BenchError(f"{engine.url}/metrics has neither llama.cpp's count of prompt tokens nor vLLM's.")
-        total += round(float(counter[1]))
+        counts = _PREFILL_COUNTER.findall(page := await engine.read("/metrics"))
+        # SGLang's appears with its first prompt, and so never on the decode half of a pair.
+        if not counts and b"\nsglang:" not in page:
+            raise BenchError(f"{engine.url}/metrics has no count of prompt tokens, of llama.cpp, vLLM or SGLang.")
+        total += round(sum(map(float, counts)))
     return total
 
 

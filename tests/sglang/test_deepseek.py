@@ -1,10 +1,10 @@
 """DeepSeek V4's history, through SGLang's own handler of /tokenize. No server starts."""
 
 import pytest
+from tests.rigs.sglang.server import SGLANG
 
 from cairn_prompt.policy import Policy, Rules
 from tests.rigs.deepseek.encoder import encoder
-from tests.rigs.sglang.server import SGLANG
 from tests.rigs.templates import CACHE
 
 pytest.register_assert_rewrite("tests.rigs.deepseek.history")

@@ -1,7 +1,12 @@
 """DeepSeek V4's history, through vLLM's own render route. No server starts."""
 
+import json
+
 import pytest
 
+from cairn_engines.interface import Target
+from cairn_engines.vllm.prompt import HANDLE_FIELD
+from cairn_engines.vllm.server import VllmServer
 from cairn_prompt.policy import Policy, Rules
 from tests.rigs.deepseek.encoder import encoder
 from tests.rigs.vllm.servers import BIN, MODELS
@@ -14,6 +19,18 @@ from tests.rigs.deepseek.history import EMPTY_BLOCK, DeepSeekHistory, chat, requ
 def engine():
     routes = {"chat_path": "/v1/chat/completions/render", "tokens_field": "token_ids", "text_field": "prompt"}
     with encoder(BIN / "vllm", "in_vllm.py", MODELS / "dense", **routes) as started:
+
+        async def read(path, body):
+            started.renders += path == started.chat_path
+            return json.dumps(started.post(path, body)).encode()
+
+        async def prompt(chat):
+            call = (await server.render_chat(chat)).whole(2**31)
+            return json.loads(bytes(call.body[HANDLE_FIELD]["prompt_token_ids"]))
+
+        # Prompts come from the adapter's own code, as the tokens that it would send.
+        server = VllmServer(Target("", "", "", None, None, {}))
+        server.read, started.prompt = read, prompt
         yield started
 
 

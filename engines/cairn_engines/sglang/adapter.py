@@ -15,7 +15,7 @@ from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.sglang.choices import each_choice, merged
 from cairn_engines.sglang.pair import Begun, Pair, prefill, together
-from cairn_engines.sglang.prompt import Call, fitted, is_exact, prompts_of, token_ids, with_all_tools
+from cairn_engines.sglang.prompt import Call, fitted, is_exact, prompts_of, token_ids
 from cairn_engines.sglang.server import SglangServer
 from cairn_engines.sglang.state import SUPPORTED
 from cairn_engines.sglang.stream import SampledIds
@@ -68,7 +68,7 @@ class SglangAdapter:
             return
 
         rendered, (record, job, _) = await asyncio.gather(
-            server.render_chat(with_all_tools(body)), self._turns.read(request.plan.parent)
+            server.render_chat(body), self._turns.read(request.plan.parent)
         )
         tokens, splices = await as_sampled(rendered, record, server.spell, server.settings.max_req_input_len)
         sampled = SampledIds(body)
@@ -85,7 +85,7 @@ class SglangAdapter:
             await self._turns.save(request, TokenRecord(splices=splices, sampled=reply_tokens))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
-        server, body = self._server, with_all_tools(request.body)
+        server, body = self._server, request.body
         if not is_exact(body):
             return PrefillResult()
         one, other = next_requests(body, after_loop=request.after_loop)

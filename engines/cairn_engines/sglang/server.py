@@ -1,5 +1,6 @@
 """The HTTP API of one SGLang server, or of one of its data-parallel ranks."""
 
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import msgspec
@@ -8,13 +9,15 @@ from cairn_engines.client import Client, ServerError
 from cairn_engines.interface import Target
 from cairn_engines.models import ListedModel, ModelCheck, listed_models
 from cairn_engines.retention import CacheTest, Retention
+from cairn_engines.sglang.prompt import is_exact, with_all_tools
 from cairn_engines.sglang.state import Loads, RankLoad, Settings
 from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.watchdog import Watchdog
 from cairn_prompt import Json
+from cairn_prompt.reframing import REFRAME, reframed
 
 # /tokenize refuses a stream, and a limit on the output with which a prompt that fits could be refused.
-_NOT_FOR_RENDERING = ("stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens")
+_NOT_FOR_RENDERING = ("stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens", REFRAME)
 # A multiple of every match unit.
 _TEST_TOKENS = 1024
 
@@ -55,9 +58,15 @@ class SglangServer(Client):
             await self.retention.learn(self.started)
 
     async def render_chat(self, chat: Json) -> Tokens:
-        """With media, it gives only a placeholder for each."""
-        request = {name: value for name, value in chat.items() if name not in _NOT_FOR_RENDERING}
-        return await self._tokenize({"model": self.model.id} | request)
+        """The tokens to send in its place. If there can be none, those that the server makes of it, less its media."""
+
+        async def render(marked: Json) -> Sequence[int]:
+            return (await self._render_as_is(marked)).ids
+
+        if not is_exact(chat):
+            return await self._render_as_is(chat)
+        tokens = await reframed(chat := with_all_tools(chat), render, self._encode)
+        return Tokens.of(tokens) if tokens else await self._render_as_is(chat)
 
     async def render_text(self, text: str) -> Tokens:
         return await self._tokenize({"prompt": text})
@@ -72,7 +81,7 @@ class SglangServer(Client):
         return ""  # No route gives it.
 
     async def count_tokens(self, text: str) -> int:
-        return len(await self._tokenize({"prompt": text, "add_special_tokens": False}))
+        return len(await self._encode(text))
 
     async def check_vocabulary(self, name: str, ids: list[int]) -> None:
         """A token id beyond it kills the server. Only this route checks ids."""
@@ -82,6 +91,13 @@ class SglangServer(Client):
             if error.status >= 500:
                 raise
             raise ServerError(400, f"The server does not take the token ids in `{name}`: {error}") from error
+
+    async def _render_as_is(self, chat: Json) -> Tokens:
+        request = {name: value for name, value in chat.items() if name not in _NOT_FOR_RENDERING}
+        return await self._tokenize({"model": self.model.id} | request)
+
+    async def _encode(self, text: str) -> Sequence[int]:
+        return (await self._tokenize({"prompt": text, "add_special_tokens": False})).ids
 
     async def _tokenize(self, request: Json) -> Tokens:
         tokens, _ = split_tokens(await self.read("/tokenize", request), b"tokens")

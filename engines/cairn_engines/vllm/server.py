@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -25,6 +25,7 @@ from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.reasoning import FIELDS
+from cairn_prompt.reframing import REFRAME, reframed, without_reframing
 from cairn_store.connection import StoreUnavailable
 from cairn_store.token_records import TokenRecords
 
@@ -196,7 +197,8 @@ class VllmServer(Client):
 
         if path == CHAT_PATH:
             # The render route refuses beam search, and without that, several greedy choices.
-            counts = [len((await self.render_chat(body | {"use_beam_search": False, "n": 1})).tokens)]
+            chat = without_reframing(body) | {"use_beam_search": False, "n": 1}
+            counts = [len((await self.render_chat(chat)).tokens)]
         else:
             given = body["prompt"]
             several = [one for one in given if not isinstance(one, int)] if isinstance(given, list) else []
@@ -219,7 +221,7 @@ class VllmServer(Client):
         return template if isinstance(template, str) else ""
 
     async def count_tokens(self, text: str) -> int:
-        return len(await self._tokenize({"prompt": text, "add_special_tokens": False}))
+        return len(await self._encode(text))
 
     async def limits_thinking(self) -> bool:
         """It refuses a budget unless its reasoning parser knows where reasoning starts and ends. No route tells."""
@@ -239,6 +241,20 @@ class VllmServer(Client):
         await self.read(COMPLETIONS_PATH, {"model": self.model.id, "prompt": [0], "max_tokens": 1})
 
     async def render_chat(self, chat: Json) -> Prompt:
+        async def render(marked: Json) -> Sequence[int]:
+            return (await self._render_as_is(marked)).tokens.ids
+
+        plain = without_reframing(chat)
+        if REFRAME in chat and self._has_render_route and _is_text(chat):
+            tokens = await reframed(chat, render, self._encode)
+            if tokens and self._has_render_route:  # That call may have found the route missing.
+                return Prompt(CHAT_PATH, plain, Tokens.of(tokens), exact=True)
+        return await self._render_as_is(plain)
+
+    async def _encode(self, text: str) -> Sequence[int]:
+        return (await self._tokenize({"prompt": text, "add_special_tokens": False})).ids
+
+    async def _render_as_is(self, chat: Json) -> Prompt:
         if self._has_render_route:
             # With a limit on the output, a prompt that fits could be refused.
             unlimited = {name: value for name, value in chat.items() if name not in LIMIT_FIELDS}
