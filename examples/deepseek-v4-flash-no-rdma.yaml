@@ -1,5 +1,6 @@
 # DeepSeek-V4-Flash on eight RTX PRO 6000 cards, for a cluster with no RDMA: two workers that prefill for themselves.
-# The flags are from vLLM's recipes, and untested here.
+# From vLLM's recipe deepseek-ai/DeepSeek-V4-Flash of 2026-09-29, and untested here.
+# The recipe is verified on this card only with all eight in one worker. For that, set replicas to 1 and gpus to 8.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,6 +1,9 @@
 # DeepSeek-V4-Flash on eight RTX PRO 6000 cards: four prefill, and four decode.
 # This needs RDMA between the pods: over TCP a hand-over is slower than computing the prompt again.
-# Without RDMA, use deepseek-v4-flash-no-rdma.yaml. The flags are from vLLM's recipes, and untested here.
+# Without RDMA, use deepseek-v4-flash-no-rdma.yaml.
+# From vLLM's recipe deepseek-ai/DeepSeek-V4-Flash of 2026-09-29, and untested here.
+# The recipe is verified on this card only with all eight in one worker, and has no prefill/decode for it. By its
+# figure of 200 GB, the model fits four.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -30,6 +33,9 @@ spec:
       - --block-size=256
       - --moe-backend=auto
       - --attention_config.indexer_kv_dtype=fp8
+    # Use your own RDMA device plugin's resource. The pods then run as root with IPC_LOCK, which the baseline and
+    # restricted Pod Security levels forbid.
+    transfer: {rdmaResource: rdma/ib}
   # With tools declared, this model's template keeps all earlier reasoning, which has made it lose the thread.
   reasoning:
     history: strip
@@ -44,12 +50,3 @@ spec:
     replicas: 1
     gpus: 4
     parallelism: {expert: true}
-  # The baseline and restricted Pod Security levels forbid IPC_LOCK. Use your own RDMA device plugin's resource name.
-  podTemplate:
-    spec:
-      containers:
-        - name: worker
-          securityContext:
-            capabilities: {add: [IPC_LOCK]}
-          resources:
-            limits: {rdma/ib: 1}

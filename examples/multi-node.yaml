@@ -1,5 +1,6 @@
 # One worker across two nodes with two cards each: its pods form a Ray cluster, with a pipeline stage on each node.
-# The flags are from vLLM's recipes, and untested here.
+# From vLLM's recipe deepseek-ai/DeepSeek-V4-Flash of 2026-09-29, and untested here.
+# The recipe has no pipeline stages, and is verified on this card only with eight in one node.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

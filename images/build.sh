@@ -15,10 +15,10 @@ if has_docker; then
   exit
 fi
 
-no_vllm="The vLLM image needs Docker, and no Docker engine answers."
-[[ " $* " != *" vllm "* ]] || die "$no_vllm"
+no_docker="The vLLM and SGLang images need Docker, and no Docker engine answers."
+[[ ! " $* " =~ \ (vllm|sglang)\  ]] || die "$no_docker"
 "$HERE/install.sh" "$RIG"
 for name in ${*:-control-plane llamacpp}; do
   "$HERE/build-image.sh" "$RIG" "images/$name.Dockerfile" . "$(image "$name")"
 done
-[ $# != 0 ] || echo "$no_vllm" >&2
+[ $# != 0 ] || echo "$no_docker" >&2

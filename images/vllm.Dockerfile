@@ -1,5 +1,5 @@
 # The vLLM worker: the official image, with Cairn's kernels, and with Ray and the launcher for a worker of several pods.
-ARG BASE=vllm/vllm-openai:v0.33.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 USER 0
 ENV PYTHONUNBUFFERED=1

@@ -51,7 +51,7 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
     )
     wanted_check = check_job(deployment, installation)
     check = wanted_check and (observed.find(wanted_check) or wanted_check)
-    state = read_rollout_state(observed, check)
+    state = read_rollout_state(deployment, observed, check)
     started = any(revision == target for _, revision in state.pools)
 
     resolving = resolve_job(deployment, installation)

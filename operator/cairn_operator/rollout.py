@@ -20,8 +20,6 @@ class Pool:
     """Workers that have their nodes."""
     lacks_room: bool = False
     """A worker waits for GPUs, or other resources, that something else holds."""
-    paired: bool = False
-    """Its workers serve only together with those of the revision's other pool."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class RolloutState:
     """No worker has stopped lately, so no GPUs are about to come free for a pool that lacks them."""
     unchecked: Collection[str] = ()
     """Revisions that may not begin to serve, because they have not passed the check."""
+    paired: Collection[str] = ()
+    """Revisions whose prefill and decode workers serve only together."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,9 @@ class _Rollout:
                 # A candidate that was given up has no traffic, so it needs no workers.
                 self._old[role][revision] = list(pool.ready) if revision in self._serving else []
         self._lacks_room = any(pool.lacks_room for pool in self._new.values())
-        self._surge = spec.rollout.max_surge
-        self._paired = {revision for (_, revision), pool in state.pools.items() if pool.paired}
+        self._paired = {target, *existing}.intersection(state.paired)
+        # With pairs, a pool that surged could take the room that was made for the other, and neither would go on.
+        self._surge = 0 if self._paired and spec.rollout.max_unavailable else spec.rollout.max_surge
 
     def step(self) -> Step:
         awaits_check = self._unchecked and self._has_every_role()
@@ -84,10 +85,6 @@ class _Rollout:
     def _lacks_prefill(self, revision: str) -> bool:
         return revision in self._paired and not any(self._old["prefill"].get(revision, ()))
 
-    @property
-    def _has_old_pairs(self) -> bool:
-        return any(self._old["decode"].get(revision) for revision in self._paired)
-
     def _has_every_role(self) -> bool:
         does_without = self._target not in self._paired and (not self._spec.replicas("prefill") or self._lacks_room)
         return any(self._new["decode"].ready) and (any(self._new["prefill"].ready) or does_without)
@@ -100,14 +97,14 @@ class _Rollout:
                     ready.pop()
         # Decode workers can do without prefill, so that gives way before anything that a client would miss.
         prefill_gave_way = not self._old_size("prefill") and not (self._lending and self._new["prefill"].placed)
-        dips = (stuck or not self._surge) and (prefill_gave_way or self._has_old_pairs)
+        dips = (stuck or not self._surge) and (prefill_gave_way or self._paired)
         self._shrink("decode", self._owed("decode") - (self._spec.rollout.max_unavailable if dips else 0))
 
     def _retire_prefill(self) -> None:
         for revision, ready in self._old["prefill"].items():
             if not self._old["decode"].get(revision):
                 ready.clear()
-        if self._has_old_pairs:
+        if self._paired:
             self._retire_paired_prefill()
             return
         # Old decode workers pair with no other revision, so one stays for as long as they do.
@@ -118,11 +115,10 @@ class _Rollout:
 
     def _retire_paired_prefill(self) -> None:
         """Here a client would miss a prefill worker as much as a decode worker, so it too goes by maxUnavailable."""
-        dips = (self._new["prefill"].lacks_room and self._quiet) or not self._surge
-        owed = self._owed("prefill") - (self._spec.rollout.max_unavailable if dips else 0)
+        owed = self._owed("prefill") - self._spec.rollout.max_unavailable
         # The last one stays with its decode workers, unless no new one can start while it does.
-        blocks = dips and self._spec.rollout.max_unavailable and not self._new["prefill"].placed
-        self._shrink("prefill", owed if blocks else max(1, owed))
+        is_in_the_way = not self._surge and self._spec.replicas("prefill") == 1 and self._target not in self._serving
+        self._shrink("prefill", owed if is_in_the_way else max(1, owed))
 
     @property
     def _lending(self) -> bool:

@@ -1,5 +1,8 @@
 """From the cluster's objects to the numbers that a rollout reads."""
 
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_engines.registry import runtime_of
+from cairn_engines.revision import revision
 from cairn_operator.jobs import checked_revision
 from cairn_operator.naming import REVISION, Object
 from cairn_operator.node_capacity import could_fit
@@ -8,13 +11,15 @@ from cairn_operator.rollout import Pool, RolloutState
 from cairn_operator.workers import Worker, condition, has_condition, is_paired, nodes_of, pool_of
 
 
-def read_rollout_state(observed: Observed, check: Object | None) -> RolloutState:
+def read_rollout_state(deployment: ModelDeployment, observed: Observed, check: Object | None) -> RolloutState:
     """`check` is the Job for the spec's revision, if the spec asks for one."""
     pools = {pool_of(workload): _pool(workload, observed) for workload in observed.workloads}
-    unchecked = _unchecked({revision for _, revision in pools}, observed, check) if check else ()
-    return RolloutState(
-        pools, observed.status.serving_revisions, observed.quiet and not is_scaling_down(observed), unchecked
-    )
+    unchecked = _unchecked({one for _, one in pools}, observed, check) if check else ()
+    paired = {pool_of(workload)[1] for workload in observed.workloads if is_paired(workload)}
+    if runtime_of(deployment.spec).is_paired(deployment.spec):
+        paired.add(revision(deployment))
+    quiet = observed.quiet and not is_scaling_down(observed)
+    return RolloutState(pools, observed.status.serving_revisions, quiet, unchecked, paired)
 
 
 def is_scaling_down(observed: Observed) -> bool:
@@ -50,7 +55,6 @@ def _pool(workload: Object, observed: Observed) -> Pool:
         ready=[place in places for place in range(size_of(workload))],
         placed=sum(worker.placed for worker in members),
         lacks_room=over_quota or any(could_fit(pod, observed.nodes or ()) for pod in waiting),
-        paired=is_paired(workload),
     )
 
 

@@ -198,6 +198,21 @@ async def test_status_says_when_the_routers_find_transfers_too_slow(team, operat
     team.condition("m", "Degraded", status="False")
 
 
+async def test_a_pair_with_ranks_is_in_the_catalog_and_status_names_what_is_off(team, operator, installation, add_node):
+    add_node("blackwell", 3, family="blackwell")
+    team.apply(model_deployment("m", engine={"type": "sglang"}, prefill={"gpus": 2, "parallelism": {"data": 2}}))
+    serve(team, 2)
+    workers = installation.catalog()["m"]["workers"]
+    found = sorted((one["role"], one["rank"] or 0, one["kind"], one["paired"]) for one in workers)
+    assert found == [("decode", 0, "sglang", True), ("prefill", 0, "sglang", True), ("prefill", 1, "sglang", True)]
+    connection = Connection(installation.redis_url)
+    await publish_findings(connection, "m", workers[0]["revision"], Findings(note="It runs SGLang 9.0."))
+    await connection.close()
+    assert "It runs SGLang 9.0." in team.condition("m", "Degraded", reason="FeaturesOff")["message"]
+    team.patch("m", prefill={"replicas": 0})
+    assert "spec.prefill.replicas" in team.condition("m", "Ready", reason="ScaledToZero")["message"]
+
+
 def sizes(team, kind="deployments"):
     return sorted(one["spec"]["replicas"] for one in team.list(kind))
 

@@ -79,5 +79,11 @@ def test_the_server_s_defaults_and_metadata_change_nothing_that_is_rendered(tmp_
     assert render(tmp_path, team.get("mdep", "m")).output == render(tmp_path, document).output
 
 
+def test_pools_may_have_the_same_kv_flags_however_they_spell_them(tmp_path):
+    pools = {"prefill": {"args": ["--block_size", "64", "--seed=1"]}, "decode": {"args": ["--block-size=64"]}}
+    document = model_deployment("m", engine={"prefixMatchUnit": 32, "args": ["--block-size=48"]}, **pools)
+    assert (render(tmp_path, document).exit_code, refusal(document)) == (0, None)
+
+
 def test_explain_has_descriptions():
-    assert "Ray cluster" in run("kubectl", "explain", "mdep.spec.decode.nodes")
+    assert "stop together" in run("kubectl", "explain", "mdep.spec.decode.nodes")

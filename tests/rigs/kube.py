@@ -131,6 +131,11 @@ def served_names():
     return {one["spec"]["name"]: one for one in Namespace("default").list("servednames")}
 
 
+_LITTLE = {"cpu": "100m", "memory": "256Mi"}
+SMALL = {"podTemplate": {"spec": {"containers": [{"name": "worker", "resources": {"requests": _LITTLE}}]}}}
+"""In place of what a pod with GPUs asks for, which the test's node does not have."""
+
+
 def set_gpus(node, count):
     """A number for the scheduler. Pods get no device."""
     status = {"status": {part: {GPU: str(count)} for part in ("capacity", "allocatable")}}

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 HUB = {"source": "hf://org/repo"}
-LLAMACPP = {"type": "llamacpp"}
+LLAMACPP, SGLANG = {"type": "llamacpp"}, {"type": "sglang"}
 
 EVERY_FIELD = {
     "model": {
@@ -28,6 +28,7 @@ EVERY_FIELD = {
         "toolCallParser": "tools_v4",
         "reasoningParser": "thoughts_v4",
         "prefixMatchUnit": 32,
+        "transfer": {"backends": ["LIBFABRIC"], "bufferDevice": "cpu"},
     },
     "accelerator": {"family": "blackwell", "computeCapability": "12.0"},
     "prefill": {
@@ -35,7 +36,7 @@ EVERY_FIELD = {
         "gpus": 4,
         "nodes": 2,
         "minTokens": 512,
-        "parallelism": {"tensor": 2, "pipeline": 4},
+        "parallelism": {"tensor": 2, "data": 4},
         "args": ["--max-num-seqs=8"],
         "podTemplate": {"metadata": {"labels": {"pool": "prefill"}}},
     },
@@ -77,19 +78,39 @@ BAD_SPECS = [
     ({"decode": {"minTokens": 5}}, "decode.minTokens", "unknown field"),
     ({"decode": {"gpus": 4, "parallelism": {"tensor": 3}}}, "decode.parallelism", "gpus times nodes"),
     ({"prefill": {"gpus": 4, "parallelism": {"tensor": 2, "pipeline": 1}}}, "prefill.parallelism", "gpus times nodes"),
-    ({"engine": {"type": "sglang"}}, "engine.type", "llamacpp"),
+    ({"decode": {"gpus": 4, "parallelism": {"data": 3}}}, "decode.parallelism", "times data"),
+    ({"decode": {"gpus": 1, "parallelism": {"data": 2}}}, "decode.parallelism", "times data"),
+    ({"prefill": {"nodes": 2}}, "prefill.parallelism", "pipeline stages"),
+    ({"prefill": {}, "decode": {"gpus": 4, "parallelism": {"tensor": 2}}}, "decode.parallelism", "pipeline stages"),
+    ({"prefill": {"args": ["--kv_cache_dtype", "fp8"]}}, "prefill.args", "put those flags in engine.args"),
+    ({"prefill": {"args": ["--block-size=32"]}, "decode": {"args": ["--block-size=64"]}}, "prefill.args", "block size"),
+    ({"prefill": {}, "decode": {"args": ["--speculative-config.method=mtp"]}}, "prefill.args", "speculative"),
+    ({"engine": SGLANG, "prefill": {"args": ["--page-size=64"]}}, "prefill.args", "block size"),
+    ({"engine": {"prefixMatchUnit": 32, "args": ["--block-size", "784"]}}, "engine.prefixMatchUnit", "does not divide"),
+    ({"engine": SGLANG | {"prefixMatchUnit": 32}}, "engine.prefixMatchUnit", "picks its own"),
+    ({"engine": SGLANG | {"args": ["--tp-size=2"]}}, "engine.args", "parallelism"),
+    ({"engine": SGLANG | {"args": ["--enable-dp-attention"]}}, "engine.args", "parallelism.data"),
+    ({"engine": SGLANG | {"args": ["--disaggregation-mode=decode"]}}, "engine.args", "add spec.prefill"),
+    ({"engine": SGLANG | {"args": ["--hicache-size=100"]}}, "engine.args", "checkpoints.capacityPerWorker"),
+    ({"engine": SGLANG | {"args": ["--enable-custom-logit-processor"]}}, "engine.args", "runs code"),
+    ({"engine": SGLANG, "decode": {"args": ["--trust-request-chat-template"]}}, "decode.args", "runs any template"),
+    ({"engine": SGLANG | {"transfer": {"bufferDevice": "cpu"}}}, "engine.transfer", "no bufferDevice"),
+    ({"engine": {"transfer": {"rdmaResource": "ib"}}}, "engine.transfer.rdmaResource", "like rdma/ib"),
+    ({"accelerator": {"resource": "mig-1g.24gb"}}, "accelerator.resource", "like nvidia.com/mig"),
+    ({"accelerator": {"resource": "nvidia.com/gpu.shared"}, "decode": {"gpus": 2}}, "decode.gpus", "only one MIG"),
+    ({"engine": {"type": "tgi"}}, "engine.type", "sglang"),
     ({"engine": {"args": ["--port", "1"]}}, "engine.args", "remove it"),
     ({"engine": {"args": ["--max_model_len=9"]}}, "engine.args", "set model.contextLength"),
     ({"engine": {"args": ["--kv-transfer-config.kv_role=kv_both"]}}, "engine.args", "add spec.prefill"),
     ({"engine": {"args": ["--kv-offloading-size=8"]}}, "engine.args", "set checkpoints.capacityPerWorker"),
     ({"engine": {"args": ["--block-size 256"]}}, "engine.args", "--flag=value"),
     ({"decode": {"args": ["-tp", "2"]}}, "decode.args", "parallelism"),
-    ({"prefill": {"args": ["--data-parallel-size=2"]}}, "prefill.args", "raise replicas"),
+    ({"prefill": {"args": ["--data-parallel-size=2"]}}, "prefill.args", "parallelism.data"),
     ({"engine": {"env": [{"name": "VLLM_API_KEY", "value": "x"}]}}, "engine.env.name", "set by Cairn"),
     ({"engine": {"env": [{"name": "A", "value": "x", "valueFrom": {}}]}}, "engine.env.valueFrom", "keep one"),
     ({"engine": {"kernels": [{"name": "softmax"}]}}, "engine.kernels.name", "router-gemm"),
     ({"engine": {"kernels": [{"name": "indexer"}] * 2}}, "engine.kernels", "names a kernel twice"),
-    ({"engine": LLAMACPP | {"kernels": [{"name": "indexer"}]}}, "engine.kernels", "only for the vllm engine"),
+    ({"engine": LLAMACPP | {"kernels": [{"name": "indexer"}]}}, "engine.kernels", "not for the llamacpp engine"),
     ({"engine": {"env": {"A": "x"}}}, "engine.env", ""),
     ({"engine": LLAMACPP | {"args": ["--mlock"]}}, "engine.args", "only --parallel"),
     ({"engine": LLAMACPP, "decode": {"args": ["--parallel", "0"]}}, "decode.args", "1 or more"),
@@ -140,7 +161,7 @@ _arguments = st.lists(
 _pool = _some(
     gpus=[0, 1, 4, None],
     nodes=[1, 2, 3],
-    parallelism=_some(tensor=[1, 2, 4, 8], pipeline=[1, 2, 3], expert=[True]),
+    parallelism=_some(tensor=[1, 2, 4, 8], pipeline=[1, 2, 3], data=[1, 2, 4], expert=[True]),
     args=_arguments,
 )
 _sources = ["hf://a/b", "hf://é/b", "hf://a/b\n", "pvc://a", "pvc://a.b/..c", "pvc://a/..", "file:///", "file:///a b"]
@@ -159,6 +180,6 @@ _sections = {
 # One section at a time, or nearly every spec would have something wrong with it.
 doubtful_specs = st.builds(
     lambda engine, section: {"engine": {"type": engine}} | section,
-    st.sampled_from(["vllm", "llamacpp"]),
+    st.sampled_from(["vllm", "sglang", "llamacpp"]),
     st.one_of(st.fixed_dictionaries({name: section}) for name, section in _sections.items()),
 )

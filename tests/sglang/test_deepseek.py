@@ -1,11 +1,14 @@
 """DeepSeek V4's history, through SGLang's own handler of /tokenize. No server starts."""
 
-import pytest
-from tests.rigs.sglang.server import SGLANG
+import json
 
+import pytest
+
+from cairn_engines.interface import Target
+from cairn_engines.sglang.server import SglangServer
 from cairn_prompt.policy import Policy, Rules
 from tests.rigs.deepseek.encoder import encoder
-from tests.rigs.templates import CACHE
+from tests.rigs.sglang.servers import MODELS, SGLANG
 
 pytest.register_assert_rewrite("tests.rigs.deepseek.history")
 from tests.rigs.deepseek.history import ON, DeepSeekHistory, chat, request, thoughts, without_tools  # noqa: E402
@@ -14,7 +17,18 @@ from tests.rigs.deepseek.history import ON, DeepSeekHistory, chat, request, thou
 @pytest.fixture(scope="module")
 def engine():
     routes = {"chat_path": "/tokenize", "tokens_field": "tokens", "text_field": "text"}
-    with encoder(SGLANG, "in_sglang.py", CACHE / "sglang" / "models" / "smollm2", **routes) as started:
+    with encoder(SGLANG, "in_sglang.py", MODELS / "smollm2", **routes) as started:
+
+        async def read(path, body):
+            started.renders += "messages" in body
+            return json.dumps(started.post(path, body)).encode()
+
+        async def prompt(chat):
+            return (await server.render_chat(chat)).ids.tolist()
+
+        # Prompts come from the adapter's own code, as the tokens that it would send.
+        server = SglangServer(Target("", "", "", None, None, {}))
+        server.read, started.prompt = read, prompt
         yield started
 
 
@@ -28,6 +42,6 @@ class TestOnSglang(DeepSeekHistory):
         assert thoughts(engine.spell(await engine.prompt(request(template, "preserve", body)))) == []
         assert not any(Policy(Rules("preserve"), template).promises(body).values())
 
-    async def test_forbidding_calls_is_like_declaring_no_tools(self, engine, template):
+    async def test_forbidding_calls_changes_nothing(self, engine, template):
         prompt = await engine.prompt(request(template, "strip", chat(tool_choice="none", **ON)))
-        assert prompt == await engine.render(without_tools(chat(**ON)))
+        assert prompt == await engine.prompt(request(template, "strip", chat(**ON)))

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cairn_engines.runtime import HEAD_HOST, NODE_RANK
 from cairn_engines.wire import TOKEN_VARIABLE
 from cairn_worker.launcher.ray_node import HEAD_PORT
 from tests.rigs.services import ROOT, eventually
@@ -73,7 +74,7 @@ class Pool:
         self._latest = {}
         self._enter = ["nsenter", f"--target={network.pid}", "--user", "--net", "--preserve-credentials"]
 
-    def start(self, ordinal, *, token="right", nodes=2, peers=PEERS, engine=None):
+    def start(self, ordinal, *, token="right", nodes=2, peers=PEERS, engine=None, flags=()):
         # Not under tmp_path, which is too long for Ray's sockets.
         home = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="pod-")))
         address = PEERS.format(ordinal)
@@ -81,7 +82,8 @@ class Pool:
         command = [
             *(*self._enter, "unshare", "--uts", sys.executable, "-c", NAME_HOST, f"pod-{ordinal}"),
             *(sys.executable, "-m", "cairn_worker.launcher", f"--nodes={nodes}", f"--ordinal={ordinal}"),
-            *(f"--peers={peers}", f"--address={address}", f"--port={PORT}", f"--engine-port={ENGINE_PORT}", "--"),
+            *(f"--peers={peers}", f"--address={address}", f"--port={PORT}", f"--engine-port={ENGINE_PORT}"),
+            *(*flags, "--"),
             *(*engine, f"--port={ENGINE_PORT}", "--distributed-executor-backend=ray"),
         ]
         environment = {"PATH": os.environ["PATH"], "HOME": home, "RAY_TMPDIR": home, TOKEN_VARIABLE: token}
@@ -203,3 +205,25 @@ def test_an_engine_that_cannot_start_is_named(pool):
     assert code == 1
     assert "No such file or directory: 'no-such-engine'" in cause
     assert head.processes() == []
+
+
+JOINS_ITSELF = """
+import http.server, pathlib, sys
+pathlib.Path("ready").write_text(" ".join(sys.argv[2:4]))
+http.server.HTTPServer((sys.argv[1], 8000), http.server.SimpleHTTPRequestHandler).serve_forever()
+"""
+
+
+def test_without_ray_every_pod_runs_the_engine_with_its_rank_and_they_end_as_one(pool):
+    def start(ordinal):
+        engine = [sys.executable, "-c", JOINS_ITSELF, PEERS.format(ordinal), NODE_RANK, f"{HEAD_HOST}:5700"]
+        return pool.start(ordinal, engine=engine, flags=["--no-ray", "--engine-path=/ready"])
+
+    head = start(HEAD)
+    pool.wait_for(HEAD, "503 waiting for the worker's pods: 1 of 2 have joined")
+    member = start(MEMBER)
+    pool.wait_for(HEAD, "200 ready")
+    told = [eventually(lambda one=one: pool.fetch(one, ENGINE_PORT, "/ready")) for one in (HEAD, MEMBER)]
+    assert told == ["200 0 127.0.0.2:5700", "200 1 127.0.0.2:5700"]
+    member.process_with("-c").kill()
+    assert head.ending() == member.ending() == (1, "the engine on 127.0.0.3 was killed by signal 9")

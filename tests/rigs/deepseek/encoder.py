@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from cairn_engines.client import ServerError
-from cairn_prompt.reframing import reframed, without_reframing
 from cairn_router.fleet import templates
 from cairn_store.catalog import WorkerEntry
 
@@ -41,10 +40,6 @@ class Encoder:
 
     def spell(self, tokens):
         return self.post("/detokenize", {"tokens": tokens, "skip_special_tokens": False})[self.text_field]
-
-    async def prompt(self, request):
-        """The tokens that an adapter gives the engine."""
-        return await reframed(request, self.render, self.tokenize) or await self.render(without_reframing(request))
 
     async def probe(self, settings):
         async def apply_template(chat):

@@ -11,6 +11,8 @@ from vllm.config import CacheConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
@@ -36,6 +38,11 @@ def main():
     for command in json.load(sys.stdin):
         arguments = parser.parse_args(command)
         serve.validate(arguments)
+        # These are otherwise first checked once the weights are being loaded.
+        if arguments.tool_call_parser:
+            assert arguments.tool_call_parser in ToolParserManager.list_registered(), arguments.tool_call_parser
+        if arguments.reasoning_parser:
+            assert arguments.reasoning_parser in ReasoningParserManager.list_registered(), arguments.reasoning_parser
         results.append(connectors(arguments))
     print(json.dumps(results))
 

@@ -91,8 +91,10 @@ class Server:
 
 
 @contextmanager
-def _server(deployment, role, token, amend):
-    port, nixl_port = free_ports(2)
+def server_of(deployment, role, token=TOKEN, amend=list, port=None):
+    """It is not yet ready."""
+    free_port, nixl_port = free_ports(2)
+    port = port or free_port
     command, environment = pod_process(deployment, role, token)
     command = amend([f"--port={port}" if word.startswith("--port=") else word for word in command[1:]])
     environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(nixl_port)
@@ -112,7 +114,7 @@ def vllm_servers(kind, *roles, **options):
 def servers_of(resource, *roles, token=TOKEN, amend=lambda arguments: arguments):
     deployment = ModelDeployment.model_validate(resource)
     with ExitStack() as stack:
-        servers = [stack.enter_context(_server(deployment, role, token, amend)) for role in roles]
+        servers = [stack.enter_context(server_of(deployment, role, token, amend)) for role in roles]
         for server in servers:
             server.service.wait_for("/health", STARTUP_S)
         yield servers

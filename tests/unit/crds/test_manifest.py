@@ -63,7 +63,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, text, encoding):
         (LEAST + "  prefill: {min_tokens: 2}", "did you mean minTokens?"),
         (LEAST + "  decode: {replicas: -1}", "spec.decode.replicas: should be greater than or equal to 0, not -1"),
         (LEAST + "  decode: {replicas: true}", "spec.decode.replicas: should be a valid integer"),
-        (LEAST + "  engine: {type: sglang}", "spec.engine.type: should be 'vllm' or 'llamacpp'"),
+        (LEAST + "  engine: {type: tgi}", "spec.engine.type: should be 'vllm', 'sglang' or 'llamacpp'"),
         (LEAST + "  engine: {args: [--parallel, 2]}", "spec.engine.args.1: should be text, not 2; put it in quotes"),
         (LEAST + "  checkpoints: {capacityPerWorker: 4GB}", "'4GB' is not a size"),
         (LEAST + "  checkpoints: {ttl: 60}", "'60' is not a duration"),

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cairn_crds.checks import STORED
 from cairn_crds.definition import KINDS, definition_yaml
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_engines.revision import revision
@@ -16,7 +17,7 @@ from cairn_operator.merge import merge
 from cairn_operator.render import render
 from tests.rigs.kube import GPU, model_deployment
 from tests.rigs.services import ROOT
-from tests.rigs.specs import EVERY_FIELD, LLAMACPP
+from tests.rigs.specs import EVERY_FIELD, LLAMACPP, SGLANG
 
 
 def parsed(**spec):
@@ -65,6 +66,8 @@ def test_every_field_reaches_a_vllm_pod():
     assert json.loads(decode.flags["--kv-transfer-config"]) == {
         "kv_connector": "NixlConnector",
         "kv_role": "kv_consumer",
+        "kv_connector_extra_config": {"backends": ["LIBFABRIC"]},
+        "kv_buffer_device": "cpu",
     }
     assert decode.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] == "$(CAIRN_POD_IP)"
     assert decode.env["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
@@ -97,7 +100,8 @@ def test_a_pool_across_nodes_is_a_stateful_set_behind_the_launcher():
     assert (prefill.workload["kind"], prefill.workload["spec"]["replicas"]) == ("StatefulSet", 4)
     assert prefill.command[2:4] == ["cairn_worker.launcher", "--nodes=2"]
     assert prefill.command[-3:] == ["--block-size", "256", "--max-num-seqs=8"]
-    wanted = {"--tensor-parallel-size": "2", "--pipeline-parallel-size": "4", "--distributed-executor-backend": "ray"}
+    wanted = {"--tensor-parallel-size": "2", "--pipeline-parallel-size": "1", "--distributed-executor-backend": "ray"}
+    wanted |= {"--data-parallel-size": "4", "--data-parallel-size-local": "2", "--data-parallel-backend": "ray"}
     assert wanted.items() <= prefill.flags.items()
     assert "kv_producer" in prefill.flags["--kv-transfer-config"]
     assert (prefill.container["resources"]["limits"][GPU], prefill.metadata["labels"]["pool"]) == (4, "prefill")
@@ -183,11 +187,80 @@ def test_each_kind_of_source(model, place, commit):
         ({"gpus": 4, "nodes": 2, "parallelism": {"tensor": 8}}, ("8", "1")),
         ({"gpus": 4, "parallelism": {"pipeline": 2}}, ("2", "2")),
         ({"gpus": 0}, ("1", "1")),
+        ({"gpus": 8, "nodes": 2, "parallelism": {"data": 4}}, ("4", "1")),
     ],
 )
 def test_parallelism_uses_every_gpu(pool, split):
     flags = Pool("decode", decode=pool).flags
     assert (flags["--tensor-parallel-size"], flags["--pipeline-parallel-size"]) == split
+
+
+@pytest.mark.parametrize(("unit", "block"), [(32, "32"), (8, "16"), (24, "48")])
+def test_the_block_is_one_that_the_match_unit_divides(unit, block):
+    assert Pool("decode", engine={"prefixMatchUnit": unit}).flags["--block-size"] == block
+
+
+@pytest.mark.parametrize(
+    ("spec", "requests"),
+    [
+        ({}, {"cpu": "4", "memory": "20Gi"}),
+        ({"decode": {"gpus": 8}, "checkpoints": {"capacityPerWorker": "256Gi"}}, {"cpu": "18", "memory": "360Gi"}),
+        (
+            {"engine": SGLANG, "prefill": {}, "checkpoints": {"capacityPerWorker": "1Ti"}},
+            {"cpu": "4", "memory": "20Gi"},
+        ),
+        (
+            {"podTemplate": {"spec": {"containers": [{"name": "worker", "resources": {"limits": {"cpu": 2}}}]}}},
+            {"memory": "20Gi"},
+        ),
+        ({"engine": LLAMACPP}, {"cpu": "100m"}),
+    ],
+)
+def test_a_pods_requests_follow_its_gpus_and_its_offload(spec, requests):
+    assert Pool("decode", **spec).container["resources"]["requests"] == requests
+
+
+def test_a_pod_with_rdma_can_pin_memory():
+    container = Pool("decode", engine={"transfer": {"rdmaResource": "rdma/ib"}}).container
+    assert container["resources"]["limits"] == {GPU: 1, "rdma/ib": 1}
+    security = container["securityContext"]
+    assert (security["runAsUser"], security["capabilities"]) == (0, {"drop": ["ALL"], "add": ["IPC_LOCK"]})
+
+
+def test_any_gpu_or_a_part_of_one():
+    decode = Pool("decode", accelerator={"family": "any", "resource": "nvidia.com/mig-2g.48gb"})
+    assert (decode.pod["nodeSelector"], decode.container["resources"]["limits"]) == ({}, {"nvidia.com/mig-2g.48gb": 1})
+
+
+def test_what_is_compiled_goes_to_the_one_folder_of_the_claim_that_a_worker_can_write_to():
+    [job] = [one for one in render(parsed(**EVERY_FIELD), Installation()) if one["kind"] == "Job"]
+    decode = Pool("decode", **EVERY_FIELD)
+    weights, compiled = (one for one in decode.container["volumeMounts"] if one["name"] == "models")
+    assert (weights["readOnly"], "readOnly" in compiled) == (True, False)
+    assert (
+        f"--compile-folder=/models/{compiled['subPath']}" in job["spec"]["template"]["spec"]["containers"][0]["command"]
+    )
+    assert decode.env["VLLM_CACHE_ROOT"].startswith(compiled["mountPath"] + "/")
+    assert "VLLM_CACHE_ROOT" not in Pool("decode").env
+
+
+def test_a_sglang_pod_has_its_template_as_a_file_and_time_for_its_slow_probe():
+    template = "{{ messages }} $(HOME)"
+    prefill = Pool("prefill", engine=SGLANG, prefill={}, model={"source": "hf://a/b", "chatTemplate": template})
+    [volume] = [one for one in prefill.pod["volumes"] if "downwardAPI" in one]
+    [item] = volume["downwardAPI"]["items"]
+    assert prefill.flags["--chat-template"] == f"/etc/cairn/{item['path']}"
+    assert prefill.metadata["annotations"][item["fieldRef"]["fieldPath"].split("'")[1]] == template
+    assert prefill.flags["--api-key"] == "$(CAIRN_WORKER_TOKEN)"
+    assert {"name": "bootstrap", "containerPort": 8998} in prefill.container["ports"]
+    probes = [prefill.container[f"{kind}Probe"] for kind in ("readiness", "liveness")]
+    assert [(one["httpGet"]["path"], one["timeoutSeconds"]) for one in probes] == [("/ready", 10), ("/health", 30)]
+
+
+def test_a_ratio_stands_in_for_the_size_of_sglangs_offload():
+    spec = {"engine": SGLANG | {"args": ["--hicache-ratio=3"]}, "checkpoints": {"capacityPerWorker": "256Gi"}}
+    flags = Pool("decode", **spec).flags
+    assert ("--enable-hierarchical-cache" in flags, "--hicache-size" in flags) == (True, False)
 
 
 def test_a_pod_template_cannot_take_a_pod_out_of_its_pool():
@@ -282,7 +355,11 @@ def test_the_revision_changes_exactly_when_a_pod_does(path, value, restarts):
 
 def test_revisions_stay_the_same_across_releases():
     """A change here would restart every worker of every cluster at its next upgrade."""
-    assert [revision(parsed(**spec)) for spec in ({}, {"engine": LLAMACPP}, EVERY_FIELD)] == [
+    first = copy.deepcopy(EVERY_FIELD)
+    first["prefill"]["parallelism"] = {"tensor": 2, "pipeline": 4}
+    del first["engine"]["transfer"]
+    documents = [model_deployment("flash", **spec) for spec in ({}, {"engine": LLAMACPP}, first)]
+    assert [revision(ModelDeployment.model_validate(one, context=STORED)) for one in documents] == [
         "7c3ff3323d",
         "03204a8f87",
         "8f99cedd2e",

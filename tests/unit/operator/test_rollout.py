@@ -31,8 +31,9 @@ class Worker:
 class Cluster:
     """In each turn the operator acts, and then one worker that can moves on: placed, ready, or gone."""
 
-    def __init__(self, spec, spare_gpus, random, broken=()):
-        self.spec, self.random, self.broken = spec, random, broken
+    def __init__(self, spec, spare_gpus, random, broken=(), paired=()):
+        self.spec, self.random, self.broken, self.paired = spec, random, broken, paired
+        self.was_down = False
         self.workers = [Worker(role, "a", "ready") for role in ROLES for _ in range(spec.replicas(role))]
         self.gpus = self.used() + spare_gpus
         self.serving, self.stopped = ["a"], []
@@ -60,7 +61,7 @@ class Cluster:
                 placed = sum(w.state != "pending" for w in members)
                 pools[role, revision] = Pool([w.state == "ready" for w in members], placed, lacks_room)
         quiet = not any(w.state == "draining" or (w.state == "pending" and self.fits(w)) for w in self.workers)
-        step = next_step(self.spec, target, RolloutState(pools, self.serving, quiet, self.unchecked))
+        step = next_step(self.spec, target, RolloutState(pools, self.serving, quiet, self.unchecked, self.paired))
         self.serving, self.awaits_check, changed = step.serving, step.awaits_check, False
         for (role, revision), size in step.sizes.items():
             members = self.live(role, revision)
@@ -78,6 +79,7 @@ class Cluster:
         changed = self.operate(target)
         ready = sum(w.state == "ready" and w.revision in self.serving for w in self.live("decode"))
         self.fewest_decode = min(self.fewest_decode, ready)
+        self.was_down |= not any(map(self.can_answer, self.serving))
         self.most = {role: max(self.most[role], len(self.live(role))) for role in ROLES}
         able = [
             w
@@ -93,6 +95,10 @@ class Cluster:
             else:
                 worker.state = {"pending": "loading", "loading": "ready"}[worker.state]
         return changed or able
+
+    def can_answer(self, revision):
+        roles = ROLES if revision in self.paired else ["decode"]
+        return all(any(w.state == "ready" for w in self.live(role, revision)) for role in roles)
 
     def run(self, target):
         assert not all(self.turn(target) for _ in range(1000)), "it never comes to rest"
@@ -133,6 +139,14 @@ def test_a_rollout_keeps_its_limits_and_ends_if_there_is_any_way(spec, spare, ra
         cluster.most[role] <= spec.replicas(role) + max(spec.rollout.max_surge, role == "prefill") for role in ROLES
     )
     assert cluster.runs("b") or not can_finish(spec, spare)
+
+
+@settings(max_examples=400)
+@given(specs.filter(lambda spec: spec.replicas("prefill")), spares, randoms, st.sampled_from(["ab", "a", "b"]))
+def test_pairs_keep_both_halves_through_a_rollout(spec, spare, random, paired):
+    cluster, unavailable = Cluster(spec, spare, random, paired=paired).run("b"), spec.rollout.max_unavailable
+    assert not cluster.was_down or unavailable >= min(map(spec.replicas, ROLES))
+    assert cluster.runs("b") or not (unavailable or spare >= sum(map(spec.gpus, ROLES)) * spec.rollout.max_surge)
 
 
 @settings(max_examples=400)
