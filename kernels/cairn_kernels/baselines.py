@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from vllm import __version__
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import fused_topk_bias
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.model_executor.layers.sparse_attn_indexer import as_fp32_logits
@@ -73,11 +74,13 @@ def _indexer(queries: torch.Tensor, weights: torch.Tensor, contexts: Contexts) -
     multiprocessors = torch.cuda.get_device_properties(queries.device).multi_processor_count
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, multiprocessors, indices=requests)
     queries, cache, out = queries.unsqueeze(1), cache.unsqueeze(2), lengths.new_empty((len(lengths), TOP_K))
+    precision = {} if __version__.startswith("0.33.") else {"logits_dtype": torch.float32}
+    paging = (lengths, page_table, schedule, contexts.longest)
 
     def call() -> torch.Tensor:
-        query_scales, head_weights = deep_gemm.mqa_logits_mx_inputs(queries, None, weights)
+        query_scales, head_weights = deep_gemm.mqa_logits_mx_inputs(queries, None, weights, **precision)
         scores = deep_gemm.fp8_fp4_paged_mqa_logits(
-            (queries, query_scales), cache, head_weights, lengths, page_table, schedule, contexts.longest, requests
+            (queries, query_scales), cache, head_weights, *paging, indices=requests, **precision
         )
         get_indexer_topk("auto")(as_fp32_logits(scores, contexts.lengths), lengths, 1, out, TOP_K, contexts.longest)
         return out

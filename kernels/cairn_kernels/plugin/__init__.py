@@ -3,14 +3,12 @@
 vLLM swallows a failure to import a plug-in, but not a failure in calling it. So vLLM and Triton are imported late.
 """
 
-import os
 from typing import Any
 
+from cairn_kernels.choice import chosen, vet_gpu, vet_name
 from cairn_kernels.refusal import Refusal, telling_kubernetes
 
 WORKER_CLASS = "cairn_kernels.plugin.worker.Worker"
-_NAMES = ("attention", "indexer", "router-gemm", "moe-routing")
-_MAJOR_CAPABILITIES = (9, 10, 12)
 
 
 @telling_kubernetes()
@@ -34,17 +32,8 @@ def register() -> None:
     current_platform.check_and_update_config = configure_with_our_worker
 
 
-def chosen() -> list[str]:
-    return list(dict.fromkeys(os.environ.get("CAIRN_KERNELS", "").replace(",", " ").split()))
-
-
 def vet(name: str, platform: Any) -> None:
-    if name not in _NAMES:
-        raise Refusal(name, f"there is no such kernel; choose from {', '.join(_NAMES)}")
+    vet_name(name)
     if not platform.is_cuda():
         raise Refusal(name, f"it needs an NVIDIA GPU, and vLLM is running on the {platform.device_name} platform")
-    major, minor = platform.get_device_capability()
-    if name == "attention" and (major, minor) != (12, 0):
-        raise Refusal(name, f"it is for sm_120 only, and this GPU is sm_{major}{minor}")
-    if major not in _MAJOR_CAPABILITIES:
-        raise Refusal(name, f"it is for Hopper and Blackwell, and this GPU is sm_{major}{minor}")
+    vet_gpu(name, *platform.get_device_capability())

@@ -3,12 +3,16 @@ from typing import Any
 import torch
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import CustomOp
-from vllm.model_executor.layers.sparse_attn_indexer import PrefillRowShard, SparseAttnIndexer
+from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from cairn_kernels.indexer.kernel import top_entries
 from cairn_kernels.indexer.reference import TOP_K, WIDTH, Contexts
 from cairn_kernels.refusal import Refusal
+
+# Only 0.33 divides this model's prefill among the ranks. Later, each rank takes all of it.
+_RowShard = getattr(sparse_attn_indexer, "PrefillRowShard", None)
 
 
 class CairnIndexer(SparseAttnIndexer):
@@ -45,7 +49,7 @@ class CairnIndexer(SparseAttnIndexer):
             # A captured graph is replayed at every length of context.
             rank(0, batch.decode.block_table, requests, lengths, self.max_model_len)
         if batch.num_prefills:
-            shard = PrefillRowShard.from_metadata(batch.prefill, batch.num_decode_tokens)
+            shard = _RowShard.from_metadata(batch.prefill, batch.num_decode_tokens) if _RowShard else None
             for chunk in batch.prefill.chunks:
                 whole = (chunk.token_start, chunk.token_end, chunk.cu_seqlen_ks, chunk.cu_seqlen_ke)
                 if ours := shard.narrow(chunk) if shard else whole:

@@ -1,13 +1,16 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.router import router_factory
-from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter, _get_padding_mask
+from vllm.model_executor.layers.fused_moe.router import base_router, fused_topk_bias_router, router_factory
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from cairn_kernels.moe_routing.kernel import route
 from cairn_kernels.moe_routing.reference import EXPERTS, TOP_K, Hashed
 from cairn_kernels.refusal import Refusal
+
+# It moved in 0.34.
+_padding_mask = getattr(base_router, "get_moe_padding_mask", None) or fused_topk_bias_router._get_padding_mask
 
 
 class CairnRouter(FusedTopKBiasRouter):
@@ -26,7 +29,7 @@ class CairnRouter(FusedTopKBiasRouter):
         """The caller converts the experts to `indices_type`."""
         table, tokens = self._hash_indices_table, len(router_logits)
         choice = self.e_score_correction_bias if table is None else Hashed(table, input_ids[:tokens].int())
-        return route(router_logits, choice, self.routed_scaling_factor, _get_padding_mask(tokens))
+        return route(router_logits, choice, self.routed_scaling_factor, _padding_mask(tokens))
 
 
 OURS = CairnRouter

@@ -14,11 +14,13 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker
 
 from cairn_kernels import catalog
-from cairn_kernels.plugin import chosen, vet
+from cairn_kernels.choice import BATCH_DEPENDENT, chosen, vet_model_type
+from cairn_kernels.plugin import vet
 from cairn_kernels.precompile import adopt
 from cairn_kernels.refusal import Refusal, telling_kubernetes
 
-_VLLM_RELEASE = "0.33"
+_RELEASES = ("0.33", "0.34", "0.35", "0.36")
+_WRITTEN_FOR = f"it is written for vLLM {_RELEASES[0]} to {_RELEASES[-1]}"
 
 # vLLM shows only the loggers below its own.
 log = init_logger(f"vllm.{__name__}")
@@ -44,18 +46,17 @@ class Worker(gpu_worker.Worker):
 def adapter(name: str) -> ModuleType:
     """A module with `swap`, `layers` and `OURS`. It imports the model, which vLLM does only once it has its GPU."""
     # Another release could build our class and never call the private method that it overrides.
-    if not __version__.startswith(f"{_VLLM_RELEASE}."):
-        raise Refusal(name, f"it is written for vLLM {_VLLM_RELEASE}, and this is {__version__}")
+    if ".".join(__version__.split(".")[:2]) not in _RELEASES:
+        raise Refusal(name, f"{_WRITTEN_FOR}, and this is {__version__}")
     try:
         return import_module(f"cairn_kernels.plugin.{name.replace('-', '_')}")
     except ImportError as error:
-        raise Refusal(name, f"it is written for vLLM {_VLLM_RELEASE}, and this build differs: {error}") from error
+        raise Refusal(name, f"{_WRITTEN_FOR}, and this build differs: {error}") from error
 
 
 def vet_model(name: str, config: Any) -> None:
-    if (model_type := config.model_config.hf_config.model_type) != "deepseek_v4":
-        raise Refusal(name, f"it is for DeepSeek-V4-Flash, and this model's type is {model_type}")
-    if envs.VLLM_BATCH_INVARIANT and name in ("attention", "router-gemm"):
+    vet_model_type(name, config.model_config.hf_config.model_type)
+    if envs.VLLM_BATCH_INVARIANT and name in BATCH_DEPENDENT:
         raise Refusal(name, "its last bits depend on the size of the batch; unset VLLM_BATCH_INVARIANT")
 
 

@@ -45,7 +45,11 @@ def common(batch, page_table):
 
 def builder(cache, config, **options):
     builder_class = cache.get_attn_backend().get_builder_cls()
-    return builder_class(cache.get_kv_cache_spec(config), [cache.prefix], config, torch.device("cpu"), **options)
+    if hasattr(cache, "get_kv_cache_config"):
+        spec = cache.get_kv_cache_config(config).spec
+    else:
+        spec = cache.get_kv_cache_spec(config)
+    return builder_class(spec, [cache.prefix], config, torch.device("cpu"), **options)
 
 
 def reference_as_flashinfer(query, out, sinks, bmm1_scale, **given):
@@ -154,6 +158,7 @@ def test_the_indexer_ranks_speculated_tokens_that_have_a_row_each(mode, rank, mo
     assert torch.equal(got, wanted)
 
 
+@pytest.mark.skipif(not hasattr(sparse_attn_indexer, "PrefillRowShard"), reason="only 0.33 shares a prefill out")
 def test_the_indexer_ranks_only_its_own_share_of_a_prefill(rank, monkeypatch):
     exchanges = []
     monkeypatch.setattr(sparse_attn_indexer, "get_tensor_model_parallel_rank", lambda: 1)

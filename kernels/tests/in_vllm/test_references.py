@@ -2,7 +2,9 @@
 
 import importlib
 import runpy
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,9 +24,9 @@ from cairn_kernels.router_gemm import cases as router_gemm
 
 
 @pytest.fixture
-def vllms_test(request):
+def vllms_test():
     """The names in a file of vLLM's own tests, which hold the references for its CUDA kernels."""
-    (source,) = (request.config.rootpath.parent / ".cache" / "vllm").glob("vllm-*")
+    (source,) = Path(sys.prefix).parent.glob("vllm-*")
     return lambda path: runpy.run_path(str(source / "tests" / "kernels" / path))
 
 

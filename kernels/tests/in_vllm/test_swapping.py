@@ -83,9 +83,10 @@ def test_a_refusal_before_any_worker_starts_is_told_too(termination_log, monkeyp
     assert termination_log.read_text() == str(refusal.value)
 
 
-def test_another_release_of_vllm_stops_the_worker(start, monkeypatch):
-    monkeypatch.setattr(worker, "__version__", "0.34.0")
-    with pytest.raises(Refusal, match=r"written for vLLM 0\.33, and this is 0\.34\.0"):
+@pytest.mark.parametrize("release", ["0.32.1", "0.37.0", "0.330.0", "dev"])
+def test_another_release_of_vllm_stops_the_worker(release, start, monkeypatch):
+    monkeypatch.setattr(worker, "__version__", release)
+    with pytest.raises(Refusal, match=f"written for vLLM 0.33 to 0.36, and this is {release}"):
         start("router-gemm")
 
 
