@@ -1,5 +1,6 @@
 """Compiling for a GPU that is not there, into Triton's own cache."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,11 @@ def precompile(name: str, architecture: int) -> list[CompiledKernel]:
         if (needed := variant.metadata.shared) > (most := SHARED_MEMORY_BYTES[architecture]):
             raise Refusal(name, f"it needs {needed} bytes of shared memory, and sm_{architecture} has {most}")
     return variants
+
+
+def adopt_from_image() -> None:
+    if compiled := os.environ.get("CAIRN_KERNELS_COMPILED"):
+        adopt(Path(compiled))
 
 
 def adopt(compiled: Path) -> None:

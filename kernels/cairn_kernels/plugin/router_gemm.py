@@ -5,10 +5,8 @@ from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from cairn_kernels.refusal import Refusal
-from cairn_kernels.router_gemm.kernel import router_logits
+from cairn_kernels.router_gemm.kernel import MAX_TOKENS, router_logits
 from cairn_kernels.router_gemm.reference import EXPERTS, HIDDEN
-
-_MAX_TOKENS = 16
 
 
 class CairnGate(GateLinear):
@@ -20,7 +18,7 @@ class CairnGate(GateLinear):
             raise Refusal("router-gemm", f"it maps {HIDDEN} to {EXPERTS}, from bf16 to fp32, and this gate {gate}")
 
     def forward(self, x: torch.Tensor) -> Any:
-        if len(x) > _MAX_TOKENS:
+        if len(x) > MAX_TOKENS:
             return super().forward(x)
         return self._return(router_logits(x, self.weight))
 

@@ -1,9 +1,7 @@
 """vLLM's worker for one GPU, which checks the kernels there, swaps them in, and makes sure that the model has them."""
 
-import os
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +14,7 @@ from vllm.v1.worker import gpu_worker
 from cairn_kernels import catalog
 from cairn_kernels.choice import BATCH_DEPENDENT, chosen, vet_model_type
 from cairn_kernels.plugin import vet
-from cairn_kernels.precompile import adopt
+from cairn_kernels.precompile import adopt_from_image
 from cairn_kernels.refusal import Refusal, telling_kubernetes
 
 _RELEASES = ("0.33", "0.34", "0.35", "0.36")
@@ -32,8 +30,7 @@ class Worker(gpu_worker.Worker):
             # vLLM does not pass this variable on to the nodes of a Ray cluster.
             raise RuntimeError("This worker is for Cairn's kernels, and has none. Set CAIRN_KERNELS on every node.")
         with telling_kubernetes():
-            if compiled := os.environ.get("CAIRN_KERNELS_COMPILED"):
-                adopt(Path(compiled))
+            adopt_from_image()
             for name in names:
                 vet(name, current_platform)
                 vet_model(name, self.vllm_config)

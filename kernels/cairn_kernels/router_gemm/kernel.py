@@ -11,6 +11,8 @@ HIDDEN = tl.constexpr(reference.HIDDEN)
 EXPERTS = tl.constexpr(reference.EXPERTS)
 TILE = tl.constexpr(16)
 SPLITS = tl.constexpr(8)
+MAX_TOKENS = 16
+"""Larger batches stay with the engine."""
 
 
 def router_logits(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

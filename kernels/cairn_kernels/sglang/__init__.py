@@ -1,0 +1,1 @@
+"""The kernels in SGLang: its plug-in, and a command that does not serve without them."""

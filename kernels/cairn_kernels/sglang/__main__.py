@@ -1,0 +1,3 @@
+from cairn_kernels.sglang.command import main
+
+main()
