@@ -8,7 +8,7 @@ SMG := .cache/smg-1.13.0
 PEERS := --vllm-router $(VLLM_ROUTER)/bin/python --smg $(SMG)/bin/python
 REGISTRY ?= localhost
 
-.PHONY: up test test-slow test-cluster test-vllm test-sglang test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-router bench-simulator bench-limits bench-vllm bench-full-cache constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-sglang test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-router bench-simulator bench-limits bench-vllm bench-sglang bench-full-cache constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -25,6 +25,7 @@ test-cluster: .venv/dev
 	PATH="$(RIG)/env/bin:$$PATH" $(BIN)/pytest tests/chart tests/api_server $(ARGS)
 	$(BIN)/python -m tests.rigs.scripted_model >/dev/null
 	$(BIN)/python -m tests.rigs.smollm2 >/dev/null
+	tests/rigs/sglang/install.sh
 	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
 
 test-vllm: .venv/dev
@@ -79,6 +80,10 @@ bench-limits: .venv/dev
 bench-vllm: .venv/dev $(VLLM_ROUTER)/installed
 	tests/rigs/vllm/install.sh
 	$(BIN)/python -m tests.benchmarks.vllm_peers --vllm-router $(VLLM_ROUTER)/bin/python
+
+bench-sglang: .venv/dev $(SMG)/installed
+	tests/rigs/sglang/install.sh
+	$(BIN)/python -m tests.benchmarks.sglang_peers --smg $(SMG)/bin/python
 
 bench-full-cache: .venv/dev $(VLLM_ROUTER)/installed
 	tests/rigs/vllm/install.sh

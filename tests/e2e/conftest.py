@@ -100,10 +100,11 @@ def gpus(node):
 class Team(Namespace):
     node: str
 
-    def claim(self, name):
-        """Returns the folder behind a new claim."""
-        folder = Path(tempfile.mkdtemp(dir=os.environ["CAIRN_TEST_VOLUMES"]))
-        folder.chmod(0o777)
+    def claim(self, name, folder=None):
+        """Returns the folder behind a new claim, which is a new one unless it is given."""
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(dir=os.environ["CAIRN_TEST_VOLUMES"]))
+            folder.chmod(0o777)
         volume, size = f"test-{uuid.uuid4().hex[:8]}", {"storage": "1Gi"}
         here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [self.node]}]}
         common = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
@@ -126,9 +127,9 @@ class Team(Namespace):
         engine = {"type": "llamacpp"} | spec.pop("engine", {})
         self.apply(model_deployment(name, model=model, engine=engine, **spec))
 
-    def ready(self, name="scripted"):
+    def ready(self, name="scripted", timeout_s=180):
         try:
-            self.kubectl("wait", "--for=condition=Ready", f"mdep/{name}", "--timeout=180s")
+            self.kubectl("wait", "--for=condition=Ready", f"mdep/{name}", f"--timeout={timeout_s}s")
         except Exception as error:
             raise AssertionError(self.kubectl("describe", "mdep,pods")) from error
 

@@ -13,7 +13,8 @@ class TestPair(Conformance):
 
 class TestSingleServer(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self, single):
+    @classmethod
+    def subject(cls, single):
         with route_over([single]) as router:
             yield Subject("SGLang", router, lambda: settled(single))
 

@@ -1,6 +1,7 @@
 """What a caller can send, to a single server and to a pair."""
 
 from contextlib import suppress
+from functools import partial
 
 import openai
 import pytest
@@ -68,16 +69,17 @@ def test_each_scope_has_a_cache_of_its_own(client, single, running):
 
 def test_a_tool_choice_does_not_change_the_prompt(client):
     text, tools = words(50), [READ_TOOL, WRITE_TOOL]
-    tokens = ask(client, text, tools=tools).usage.prompt_tokens
+    briefly = partial(ask, client, text, tools=tools, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    tokens = briefly().usage.prompt_tokens
     only_write = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [WRITE_TOOL]}}
     for choice in ("none", "required", WRITE_TOOL, only_write):
-        reply = ask(client, text, tools=tools, tool_choice=choice, max_tokens=40, temperature=0)
+        reply = briefly(tool_choice=choice, max_tokens=40, temperature=0)
         assert (reply.usage.prompt_tokens, cached(reply)) == (tokens, tokens - 1)
         called = {call.function.name for call in reply.choices[0].message.tool_calls or ()}
         assert choice == "required" or called == (set() if choice == "none" else {"write"})
     only_write["allowed_tools"]["mode"] = "auto"
     with pytest.raises(openai.BadRequestError, match="allowed_tools"):
-        ask(client, text, tools=tools, tool_choice=only_write)
+        briefly(tool_choice=only_write)
 
 
 def test_a_request_may_ask_for_no_output(client):

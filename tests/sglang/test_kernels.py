@@ -11,15 +11,9 @@ import requests
 
 from cairn_cli.processes import free_ports
 from tests.rigs.services import ROOT, service
-from tests.rigs.sglang.server import SGLANG, STARTUP_S
-from tests.rigs.templates import CACHE
+from tests.rigs.sglang.servers import MODELS, SGLANG, STARTUP_S
 
 # The rig's command sets PYTHONPATH itself.
-WITH_PATH = """
-import os, sys
-os.environ["PYTHONPATH"] += ":" + sys.argv[1]
-os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
-"""
 ON_A_CPU = """
     --device=cpu --attention-backend=torch_native --dtype=float32 --max-total-tokens=4096 --max-running-requests=4
     --sleep-on-idle
@@ -46,13 +40,13 @@ def installed(tmp_path_factory):
 
 
 def python(path, *arguments):
-    return [SGLANG, "python", "-c", WITH_PATH, path, *arguments]
+    return ["env", f"PYTHONPATH={path}", SGLANG, "python", *arguments]
 
 
 @contextmanager
 def serving(path, *flags, **environment):
     [port] = free_ports(1)
-    flags = [f"--model-path={CACHE / 'sglang' / 'model'}", f"--port={port}", *ON_A_CPU.split(), *flags]
+    flags = [f"--model-path={MODELS / 'dense'}", f"--port={port}", *ON_A_CPU.split(), *flags]
     command = ["setsid", *python(path, "-m", "cairn_kernels.sglang", "serve", *flags)]
     with service(command, port, environment={"CAIRN_KERNELS": "router-gemm"} | environment) as server:
         try:

@@ -116,7 +116,7 @@ def test_choices_and_prompts_each_get_a_reply_of_their_own(running):
 def test_a_request_may_ask_for_more_output_than_there_is_room(running):
     agent = Agent(running("dense").router.url)
     agent.say(max_tokens=10**6)
-    assert agent.messages[-1]["content"].startswith("Here")
+    assert agent.messages[-1]["content"].lstrip().startswith("Here")
 
 
 def test_a_message_that_is_continued_is_rendered_alike_by_both(running):

@@ -1,6 +1,7 @@
 """Either half of a pair fails. Left alone, the other would wait for it for 300 s."""
 
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import pytest
 from tests.rigs.agent import Agent, sdk, words
 from tests.rigs.services import eventually
 from tests.rigs.sglang.servers import route_over, servers_of, sglang_manifest
-from tests.rigs.tap import tap
+from tests.rigs.tap import Cut, tap
 
 LIMIT_S = 15
 SIDES = {"prefill": "decode", "decode": "prefill"}
@@ -59,11 +60,19 @@ def test_a_frozen_half_costs_the_client_seconds_and_leaves_nothing_on_the_other(
 
 @contextmanager
 def frozen_on_request(proxy, server):
-    proxy.before_chat = lambda _: server.signal(signal.SIGSTOP)
+    thawed = threading.Event()
+
+    def freeze(_):
+        server.signal(signal.SIGSTOP)
+        thawed.wait()
+        raise Cut  # The tap would not pass on that the router has left.
+
+    proxy.before_chat = freeze
     try:
         yield
     finally:
         server.signal(signal.SIGCONT)
+        thawed.set()
 
 
 @pytest.mark.parametrize("side", SIDES)

@@ -6,6 +6,7 @@ from tests.rigs.vllm.servers import UNIT
 
 class TestVllm(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self, running):
+    @classmethod
+    def subject(cls, running):
         with (pair := running("hybrid")).route() as router:
             yield Subject("vLLM", router, pair.settled, UNIT)

@@ -18,13 +18,15 @@ class TestWorker(Conformance):
 
 class TestStock(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self):
+    @classmethod
+    def subject(cls):
         with stock_servers(1) as [server], cairn_route([server.url]) as router:
             yield Subject("Stock llama.cpp", router, Engines(router).settled)
 
 
 class TestAnyOther(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self):
+    @classmethod
+    def subject(cls):
         with stock_servers(1) as [server], facade(server.url) as proxy, cairn_route([proxy.url]) as router:
             yield Subject("Other OpenAI servers", router, lambda: None)

@@ -44,7 +44,9 @@ apiVersion: kind.x-k8s.io/v1alpha4
 kind: Cluster
 nodes:
   - role: control-plane
-    extraMounts: [{hostPath: $VOLUMES, containerPath: $VOLUMES}]
+    extraMounts:
+      - {hostPath: $REPOSITORY, containerPath: $REPOSITORY, readOnly: true}
+      - {hostPath: $VOLUMES, containerPath: $VOLUMES}
     extraPortMappings:
       - {containerPort: $CAIRN_TEST_NODE_PORT, hostPort: $CAIRN_TEST_NODE_PORT, listenAddress: 127.0.0.1}
 YAML
