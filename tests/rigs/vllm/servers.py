@@ -103,6 +103,9 @@ def server_of(deployment, role, token=TOKEN, amend=list, port=None):
         try:
             yield server
         finally:
+            print(
+                *[line for line in started.output.splitlines() if "EngineCore" in line and " ERROR " in line], sep="\n"
+            )
             server.signal(signal.SIGKILL)
 
 
