@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds the named images, or all of them, as REGISTRY/cairn-NAME:VERSION.
+# Builds the named images, or all but SGLang's, as REGISTRY/cairn-NAME:VERSION.
 # With no Docker engine it uses the test rig's builder, which saves them for the rig's node.
 . "$(dirname "$0")/../tests/rigs/cluster/common.sh"
 cd "$REPOSITORY"
@@ -10,7 +10,7 @@ for name in "$@"; do
 done
 
 if has_docker; then
-  [ $# != 0 ] || set -- $all
+  [ $# != 0 ] || set -- control-plane llamacpp vllm
   for name in "$@"; do docker build --file "images/$name.Dockerfile" --tag "$(image "$name")" .; done
   exit
 fi

@@ -1,6 +1,6 @@
 # Install one release per cluster: its operator serves every namespace.
 
-# The images are REGISTRY/cairn-control-plane:TAG, and cairn-llamacpp and cairn-vllm for workers.
+# The images are REGISTRY/cairn-control-plane:TAG, and for workers cairn-vllm, cairn-sglang and cairn-llamacpp.
 image:
   registry: localhost
   # Empty means the chart's appVersion.
