@@ -35,7 +35,7 @@ def judge_fit(needs: Needs, model: ModelFiles, device_bytes: float | None) -> It
     share = _number(needs.flag("--gpu-memory-utilization", "--mem-fraction-static") or _DEFAULT_SHARE) if cards else 1
     budget = max(cards, 1) * device_bytes * share
     weights += f" of {size(budget)}" + (f", which is {share:.0%} of {cards} x {size(device_bytes)}." if cards else ".")
-    ranks = max(1, int(_number(needs.flag("--data-parallel-size", "--dp-size") or "1")))
+    ranks = max(1, int(_number(needs.flag("--data-parallel-size", "--attn-dp-size") or "1")))
     # Each rank has its own copy of a dense model. How much of a mixture of experts is copied, the files do not say.
     is_mixture = any("expert" in key and value for key, value in model.config.items())
     if model.weight_bytes * (1 if is_mixture else ranks) > budget:
