@@ -82,7 +82,7 @@ class ServerError(Exception):
 
 class TooLarge(ServerError):
     def __init__(self, what: str, max_bytes: int) -> None:
-        super().__init__(502, f"{what} is over the limit of {max_bytes // 2**20} MiB.")
+        super().__init__(502, f"{what} is over the limit of {max_bytes / 2**20:.3g} MiB.")
 
 
 FAILURES = (ConnectionFailed, ServerError, msgspec.DecodeError, TimeoutError)

@@ -48,6 +48,8 @@ class Reserved:
     part_types: Mapping[str, str] = field(default_factory=dict)
     media_ids: Mapping[str, str] = field(default_factory=dict)
     """A caller's own name for a medium, in a content part or its source. It is dropped, so the bytes name it."""
+    media_settings: Mapping[str, str] = field(default_factory=dict)
+    """Refused in a medium's source."""
 
     def __or__(self, other: Self) -> Self:
         return type(self)(*({**getattr(self, one.name), **getattr(other, one.name)} for one in fields(self)))
@@ -64,7 +66,8 @@ class Reserved:
     def screen_part(self, part: Json) -> None:
         if reason := self.part_types.get(part["type"]):
             raise ServerError(400, f"A content part may not be of type `{part['type']}`: {reason}.")
-        source = part.get(part["type"])
+        if isinstance(source := part.get(part["type"]), dict):
+            _refuse(source, self.media_settings, f"{part['type']}.")
         for holder in (part, source) if isinstance(source, dict) else (part,):
             for name in holder.keys() & self.media_ids.keys():
                 if holder.pop(name) and not _has_content(part):

@@ -19,8 +19,8 @@ _UNSENT_REQUEST = httpx2.Request("GET", "/")
 class Events:
     """A response's payloads, each on one line. Events with no data are left out."""
 
-    def __init__(self, response: Response) -> None:
-        self._payloads = _payloads(response)
+    def __init__(self, response: Response, max_event_bytes: int = MAX_BODY_BYTES) -> None:
+        self._payloads = _payloads(response, max_event_bytes)
         self._peeked: list[bytes] = []
 
     async def peek(self, count: int) -> list[bytes]:
@@ -39,13 +39,13 @@ class Events:
             yield payload
 
 
-async def _payloads(response: Response) -> AsyncIterator[bytes]:
+async def _payloads(response: Response, max_event_bytes: int) -> AsyncIterator[bytes]:
     try:
-        async for received in httpx2.EventSource(_Text(response), max_event_size=MAX_BODY_BYTES):
+        async for received in httpx2.EventSource(_Text(response), max_event_size=max_event_bytes):
             if data := received.data.strip():
                 yield parsable(data.replace("\n", " ").encode())
     except httpx2.SSEError as error:
-        raise TooLarge("An event of its stream", MAX_BODY_BYTES) from error
+        raise TooLarge("An event of its stream", max_event_bytes) from error
 
 
 class _Text(httpx2.Response):

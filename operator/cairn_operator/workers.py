@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address, ip_address
 
 from cairn_crds.model_deployment import ROLES, Role
+from cairn_crds.quantities import to_number
 from cairn_engines.registry import BY_TYPE
 from cairn_operator import naming
 from cairn_operator.naming import WORKER_PORT, Object
@@ -14,6 +15,7 @@ from cairn_store.catalog import WorkerEntry
 
 _MAX_QUOTED = 400
 _MAX_SERVED_NAME = 253
+_GPU_RESOURCE = r"nvidia\.com/(gpu|mig-)"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ class Worker:
             paired=self.paired,
         )
         ranks = annotations.get(naming.RANKS, "")
-        return entry.each_rank(int(ranks) if re.fullmatch("[0-9]{1,3}", ranks) else 1)
+        # Each rank costs every router a probe, so there are no more than the GPUs that its pods really have.
+        most = sum(map(_gpus, filter(_host, self.pods)))
+        return entry.each_rank(min(most, int(ranks)) if re.fullmatch("[0-9]{1,3}", ranks) else 1)
 
 
 def read_workers(pods: Iterable[Object]) -> list[Worker]:
@@ -126,6 +130,12 @@ def _host(pod: Object) -> str | None:
     if address.is_loopback or address.is_link_local or address.is_unspecified or address.is_multicast:
         return None
     return f"[{address}]" if address.version == 6 else str(address)
+
+
+def _gpus(pod: Object) -> int:
+    """A pod with none runs one process."""
+    limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+    return max([1, *(int(to_number(count)) for name, count in limits.items() if re.match(_GPU_RESOURCE, name))])
 
 
 def _ordinal(pod: Object) -> int:

@@ -13,11 +13,11 @@ from tests.rigs.sglang.servers import SGLANG, VOCABULARY, route_over
 
 WRITE_TOOL = {"type": "function", "function": {"name": "write", "parameters": {"type": "object", "properties": {}}}}
 PASSED_ON = """
-    best_of ebnf json_schema max_dynamic_patch min_dynamic_patch no_stop_trim regex return_cached_tokens_details
+    best_of ebnf json_schema no_stop_trim regex return_cached_tokens_details
     return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_flat_raw_sampling_mask_b64
     return_flat_raw_top_logprobs_b64 return_input_ids_in_sglext return_output_ids_in_sglext return_prompt_token_ids
     return_spec_tokens_details routed_experts_start_len sampling_logprobs_mode separate_reasoning stream_reasoning task
-    thinking use_audio_in_video watermark
+    thinking watermark
 """
 
 
@@ -50,6 +50,23 @@ def test_a_token_id_beyond_the_vocabulary_is_refused_and_the_server_lives(client
     assert (
         client.completions.create(model="scripted", prompt=[1, VOCABULARY - 1], max_tokens=1).usage.prompt_tokens == 2
     )
+
+
+@pytest.mark.parametrize("value", [[], [1], {"a": 1}], ids=str)
+def test_a_template_variable_that_the_detokenizer_reads_never_reaches_it(client, value):
+    fields = {"chat_template_kwargs": {"spaces_between_special_tokens": value}}
+    with client.chat.completions.create(
+        model="scripted", messages=[{"role": "user", "content": "Hello"}], max_tokens=150, stream=True
+    ) as other:
+        with suppress(openai.BadRequestError):
+            ask(client, "Hello", extra_body=fields, max_tokens=50)
+        assert list(other)[-1].choices[0].finish_reason
+
+
+def test_a_caller_does_not_choose_how_an_image_is_tiled(client):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "max_dynamic_patch": 10**5}}
+    with pytest.raises(openai.BadRequestError, match=r"image_url\.max_dynamic_patch"):
+        ask(client, [image])
 
 
 def test_every_field_of_its_requests_has_been_judged():

@@ -130,3 +130,6 @@ def test_a_message_that_is_continued_is_rendered_alike_by_both(running):
 def test_what_a_pair_cannot_give_is_refused(running):
     with pytest.raises(openai.BadRequestError, match="echo"):
         sdk(running("dense").router.url).completions.create(model="scripted", prompt="Hello", echo=True, logprobs=1)
+    padded = [{"role": "user", "content": "Hello", "padding": "x" * 2**20}]
+    with pytest.raises(openai.BadRequestError, match="together they exceed 64 MiB"):
+        sdk(running("dense").router.url).chat.completions.create(model="scripted", messages=padded, n=128)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cairn_engines import sse
 from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress, streamed
-from cairn_engines.client import ServerError
+from cairn_engines.client import MAX_BODY_BYTES, ServerError
 from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
@@ -130,12 +130,12 @@ class SglangAdapter:
     async def _through_pair(self, request: EngineRequest, calls: Sequence[Call], stack: AsyncExitStack) -> EngineReply:
         if not isinstance(partner := self._peers.get(request.plan.decode_url or ""), SglangAdapter):
             raise ServerError(503, "It is one half of a pair, and no decode worker is ready.")
-        pair, body = Pair(self._server, partner._server, request.on_decode_failure), calls[0].body
+        body, (first, *others) = calls[0].body, each_choice(calls)
+        pair = Pair(self._server, partner._server, request.on_decode_failure, MAX_BODY_BYTES // (1 + len(others)))
         if body.get("echo") and body.get("logprobs") is not None:
             raise ServerError(400, "This model's workers are prefill/decode pairs, which give `echo` no `logprobs`.")
         if "messages" in body and "input_ids" not in body:
             await pair.check_rendering(calls[0])
-        first, *others = [one for call in calls for one in each_choice(call)]
         # The others then find the first one's prompt in the cache.
         begun: list[Begun] = [await pair.begin(first, stack)]
         if not others:

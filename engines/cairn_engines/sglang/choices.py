@@ -2,15 +2,30 @@
 
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from itertools import accumulate
 
 import msgspec
 
 from cairn_engines import sse
+from cairn_engines.client import MAX_BODY_BYTES, ServerError
 from cairn_engines.sglang.prompt import Call
 from cairn_prompt import Json
 
 
-def each_choice(call: Call) -> list[Call]:
+def each_choice(calls: Sequence[Call]) -> list[Call]:
+    """Each is encoded and sent by itself, so together they may be no larger than one answer."""
+    choices = calls[0].body.get("n") or 1
+    if choices * len(calls) > 1:
+        sizes = (choices * len(msgspec.json.encode(call.body)) for call in calls)
+        if any(total > MAX_BODY_BYTES for total in accumulate(sizes)):
+            cause = (
+                f"This model takes a request for each choice, and together they exceed {MAX_BODY_BYTES // 2**20} MiB."
+            )
+            raise ServerError(400, f"{cause} Lower `n`, or send fewer prompts.")
+    return [one for call in calls for one in _choices_of(call)]
+
+
+def _choices_of(call: Call) -> list[Call]:
     """With one seed for all, they would all be the same."""
     seed = call.body.get("seed")
     seeds = (seed + number if isinstance(seed, int) else seed for number in range(call.body.get("n") or 1))
@@ -35,7 +50,7 @@ async def merged(streams: Sequence[AsyncIterable[bytes]], choices_per_prompt: in
             usages[index] = usage
         for choice in chunk.get("choices") or ():
             choice["index"] = index
-        if chunk.get("choices") or chunk.get("error"):
+        if any(map(chunk.get, ("choices", "error", "sglext"))):
             yield msgspec.json.encode(chunk | envelope)
     yield msgspec.json.encode(envelope | {"choices": [], "usage": _total(usages, choices_per_prompt)})
 

@@ -4,6 +4,8 @@ from cairn_engines import reserved
 
 _PLACEMENT = "the router alone places a request"
 _INTERNALS = "the engine's inner state is not part of a reply"
+_TILES = dict.fromkeys(("max_dynamic_patch", "min_dynamic_patch"), reserved.OWN_PREPROCESSING)
+_SIZES = ("fps", "max_frames", "max_image_tokens", "max_long_side_pixel", "max_tokens_per_frame")
 
 RESERVED = reserved.Reserved(
     refused={
@@ -24,6 +26,8 @@ RESERVED = reserved.Reserved(
         "images_config": reserved.OWN_PREPROCESSING,
         "video_config": reserved.OWN_PREPROCESSING,
         "doc_split_options": reserved.OWN_PREPROCESSING,
+        "use_audio_in_video": reserved.OWN_PREPROCESSING,
+        **_TILES,
         "return_hidden_states": _INTERNALS,
         "return_routed_experts": _INTERNALS,
         "return_meta_info": _INTERNALS,
@@ -35,6 +39,8 @@ RESERVED = reserved.Reserved(
         "custom_labels": "each value would add a series to the engine's metrics",
     },
     limits=dict.fromkeys(("logprobs", "top_logprobs"), reserved.MAX_LOGPROBS),
-    template_kwargs=reserved.TRANSFORMERS_KWARGS,
+    template_kwargs=reserved.TRANSFORMERS_KWARGS
+    | {"spaces_between_special_tokens": "the engine takes it unchecked, and a wrong value stops it"},
+    media_settings=_TILES | dict.fromkeys(_SIZES, reserved.OWN_PREPROCESSING),
     media_ids={"content_hash": "the engine would look it up among the media of all teams"},
 )

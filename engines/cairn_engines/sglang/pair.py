@@ -16,7 +16,7 @@ import msgspec
 
 from cairn_engines import sse
 from cairn_engines.adapter import streamed
-from cairn_engines.client import FAILURES, Response, ServerError
+from cairn_engines.client import FAILURES, MAX_BODY_BYTES, Response, ServerError, parsable
 from cairn_engines.sglang.prompt import Call
 from cairn_engines.sglang.server import SglangServer
 from cairn_engines.wire import Count, Report
@@ -41,11 +41,12 @@ class _Prefilled(msgspec.Struct):
     usage: _Usage
 
 
-async def prefill(server: SglangServer, path: str, body: Json) -> Report:
+async def prefill(server: SglangServer, path: str, body: Json, max_bytes: int = MAX_BODY_BYTES) -> Report:
     """The one token that it generates is not for the client."""
     started_at = time.monotonic()
     unstreamed = body | server.placement | {"stream": False, "stream_options": None}
-    reply = msgspec.json.decode(await server.read(path, unstreamed), type=_Prefilled)
+    async with await server.open(path, unstreamed) as response:
+        reply = msgspec.json.decode(parsable(await response.read(max_bytes)), type=_Prefilled)
     if any(choice.finish_reason == "abort" for choice in reply.choices):
         raise ServerError(502, "It gave up on the prompt.")
     details = reply.usage.prompt_tokens_details or _Details()
@@ -64,6 +65,8 @@ class Pair:
     prefill: SglangServer
     decode: SglangServer
     on_decode_failure: Callable[[], None]
+    max_bytes: int
+    """Of one answer or event. A request's choices share the limit that one reply has."""
 
     async def begin(self, call: Call, stack: AsyncExitStack) -> Begun:
         """Returns once decode has output. Its response stays open for as long as the stack does."""
@@ -76,7 +79,7 @@ class Pair:
         body = call.body | room
         self.decode.watchdog.asked()
         report, (response, events) = await together(
-            prefill(self.prefill, call.path, body), self._open(call.path, body, stack)
+            prefill(self.prefill, call.path, body, self.max_bytes), self._open(call.path, body, stack)
         )
         report.transferred_tokens = report.prompt_tokens or 0
         return Begun(response, events, report)
@@ -94,7 +97,7 @@ class Pair:
         try:
             await self.decode.names.confirm(body["model"])
             response = await self.decode.open(path, streamed(body) | self.decode.placement)
-            events = sse.Events(await stack.enter_async_context(response))
+            events = sse.Events(await stack.enter_async_context(response), self.max_bytes)
             if not (first := await events.peek(1)) or first[0] == sse.DONE:
                 raise ServerError(502, "Its stream ended before the reply began.")
             if msgspec.json.decode(first[0], type=Json).get("error"):

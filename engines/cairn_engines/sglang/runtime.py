@@ -39,6 +39,8 @@ class SglangRuntime(Runtime):
             "--chat-template": spec.model.chat_template and options.files_dir / _TEMPLATE_FILE,
             "--enable-cache-report": True,
             "--enable-metrics": True,
+            # This cache and that of encoded media ignore the salt. By their speed they would show teams each other's.
+            "--mm-preprocess-cache-size-mb": "0",
             "--tool-call-parser": engine.tool_call_parser,
             "--reasoning-parser": engine.reasoning_parser,
             # Its ranks of data-parallel attention are parts of one tensor-parallel group.
@@ -71,6 +73,7 @@ class SglangRuntime(Runtime):
         transfer = deployment.spec.engine.transfer
         environment = {
             "SGLANG_HOST_IP": options.host,
+            "SGLANG_VLM_CACHE_SIZE_MB": "0",
             # Above the router's idle time-out, or a reused connection is reset.
             "SGLANG_TIMEOUT_KEEP_ALIVE": "120",
             "SGLANG_DISAGGREGATION_NIXL_BACKEND": transfer and next(iter(transfer.backends), None),

@@ -1,6 +1,7 @@
 """A request that any sound worker can serve, which tells a broken worker from a harmful request."""
 
 import uuid
+from collections.abc import Callable
 
 import msgspec
 
@@ -16,12 +17,19 @@ _MAX_REPLY_BYTES = 2**20
 _REQUEST = {"messages": [{"role": "user", "content": "Count to twenty."}], "max_tokens": 16, "stream": True}
 
 
-async def send_canary(engine: Adapter, model: str, decode_url: str | None = None) -> None:
-    """Raises one of `FAILURES` unless the worker gives a whole reply, or refuses the request as a sound one may."""
+async def send_canary(
+    engine: Adapter, model: str, decode_url: str | None = None, on_decode: Callable[[], None] = lambda: None
+) -> None:
+    """Raises one of `FAILURES` unless the worker gives a whole reply, or refuses the request as a sound one may.
+
+    In a pair, `on_decode` is called once any failure would be the decode half's.
+    """
     plan, reply = Plan(_SCOPE, uuid.uuid4().hex, cold=True, one_off=True, decode_url=decode_url), Reply(chat=True)
     room = _MAX_REPLY_BYTES
     try:
-        async with engine.decode(EngineRequest(CHAT_PATH, _REQUEST | {"model": model}, plan)) as answer:
+        request = EngineRequest(CHAT_PATH, _REQUEST | {"model": model}, plan, on_decode_failure=on_decode)
+        async with engine.decode(request) as answer:
+            on_decode()
             async for payload in answer.events or sse.Events(answer.response):
                 if (room := room - len(payload)) < 0:
                     raise TooLarge("Its reply", _MAX_REPLY_BYTES)

@@ -108,18 +108,21 @@ class Worker:
 
     async def _eject_if_broken(self) -> None:
         """A request can fail on a sound worker as often as its client retries it, so only the router's own decides."""
-        home, decode = self, None
+        home = decode = self
         if self.entry.paired:
             if not (partners := [partner for partner in self.partners if partner.in_service]):
                 return
-            partner = random.choice(partners)
-            home, decode = (self, partner) if self.entry.duty == "home" else (partner, self)
+            home, decode = sorted([self, random.choice(partners)], key=lambda half: half.entry.role, reverse=True)
+        suspects = [home]
         try:
-            async with home.health.pending.unless_hung(), (decode or home).health.pending.unless_hung():
-                model = self.entry.model or self.deployment.model
-                await send_canary(home.engine, model, decode.entry.address if decode else None)
+            async with home.health.pending.unless_hung(), decode.health.pending.unless_hung():
+                model, partner = self.entry.model or self.deployment.model, decode.entry.address
+                await send_canary(
+                    home.engine, model, partner if self.entry.paired else None, lambda: suspects.append(decode)
+                )
         except FAILURES as error:
-            log.warning("%s is ejected for %d s, because it fails requests: %r", self.name, self.health.eject(), error)
+            one = decode if decode.health.hung else suspects[-1]
+            log.warning("%s is ejected for %d s, because it fails requests: %r", one.name, one.health.eject(), error)
         else:
             self.health.served()
 

@@ -1,0 +1,18 @@
+import pytest
+
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_operator.installation import Installation
+from cairn_operator.naming import RANKS
+from cairn_operator.worker_pod import worker_pod
+from cairn_operator.workers import read_workers
+from tests.rigs.kube import GPU, model_deployment
+
+
+@pytest.mark.parametrize(("claimed", "gpus", "ranks"), [("4", "8", 4), ("999", "2", 2), ("999", "0", 1), ("²", "8", 1)])
+def test_a_worker_has_no_more_ranks_than_gpus(claimed, gpus, ranks):
+    pod = worker_pod(ModelDeployment.model_validate(model_deployment("m")), "decode", Installation())
+    pod["metadata"] |= {"name": "pod", "namespace": "team"}
+    pod["metadata"]["annotations"][RANKS] = claimed
+    pod["spec"]["containers"][0]["resources"]["limits"][GPU] = gpus
+    [worker] = read_workers([pod | {"status": {"podIP": "10.0.0.1"}}])
+    assert len({entry.address for entry in worker.entries([])}) == ranks
