@@ -641,6 +641,9 @@ spec:
                   rule: '!has(self.parallelism) || [self.parallelism].all(p, ((has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes) % (has(p.data) ? p.data : 1) == 0 && [((has(self.gpus) && self.gpus
                     > 0 ? self.gpus : 1) * self.nodes) / (has(p.data) ? p.data : 1)].all(each, has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline == each : each % (has(p.tensor) ? p.tensor : has(p.pipeline)
                     ? p.pipeline : 1) == 0))'
+                - fieldPath: .parallelism
+                  message: would put parts of two ranks on one node; make data a multiple or a divisor of nodes
+                  rule: '!has(self.parallelism) || !has(self.parallelism.data) || self.parallelism.data % self.nodes == 0 || self.nodes % self.parallelism.data == 0'
                 description: Omit it, and decode workers prefill for themselves.
               decode:
                 properties:
@@ -877,6 +880,9 @@ spec:
                   rule: '!has(self.parallelism) || [self.parallelism].all(p, ((has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes) % (has(p.data) ? p.data : 1) == 0 && [((has(self.gpus) && self.gpus
                     > 0 ? self.gpus : 1) * self.nodes) / (has(p.data) ? p.data : 1)].all(each, has(p.tensor) && has(p.pipeline) ? p.tensor * p.pipeline == each : each % (has(p.tensor) ? p.tensor : has(p.pipeline)
                     ? p.pipeline : 1) == 0))'
+                - fieldPath: .parallelism
+                  message: would put parts of two ranks on one node; make data a multiple or a divisor of nodes
+                  rule: '!has(self.parallelism) || !has(self.parallelism.data) || self.parallelism.data % self.nodes == 0 || self.nodes % self.parallelism.data == 0'
                 description: The workers that write replies. `kubectl scale` scales them.
                 default:
                   replicas: 1

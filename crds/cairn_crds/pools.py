@@ -40,6 +40,13 @@ class Pool(Section):
             "each % (has(p.tensor) ? p.tensor : has(p.pipeline) ? p.pipeline : 1) == 0))",
             holds=lambda pool: pool.tensor and pool.tensor * pool.pipeline * pool.data == pool.processes,
         ),
+        Check(
+            field="parallelism",
+            message="would put parts of two ranks on one node; make data a multiple or a divisor of nodes",
+            cel="!has(self.parallelism) || !has(self.parallelism.data) || self.parallelism.data % self.nodes == 0"
+            " || self.nodes % self.parallelism.data == 0",
+            holds=lambda pool: pool.data % pool.nodes == 0 or pool.nodes % pool.data == 0,
+        ),
     )
 
     @property

@@ -75,6 +75,10 @@ class Runtime(ABC):
         """The text of each file that its command reads, by name."""
         return {}
 
+    def before_stop(self, spec: ModelDeploymentSpec, role: Role, port: int) -> str:
+        """For a worker that SIGTERM would not drain: Python, with no dependencies, that waits until it is idle."""
+        return ""
+
     def host_memory_bytes(self, spec: ModelDeploymentSpec, role: Role) -> int:
         """What each pod keeps KV cache in."""
         return 0

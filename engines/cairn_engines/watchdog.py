@@ -29,12 +29,12 @@ class Watchdog:
         """It has passed a test, whatever its gauges say."""
         self._owed_since = None
 
-    def check(self, progress: object, busy: bool, compute_a_token: Callable[[], Awaitable[object]]) -> None:
+    def check(self, progress: object, busy: bool, ask_engine: Callable[[], Awaitable[object]]) -> None:
         """Call it with each health probe. Raises TimeoutError while the engine is stuck."""
 
         async def test() -> None:
             with suppress(*FAILURES):
-                await compute_a_token()
+                await ask_engine()
                 self.computed()
 
         self.observe(progress, busy)

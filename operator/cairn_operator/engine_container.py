@@ -86,6 +86,7 @@ def _launcher(deployment: ModelDeployment, role: Role, runtime: Runtime) -> list
         f"--port={_LAUNCHER_PORT}",
         f"--engine-port={WORKER_PORT}",
         *([] if runtime.needs_ray else ["--no-ray", f"--engine-path={runtime.health_path}"]),
+        *([f"--before-stop={script}"] if (script := runtime.before_stop(deployment.spec, role, WORKER_PORT)) else []),
         "--",
     ]
 

@@ -12,7 +12,7 @@ from cairn_operator.base_pod import base_pod, weights_in_pod
 from cairn_operator.engine_container import engine_pod
 from cairn_operator.installation import Installation
 from cairn_operator.merge import merge
-from cairn_operator.naming import GPU, Object
+from cairn_operator.naming import GPU, WORKER_PORT, Object
 
 # A stopping worker goes on accepting requests for this long, in which the routers learn that it is draining.
 _NOTICE_S = 5
@@ -85,7 +85,11 @@ def _lifecycle(deployment: ModelDeployment, role: Role) -> Object:
     spec = deployment.spec
     is_fetched_from = runtime_of(spec).refuses_while_stopping and spec.prefill and role == "decode"
     notice_s = _NOTICE_S + (min(_FETCHING_S, spec.rollout.drain_s) if is_fetched_from else 0)
-    notice = _container({"lifecycle": {"preStop": {"sleep": {"seconds": notice_s}}}})
+    handler: Object = {"sleep": {"seconds": notice_s}}
+    # In a worker of several pods, the launcher runs it.
+    if spec.pool(role).nodes == 1 and (script := runtime_of(spec).before_stop(spec, role, WORKER_PORT)):
+        handler = {"exec": {"command": ["python3", "-c", f"import time; time.sleep({notice_s})\n{script}"]}}
+    notice = _container({"lifecycle": {"preStop": handler}})
     return notice | {"terminationGracePeriodSeconds": notice_s + spec.rollout.drain_s + _EXIT_S}
 
 

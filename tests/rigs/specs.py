@@ -80,6 +80,7 @@ BAD_SPECS = [
     ({"prefill": {"gpus": 4, "parallelism": {"tensor": 2, "pipeline": 1}}}, "prefill.parallelism", "gpus times nodes"),
     ({"decode": {"gpus": 4, "parallelism": {"data": 3}}}, "decode.parallelism", "times data"),
     ({"decode": {"gpus": 1, "parallelism": {"data": 2}}}, "decode.parallelism", "times data"),
+    ({"decode": {"gpus": 8, "nodes": 3, "parallelism": {"data": 2}}}, "decode.parallelism", "divisor of nodes"),
     ({"prefill": {"nodes": 2}}, "prefill.parallelism", "pipeline stages"),
     ({"prefill": {}, "decode": {"gpus": 4, "parallelism": {"tensor": 2}}}, "decode.parallelism", "pipeline stages"),
     ({"prefill": {"args": ["--kv_cache_dtype", "fp8"]}}, "prefill.args", "put those flags in engine.args"),

@@ -92,10 +92,13 @@ class SglangAdapter:
         rendered, known = await server.render_chat(one), await self._turns.read(request.plan.conversation)
         stable = min(rendered.shared_with(await server.render_chat(other)), len(rendered) - 1)
         tokens, _ = await as_sampled(rendered, known.record, server.spell, server.settings.max_req_input_len)
-        count = (stable + len(tokens) - len(rendered)) // server.match_unit * server.match_unit
-        if not 0 < count < server.settings.max_req_input_len:
+        # With speculative decoding, it caches a prompt less its last token. So one more is sent than it is to keep.
+        count = (stable - 1 + len(tokens) - len(rendered)) // server.match_unit * server.match_unit
+        if not 0 < count < server.settings.max_req_input_len - 1:
             return PrefillResult()
-        priming = {"model": body["model"], "prompt": tokens.first(count).json, "max_tokens": 1} | _salt(request.plan)
+        priming = {"model": body["model"], "prompt": tokens.first(count + 1).json, "max_tokens": 1} | _salt(
+            request.plan
+        )
         # The next turn does not start with a prefix for after the loop, so it has nothing to join.
         async with nullcontext() if request.after_loop else self._turns.running(request, Prefix.of(tokens.ids[:count])):
             if not await on_progress(min(count, request.held_tokens)):

@@ -78,7 +78,9 @@ class SglangRuntime(Runtime):
             "SGLANG_TIMEOUT_KEEP_ALIVE": "120",
             "SGLANG_DISAGGREGATION_NIXL_BACKEND": transfer and next(iter(transfer.backends), None),
             "SGLANG_CACHE_DIR": options.compile_dir and options.compile_dir / "sglang",
-            "FLASHINFER_WORKSPACE_BASE": options.compile_dir and options.compile_dir / "flashinfer",
+            "SGLANG_JIT_CACHE_DIR": options.compile_dir and options.compile_dir / "sglang-jit",
+            # It would follow the first, and is reported to crash on a shared file system.
+            "FLASHINFER_WORKSPACE_BASE": options.compile_dir and options.store_dir,
         }
         return {name: str(value) for name, value in environment.items() if value} | kernels_environment(deployment.spec)
 

@@ -53,7 +53,8 @@ class SglangServer(Client):
             # Its scheduler answers this between two steps, so it is not asked for each time.
             self.settings, self.started = await read_settings(self), now.process_start_time
         self.load = own[0]
-        self.watchdog.check(self.load.timestamp, self.load.busy, lambda: self.read("/health_generate"))
+        # Not /health, after whose failure the server stays unready.
+        self.watchdog.check(self.load.timestamp, self.load.busy, lambda: read_settings(self))
         if self.settings.disaggregation_mode != "decode":
             await self.retention.learn(self.started)
 

@@ -4,19 +4,30 @@ import json
 import math
 
 from cairn_crds.engine import Transfer
-from cairn_crds.flags import block_size
+from cairn_crds.flags import block_size, joined
 from cairn_crds.model_deployment import ModelDeployment, ModelDeploymentSpec, Role
 from cairn_engines.runtime import STARTUP_S, LaunchOptions, Runtime, as_flags, kernels_environment
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _SHARED_MEMORY_GIB = 20
 _MIN_BLOCK_TOKENS = 16
+# Not FlashInfer's, which is reported to crash on a shared file system.
 _COMPILE_DIRS = {
     "VLLM_CACHE_ROOT": "vllm",
     "TRITON_CACHE_DIR": "triton",
     "TILELANG_CACHE_DIR": "tilelang",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
+
+_UNTIL_IDLE = """\
+import http.client, os, re, time
+deadline = time.time() + {drain_s}
+while time.time() < deadline:
+    server = http.client.HTTPConnection(os.environ["VLLM_HOST_IP"], {port}, timeout=30)
+    server.request("GET", "/metrics")
+    if not re.search(rb"(?m)^vllm:num_requests_(running|waiting){{.*}} [1-9]", server.getresponse().read()):
+        break
+    time.sleep(1)
+"""
 
 
 class VllmRuntime(Runtime):
@@ -89,6 +100,12 @@ class VllmRuntime(Runtime):
             "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
         }
         return environment | (nixl if deployment.spec.prefill else {})
+
+    def before_stop(self, spec: ModelDeploymentSpec, role: Role, port: int) -> str:
+        """With several API processes, as each rank brings one, it fails open requests whatever its shutdown timeout."""
+        pool = spec.pool(role)
+        has_several = pool.data > 1 or "--api-server-count" in joined([*spec.engine.args, *pool.args])
+        return _UNTIL_IDLE.format(drain_s=spec.rollout.drain_s, port=port) if has_several else ""
 
     def restart_settings(self, spec: ModelDeploymentSpec) -> list[object]:
         return [spec.prefill is not None, *filter(None, [spec.checkpoints.capacity_bytes])]

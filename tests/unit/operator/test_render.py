@@ -220,6 +220,13 @@ def test_a_pods_requests_follow_its_gpus_and_its_offload(spec, requests):
     assert Pool("decode", **spec).container["resources"]["requests"] == requests
 
 
+def test_a_worker_that_sigterm_would_not_drain_waits_until_it_is_idle():
+    ranks = {"gpus": 2, "parallelism": {"data": 2}}
+    assert "num_requests" in Pool("decode", decode=ranks).container["lifecycle"]["preStop"]["exec"]["command"][-1]
+    assert "num_requests" in Pool("decode", decode=ranks | {"nodes": 2}).flags["--before-stop"]
+    assert Pool("decode").container["lifecycle"]["preStop"] == {"sleep": {"seconds": 5}}
+
+
 def test_a_pod_with_rdma_can_pin_memory():
     container = Pool("decode", engine={"transfer": {"rdmaResource": "rdma/ib"}}).container
     assert container["resources"]["limits"] == {GPU: 1, "rdma/ib": 1}

@@ -62,7 +62,12 @@ class Head(Pod):
         elif not self._drain_cause:
             log.info("%s, so the engine is finishing its requests", cause)
             self._drain_cause = cause
-            self._engine.terminate()
+            self.spawn(self._stop_when_idle(self._engine))
+
+    async def _stop_when_idle(self, engine: Process) -> None:
+        if self.settings.before_stop:
+            await ended(self.children.start([sys.executable, "-c", self.settings.before_stop], {}))
+        engine.terminate()
 
     async def unready_reason(self) -> str | None:
         if not self._engine:

@@ -18,6 +18,7 @@ class Settings:
     engine: Sequence[str]
     engine_path: str = "/health"
     ray: bool = True
+    before_stop: str = ""
 
     @property
     def head_ordinal(self) -> int:
@@ -42,6 +43,7 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     parser.add_argument("--engine-port", type=int, required=True, help="where the head's engine listens")
     parser.add_argument("--engine-path", default="/health", help="what it answers once it is ready")
     parser.add_argument("--no-ray", dest="ray", action="store_false", help="run the engine in every pod")
+    parser.add_argument("--before-stop", default="", help="Python that the head runs before it stops the engine")
     parser.add_argument("engine", nargs="+", help="the engine's command, after --")
     settings = Settings(**vars(parser.parse_args(arguments)))
     if settings.nodes < 1 or settings.ordinal < 0 or "{}" not in settings.peers:
