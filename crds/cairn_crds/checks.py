@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationInfo
@@ -24,7 +25,9 @@ class Check:
     cel: str
     holds: Callable[[Any], object]
     exempts_stored: bool = False
-    """For a check that an earlier release lacked: a resource that already fails it is let be."""
+    """For a check that an earlier release lacked: what is already stored passes."""
+    reads: tuple[str, ...] = ()
+    """With that, in a section, the fields whose change ends the exemption."""
 
     def enforce(self, value: Any) -> Any:
         if not self.holds(value):
@@ -37,8 +40,7 @@ class Check:
         rule = {"rule": self.cel, "message": self.message, **({"fieldPath": f".{self.field}"} if self.field else {})}
         if not self.exempts_stored:
             return dict(rule)
-        # A section changes with any of its fields, so there it is enough that the old one failed too.
-        stored = f"!({self.cel.replace('self', 'oldSelf.value()')})" if self.field else "oldSelf.value() == self"
+        stored = " && ".join(map(_cel_unchanged, self.reads)) or "oldSelf.value() == self"
         return rule | {"rule": f"(oldSelf.hasValue() && {stored}) || {self.cel}", "optionalOldSelf": True}
 
     def validate(self, value: Any, info: ValidationInfo) -> Any:
@@ -51,6 +53,13 @@ class Check:
         described = handler(schema)
         described.setdefault("x-kubernetes-validations", []).append(self.rule)
         return described
+
+
+def _cel_unchanged(path: str) -> str:
+    """The API server knows no bound on `oldSelf`'s size, so it takes no rule that does more than compare its fields."""
+    steps = list(accumulate(path.split("."), "{}.{}".format))
+    now, before = (" && ".join(f"has({root}.{step})" for step in steps) for root in ("self", "oldSelf.value()"))
+    return f"({now} ? {before} && self.{path} == oldSelf.value().{path} : !({before}))"
 
 
 def matches(pattern: str, message: str) -> Check:

@@ -13,6 +13,7 @@ from cairn_crds.pools import cel_has_one_stage
 
 _POOLS = ("prefill", "decode")
 _SECTIONS_WITH_ARGS = ("engine", *_POOLS)
+_SPLIT = ("gpus", "nodes", "parallelism.tensor", "parallelism.pipeline", "parallelism.data")
 _PART_OF_A_GPU = r".*/mig-.*|.*\.shared"
 _CALLERS_TEMPLATE = "--trust-request-chat-template"
 
@@ -68,6 +69,7 @@ def _one_stage(pool: str) -> Check:
         cel=f"!has(self.prefill) || self.engine.type == 'llamacpp' || {cel_has_one_stage(f'self.{pool}')}",
         holds=lambda spec: not spec.prefill or spec.engine.type == "llamacpp" or spec.pool(pool).pipeline == 1,
         exempts_stored=True,
+        reads=("prefill.nodes", *(f"{pool}.{name}" for name in _SPLIT)),
     )
 
 
@@ -93,6 +95,7 @@ _SAME_KV_LAYOUT = Check(
         or re.findall(KV_LAYOUT, joined(spec.prefill.args)) == re.findall(KV_LAYOUT, joined(spec.decode.args))
     ),
     exempts_stored=True,
+    reads=("prefill.nodes", "prefill.args", "decode.args"),
 )
 
 _UNIT_DIVIDES_BLOCK = Check(
@@ -102,6 +105,7 @@ _UNIT_DIVIDES_BLOCK = Check(
     f".find(r'{BLOCK_SIZE}')].all(flag, flag == '' || int(flag.substring(13)) % self.engine.prefixMatchUnit == 0)",
     holds=lambda spec: not (block_size(spec.decode.args, spec.engine.args) or 0) % (spec.engine.prefix_match_unit or 1),
     exempts_stored=True,
+    reads=("engine.prefixMatchUnit", "engine.args", "decode.args"),
 )
 
 SPEC_CHECKS = (

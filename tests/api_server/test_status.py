@@ -68,3 +68,33 @@ def test_a_capacity_that_an_earlier_release_took_still_opens(team, installation)
         soon(lambda: [one["spec"]["replicas"] for one in team.list("deployments")] == [2])
         with pytest.raises(Refused, match="too small for one checkpoint"):
             team.patch("m", checkpoints={"capacityPerWorker": 8192})
+
+
+def test_pools_that_an_earlier_release_took_still_open_and_scale(team, installation):
+    crd, spec = "modeldeployments.serving.cairn.dev", "/spec/versions/0/schema/openAPIV3Schema/properties/spec"
+    unsupported = {"prefill": {"gpus": 2, "parallelism": {"pipeline": 2}, "args": ["--block-size=32"]}}
+    unsupported["engine"] = {"prefixMatchUnit": 32, "args": ["--block-size=16"]}
+
+    def set_rules(rules):
+        patch = json.dumps([{"op": "replace", "path": f"{spec}/x-kubernetes-validations", "value": rules}])
+        run("kubectl", "patch", "crd", crd, "--type=json", "--patch", patch)
+
+    def takes(name):
+        try:
+            return team.apply(model_deployment(name, **unsupported))
+        except Refused:
+            return False
+
+    schema = team.get("crd", crd)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    set_rules([])
+    try:
+        soon(lambda: takes("m"))
+    finally:
+        set_rules(schema["properties"]["spec"]["x-kubernetes-validations"])
+    soon(lambda: team.kubectl("delete", "mdep", "late", "--ignore-not-found") is not None and not takes("late"))
+    with installation.operator():
+        team.kubectl("scale", "mdep/m", "--replicas=2")
+        assert "pipeline stages" in team.condition("m", "Degraded", status="True")["message"]
+        soon(lambda: sorted(one["spec"]["replicas"] for one in team.list("deployments")) == [1, 2])
+        with pytest.raises(Refused, match="put those flags in"):
+            team.patch("m", prefill={"args": ["--block-size=64"]})

@@ -1188,19 +1188,35 @@ spec:
             - fieldPath: .prefill.parallelism
               message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
               optionalOldSelf: true
-              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().prefill) || oldSelf.value().engine.type == ''llamacpp'' || (!has(oldSelf.value().prefill.parallelism) ? oldSelf.value().prefill.nodes ==
-                1 : [oldSelf.value().prefill.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data) ? p.data : 1) == ((has(oldSelf.value().prefill.gpus) && oldSelf.value().prefill.gpus
-                > 0 ? oldSelf.value().prefill.gpus : 1) * oldSelf.value().prefill.nodes) : oldSelf.value().prefill.nodes == 1 || (has(p.data) ? p.data : 1) > 1)))) || !has(self.prefill) || self.engine.type
-                == ''llamacpp'' || (!has(self.prefill.parallelism) ? self.prefill.nodes == 1 : [self.prefill.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data)
-                ? p.data : 1) == ((has(self.prefill.gpus) && self.prefill.gpus > 0 ? self.prefill.gpus : 1) * self.prefill.nodes) : self.prefill.nodes == 1 || (has(p.data) ? p.data : 1) > 1))'
+              rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes) && self.prefill.nodes == oldSelf.value().prefill.nodes
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.gpus) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.gpus)
+                && self.prefill.gpus == oldSelf.value().prefill.gpus : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.gpus))) && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill)
+                && has(oldSelf.value().prefill.nodes) && self.prefill.nodes == oldSelf.value().prefill.nodes : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill)
+                && has(self.prefill.parallelism) && has(self.prefill.parallelism.tensor) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.tensor)
+                && self.prefill.parallelism.tensor == oldSelf.value().prefill.parallelism.tensor : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.tensor)))
+                && (has(self.prefill) && has(self.prefill.parallelism) && has(self.prefill.parallelism.pipeline) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.pipeline)
+                && self.prefill.parallelism.pipeline == oldSelf.value().prefill.parallelism.pipeline : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.pipeline)))
+                && (has(self.prefill) && has(self.prefill.parallelism) && has(self.prefill.parallelism.data) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.data)
+                && self.prefill.parallelism.data == oldSelf.value().prefill.parallelism.data : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.data))))
+                || !has(self.prefill) || self.engine.type == ''llamacpp'' || (!has(self.prefill.parallelism) ? self.prefill.nodes == 1 : [self.prefill.parallelism].all(p, has(p.pipeline) ? p.pipeline ==
+                1 : has(p.tensor) ? p.tensor * (has(p.data) ? p.data : 1) == ((has(self.prefill.gpus) && self.prefill.gpus > 0 ? self.prefill.gpus : 1) * self.prefill.nodes) : self.prefill.nodes == 1 ||
+                (has(p.data) ? p.data : 1) > 1))'
             - fieldPath: .decode.parallelism
               message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
               optionalOldSelf: true
-              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().prefill) || oldSelf.value().engine.type == ''llamacpp'' || (!has(oldSelf.value().decode.parallelism) ? oldSelf.value().decode.nodes ==
-                1 : [oldSelf.value().decode.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data) ? p.data : 1) == ((has(oldSelf.value().decode.gpus) && oldSelf.value().decode.gpus
-                > 0 ? oldSelf.value().decode.gpus : 1) * oldSelf.value().decode.nodes) : oldSelf.value().decode.nodes == 1 || (has(p.data) ? p.data : 1) > 1)))) || !has(self.prefill) || self.engine.type
-                == ''llamacpp'' || (!has(self.decode.parallelism) ? self.decode.nodes == 1 : [self.decode.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1 : has(p.tensor) ? p.tensor * (has(p.data)
-                ? p.data : 1) == ((has(self.decode.gpus) && self.decode.gpus > 0 ? self.decode.gpus : 1) * self.decode.nodes) : self.decode.nodes == 1 || (has(p.data) ? p.data : 1) > 1))'
+              rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes) && self.prefill.nodes == oldSelf.value().prefill.nodes
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.decode) && has(self.decode.gpus) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.gpus) &&
+                self.decode.gpus == oldSelf.value().decode.gpus : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.gpus))) && (has(self.decode) && has(self.decode.nodes) ? has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.nodes) && self.decode.nodes == oldSelf.value().decode.nodes : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.nodes))) && (has(self.decode) && has(self.decode.parallelism)
+                && has(self.decode.parallelism.tensor) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.tensor) && self.decode.parallelism.tensor
+                == oldSelf.value().decode.parallelism.tensor : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.tensor))) && (has(self.decode)
+                && has(self.decode.parallelism) && has(self.decode.parallelism.pipeline) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.pipeline)
+                && self.decode.parallelism.pipeline == oldSelf.value().decode.parallelism.pipeline : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.pipeline)))
+                && (has(self.decode) && has(self.decode.parallelism) && has(self.decode.parallelism.data) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.data)
+                && self.decode.parallelism.data == oldSelf.value().decode.parallelism.data : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.data))))
+                || !has(self.prefill) || self.engine.type == ''llamacpp'' || (!has(self.decode.parallelism) ? self.decode.nodes == 1 : [self.decode.parallelism].all(p, has(p.pipeline) ? p.pipeline == 1
+                : has(p.tensor) ? p.tensor * (has(p.data) ? p.data : 1) == ((has(self.decode.gpus) && self.decode.gpus > 0 ? self.decode.gpus : 1) * self.decode.nodes) : self.decode.nodes == 1 || (has(p.data)
+                ? p.data : 1) > 1))'
             - fieldPath: .prefill.gpus
               message: is above 1, but a worker can use only one MIG instance or shared card; set it to 1
               rule: '!has(self.accelerator.resource) || !has(self.prefill) || !has(self.prefill.gpus) || self.prefill.gpus < 2 || !self.accelerator.resource.matches(r''(?s)^(?:.*/mig-.*|.*\.shared)$'')'
@@ -1210,17 +1226,21 @@ spec:
             - fieldPath: .prefill.args
               message: differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache could not move between the pools; put those flags in engine.args
               optionalOldSelf: true
-              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().prefill) || (has(oldSelf.value().prefill.args) ? oldSelf.value().prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')
-                == (has(oldSelf.value().decode.args) ? oldSelf.value().decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')))
-                || !has(self.prefill) || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')
-                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')'
+              rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes) && self.prefill.nodes == oldSelf.value().prefill.nodes
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)
+                && self.prefill.args == oldSelf.value().prefill.args : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args))) && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.prefill) || (has(self.prefill.args)
+                ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'') == (has(self.decode.args)
+                ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')'
             - fieldPath: .engine.prefixMatchUnit
               message: does not divide --block-size; remove that flag, and Cairn picks a block that it divides
               optionalOldSelf: true
-              rule: '(oldSelf.hasValue() && !(!has(oldSelf.value().engine.prefixMatchUnit) || [((has(oldSelf.value().decode.args) ? oldSelf.value().decode.args.join(''='').replace(''_'', ''-'') : '''')
-                + ''='' + (has(oldSelf.value().engine.args) ? oldSelf.value().engine.args.join(''='').replace(''_'', ''-'') : '''')).find(r''--block-size=\d{1,9}'')].all(flag, flag == '''' || int(flag.substring(13))
-                % oldSelf.value().engine.prefixMatchUnit == 0))) || !has(self.engine.prefixMatchUnit) || [((has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''') + ''='' + (has(self.engine.args)
-                ? self.engine.args.join(''='').replace(''_'', ''-'') : '''')).find(r''--block-size=\d{1,9}'')].all(flag, flag == '''' || int(flag.substring(13)) % self.engine.prefixMatchUnit == 0)'
+              rule: '(oldSelf.hasValue() && (has(self.engine) && has(self.engine.prefixMatchUnit) ? has(oldSelf.value().engine) && has(oldSelf.value().engine.prefixMatchUnit) && self.engine.prefixMatchUnit
+                == oldSelf.value().engine.prefixMatchUnit : !(has(oldSelf.value().engine) && has(oldSelf.value().engine.prefixMatchUnit))) && (has(self.engine) && has(self.engine.args) ? has(oldSelf.value().engine)
+                && has(oldSelf.value().engine.args) && self.engine.args == oldSelf.value().engine.args : !(has(oldSelf.value().engine) && has(oldSelf.value().engine.args))) && (has(self.decode) && has(self.decode.args)
+                ? has(oldSelf.value().decode) && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args))))
+                || !has(self.engine.prefixMatchUnit) || [((has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''') + ''='' + (has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
+                ''-'') : '''')).find(r''--block-size=\d{1,9}'')].all(flag, flag == '''' || int(flag.substring(13)) % self.engine.prefixMatchUnit == 0)'
             description: What to serve, and on what.
           status:
             properties:
