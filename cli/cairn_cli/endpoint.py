@@ -20,6 +20,7 @@ from cairn_cli.key import new_key
 from cairn_engines.client import FAILURES, Client, ServerError, new_session
 from cairn_router.api.health import POLICY_REFUSED
 from cairn_router.api.listener import is_on_loopback, listen
+from cairn_router.api.origins import cors_origins
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,10 @@ class Endpoint:
     @classmethod
     def open(cls, host: str, port: int, no_auth: bool, state_dir: Path | None, *, has_teams: bool = False) -> Self:
         """The port is taken first, so that a clash shows before any download."""
+        try:
+            cors_origins(os.environ)
+        except ValueError as error:
+            raise click.ClickException(str(error)) from error
         listener = _listen(host, port)
         state_dir = (state_dir or platformdirs.user_state_path("cairn")).absolute()
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ import uvloop
 from cairn_logs import log_as_json
 from cairn_router.api.auth import ADMIN_KEY_FILE_VARIABLE, Authenticator
 from cairn_router.api.listener import listen
+from cairn_router.api.origins import cors_origins
 from cairn_router.server import Replica, serve
 from cairn_store.connection import URL_VARIABLE
 
@@ -39,6 +40,10 @@ def main() -> None:
     admin_key_file = os.environ.get(ADMIN_KEY_FILE_VARIABLE)
     if not admin_key_file and not arguments.no_auth:
         sys.exit(f"Set {ADMIN_KEY_FILE_VARIABLE} to the file that holds the admin key.")
+    try:
+        cors_origins(os.environ)
+    except ValueError as error:
+        sys.exit(str(error))
     if arguments.port is None:
         listener, replica = socket.socket(fileno=arguments.fd), None
     else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from prometheus_client import REGISTRY
 
 from cairn_engines.client import new_session
 from cairn_router.api.admin import admin_routes
-from cairn_router.api.app import build_app, new_app, with_inference_first
+from cairn_router.api.app import build_app, new_app, with_cors, with_inference_first
 from cairn_router.api.auth import Authenticator
 from cairn_router.api.health import health_routes
 from cairn_router.api.http_server import HttpServer
 from cairn_router.api.inference import Inference
+from cairn_router.api.origins import cors_origins
 from cairn_router.api.ui.routes import ui_routes
 from cairn_router.background.drain import Drain
 from cairn_router.background.load_sharing import keep_sharing_load
@@ -81,7 +83,7 @@ async def serve(
         app = build_app(auth, fleet, inference)
         app.include_router(admin_routes(auth, fleet, budget, tracker, editor, connection))
         app.include_router(ui_routes())
-        server = HttpServer(with_inference_first(app, inference), listener)
+        server = HttpServer(with_cors(with_inference_first(app, inference), cors_origins(os.environ)), listener)
         REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens))
 
         async def accept() -> None:

@@ -1,7 +1,7 @@
 """Each team's share of Redis's memory.
 
 Redis evicts without regard to whose key it is, so Cairn stays below `maxmemory` and evicts for itself. Every key that
-a request can create is counted against its team, in one of four pools. When a pool is full, the team that holds the
+a request can create is counted against its team, in one of the pools. When a pool is full, the team that holds the
 most of it loses the key that it used least recently. So a team can fill a pool that is free, and always keeps an
 equal share of one that is not.
 """
@@ -10,10 +10,16 @@ from typing import Literal
 
 from cairn_store.connection import PREFIX
 
-Pool = Literal["replies", "conversations", "requests", "refusals"]
+Pool = Literal["replies", "histories", "conversations", "requests", "refusals"]
 
 # The rest is for the catalog, quotas, workers' records and Redis's own buffers.
-_FRACTIONS: dict[Pool, float] = {"replies": 0.4, "conversations": 0.15, "requests": 0.18, "refusals": 0.02}
+_FRACTIONS: dict[Pool, float] = {
+    "replies": 0.4,
+    "histories": 0.1,
+    "conversations": 0.15,
+    "requests": 0.18,
+    "refusals": 0.02,
+}
 _BYTES_WITH_NO_MAXMEMORY = 2**30
 _IDLE_REDIS_BYTES = 2 * 2**20
 # What MEMORY USAGE leaves out: the key's expiry, and its two entries here.

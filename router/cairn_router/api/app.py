@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -70,6 +71,14 @@ def with_inference_first(app: FastAPI, inference: Inference) -> ASGIApp:
         )
 
     return dispatch
+
+
+def with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
+    """Pages of these origins may read the answers. That is no key: the guard on a keyless endpoint still holds."""
+    if not origins:
+        return app
+    # The SDKs add headers of their own.
+    return CORSMiddleware(app, origins, allow_methods=("GET", "POST"), allow_headers=("*",), expose_headers=("*",))
 
 
 def _can_answer(deployment: Deployment) -> bool:

@@ -21,6 +21,7 @@ from cairn_router.protocol.validation import check_body, decode_body
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.serving.reply_stream import ClientLeft, ReplyStream
+from cairn_router.serving.stored_histories import recall_history, store_history_at_end
 from cairn_router.serving.stored_responses import recall_responses
 from cairn_router.serving.token_count import count_tokens
 from cairn_store.catalog import TeamEntry
@@ -64,6 +65,7 @@ class Inference:
             team, counts = self._auth.admit(http.headers, self._fleet), http.path == COUNT_PATH
             with self._budget.request_of(team) as charge:
                 turn = await self._read_turn(http, client, team, charge)
+                store_history_at_end(self._connection, turn, client)
                 async with client.until_client_leaves(stream=turn.stream and not counts):
                     await (self._count if counts else self._pipeline.serve)(turn, client)
         except (ClientDisconnect, ClientLeft):
@@ -86,6 +88,7 @@ class Inference:
         path = COMPLETIONS_PATH if http.path == COMPLETIONS_PATH else CHAT_PATH
         document = decode_body(await http.upload.read(charge))
         await recall_responses(self._connection, team.name, client.dialect, document)
+        await recall_history(self._connection, self._fleet, team, client.dialect, document, charge)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         deployment = self._fleet.deployment(body["model"], team)
         return Turn.read(client.request_id, path, http.headers, body, team, deployment)

@@ -1,15 +1,31 @@
-"""Telling a web page's request from the user's own, on an endpoint that needs no key. Pure.
+"""Which web pages may call the endpoint. Pure.
 
-Any page that the user opens can send to such a port. A page of another site shows in `Origin`. One that has pointed its
-own name at this machine (DNS rebinding) is the same site to the browser, and shows in `Host`.
+Any page that the user opens can send to a port that needs no key. A page of another site shows in `Origin`. One that
+has pointed its own name at this machine (DNS rebinding) is the same site to the browser, and shows in `Host`.
 """
 
+import re
 from collections.abc import Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 # No public DNS has these, so no site can point one anywhere. Containers reach their host at host.docker.internal.
 _PRIVATE_DOMAINS = (".localhost", ".internal")
+_CORS_VARIABLE = "CAIRN_CORS_ORIGINS"
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def cors_origins(environment: Mapping[str, str]) -> list[str]:
+    """The listed origins, spelled as a browser sends them. Raises ValueError."""
+    origins = []
+    for given in environment.get(_CORS_VARIABLE, "").replace(",", " ").split():
+        if not (match := _ORIGIN.fullmatch(given.lower())):
+            advice = "Write it as https://app.example.com, with no path or wildcard."
+            raise ValueError(f"{_CORS_VARIABLE} has {given!r}, which is not an origin. {advice}")
+        scheme, host, port = match.groups("")
+        origins.append(f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}")
+    return origins
 
 
 def foreign_header(headers: Mapping[str, str], *, on_loopback: bool) -> str | None:

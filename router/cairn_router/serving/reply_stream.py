@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -44,6 +44,8 @@ class ReplyStream:
         """Replies and errors are given here in the chat form, and go out in this."""
         self.more_headers: Callable[[], Mapping[str, str]] = dict
         """Asked when the response starts."""
+        self.before_end: Callable[[], Awaitable[None]] | None = None
+        """Awaited once a whole reply is translated, and before its end goes out."""
         self.started = False
         self.committed = False
         """The client has had part of a reply, so no other worker can give it one."""
@@ -73,10 +75,17 @@ class ReplyStream:
 
     async def end_events(self, payloads: list[bytes]) -> None:
         self.committed = True
-        await self._stream(self.dialect.last_events(payloads), last=True)
+        events = self.dialect.last_events(payloads)
+        if self.before_end:
+            self._written_at = time.monotonic()  # So that no keep-alive overtakes these events.
+            await self.before_end()
+        await self._stream(events, last=True)
 
     async def send_reply(self, reply: Json) -> None:
-        await self.send_json(200, self.dialect.whole(reply))
+        document = self.dialect.whole(reply)
+        if self.before_end:
+            await self.before_end()
+        await self.send_json(200, document)
 
     async def send_json(self, status: int, document: object, headers: Mapping[str, str] = {}) -> None:
         body = msgspec.json.encode(document)

@@ -10,6 +10,7 @@ from cairn_prompt.scope import CacheScope
 from cairn_store.catalog import Limits, TeamEntry
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations
+from cairn_store.histories import MAX_RESPONSES, Histories, HistoryTooLong
 from cairn_store.quotas import Quotas
 from cairn_store.replies import Replies, ReplyQuery
 from cairn_store.requests import RequestRecord, list_requests, save_request
@@ -61,6 +62,17 @@ async def test_a_flood_pushes_out_only_its_own_teams_oldest_records(connection):
     assert len(await list_requests(connection, ["quiet"], 0, 100)) == 20
     assert [await has_reply(connection, "loud", number) for number in (0, 399)] == [False, True]
     assert (await connection.redis.info("stats"))["evicted_keys"] == 0
+
+
+async def test_a_flood_of_histories_pushes_out_no_reply_and_no_other_teams_history(connection):
+    quiet, loud = Histories(connection, "quiet", ""), Histories(connection, "loud", "")
+    await write_turn(connection, "loud", 0, 2000)
+    await quiet.save("first", "", b"[1]")
+    await quiet.save("second", "first", b"[2]")
+    for number in range(200):
+        await loud.save(str(number), "", b"a" * 10_000)
+    assert (await quiet.find("second"), await has_reply(connection, "loud", 0)) == (["[1]", "[2]"], True)
+    assert [len(await loud.find(name)) for name in ("0", "199")] == [0, 1]
 
 
 async def test_refusals_push_out_nothing_but_refusals(connection):
@@ -123,3 +135,13 @@ async def test_a_history_that_names_one_reply_many_times_gets_a_bounded_amount_a
     await Replies(connection).save("loud", chain, stored, 60)
     found = await Replies(connection).find("loud", chain, [ReplyQuery(1, True)] * 1000, 60)
     assert found == [None] * 992 + [stored] * 8
+
+
+async def test_a_history_of_too_many_responses_is_refused(connection):
+    await connection.redis.config_set("maxmemory", "100mb")
+    histories = Histories(connection, "a", "")
+    for number in range(1, MAX_RESPONSES + 2):
+        await histories.save(str(number), str(number - 1 or ""), b"[]")
+    assert len(await histories.find(str(MAX_RESPONSES))) == MAX_RESPONSES
+    with pytest.raises(HistoryTooLong):
+        await histories.find(str(MAX_RESPONSES + 1))

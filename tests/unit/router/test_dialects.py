@@ -300,7 +300,7 @@ def saying(part):
 @pytest.mark.parametrize(
     ("kind", "fields", "cause"),
     [
-        (Responses, {"previous_response_id": "resp_1"}, "`previous_response_id` is not supported"),
+        (Responses, {"previous_response_id": "resp_1"}, "`previous_response_id` 'resp_1' was not found"),
         (Responses, {"conversation": "c"}, "`conversation` is not"),
         (Responses, {"background": True}, "`background` is not"),
         (Responses, {"truncation": "auto"}, "`truncation: auto` is not"),

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from cairn_engines.client import CONTEXT_EXCEEDED
 from cairn_prompt import Json
 from cairn_prompt.arguments import parsed_arguments
@@ -20,6 +22,7 @@ from cairn_router.protocol.errors import ApiError
 _ECHOED: Json = {
     "model": "", "instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True,
     "reasoning": None, "temperature": None, "text": None, "tool_choice": "auto", "tools": [], "top_p": None,
+    "previous_response_id": None,
 }  # fmt: skip
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -36,6 +39,11 @@ class Responses(Translation):
         self._numbers = itertools.count()
         self._closed = Counter[Kind]()
         self._recalled: Mapping[str, Json] = {}
+        self.earlier_items: list[Json] = []
+        """What `previous_response_id` stands for. It is set before `to_chat`."""
+        self.own_input = b"[]"
+        """The request's items as JSON, with their references resolved."""
+        self.stores_history = False
 
     def references(self, document: Any) -> list[str]:
         check_input_length(document)
@@ -46,13 +54,24 @@ class Responses(Translation):
 
     def to_chat(self, document: Any) -> Json:
         self.lost_replies = resolve(document, self._recalled)
-        chat, self._declared = to_chat(document)
+        self.stores_reply = isinstance(document, dict) and document.get("store") is not False
+        if self.stores_reply:  # Now, because the translation changes the items in place.
+            self.own_input = msgspec.json.encode(_as_items(document.get("input")))
+        chat, self._declared = to_chat(document, self.earlier_items)
         self._echo = _ECHOED | given(**{name: document.get(name) for name in _ECHOED})
         self._stream = "stream" in chat
-        self.stores_reply = document.get("store") is not False
         if chat.get("max_tokens") == 0:
             self._hidden = KINDS
         return chat
+
+    def history_record(self) -> tuple[str, str, bytes]:
+        """This response's id, that of the one before it, and the items that a client would resend for it."""
+        items = msgspec.json.decode(self.own_input, type=list[msgspec.Raw])
+        return (
+            f"resp_{self._id}",
+            self._echo["previous_response_id"] or "",
+            msgspec.json.encode([*items, *self._output]),
+        )
 
     def wants_as_event(self, error: ApiError) -> bool:
         """Codex knows an overlong prompt only in `response.failed`, and never compacts after a 400."""
@@ -145,8 +164,8 @@ class Responses(Translation):
 
     def _response(self, status: str) -> Json:
         head = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created_at, "status": status}
-        unset = dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage"))
-        return head | unset | self._echo | {"store": False, "output": list(self._output)}
+        unset = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return head | unset | self._echo | {"store": self.stores_history, "output": list(self._output)}
 
     def _tool(self, call: Block) -> Declared:
         return self._declared.get(call.name) or Declared(call.name)
@@ -167,6 +186,10 @@ class Responses(Translation):
         if not tool.custom:
             return item | {"type": "function_call", "arguments": text}
         return item | {"type": "custom_tool_call", "input": _custom_input(block) or ""}
+
+
+def _as_items(given_input: object) -> object:
+    return [{"role": "user", "content": given_input}] if isinstance(given_input, str) else given_input or []
 
 
 def _custom_input(call: Block) -> object:

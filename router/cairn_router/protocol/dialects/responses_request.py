@@ -12,11 +12,11 @@ from cairn_router.protocol.dialects.responses_items import Item, Message, Other,
 from cairn_router.protocol.dialects.responses_tools import Declared, Tool, flat_name, flattened
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.validation import check_length
+from cairn_store.connection import MAX_RECORD_BYTES
 
-_STATELESS = "Send the whole history in `input`."
+STATELESS = "Send the whole history in `input`."
 _REFUSED = {
-    "previous_response_id": _STATELESS,
-    "conversation": _STATELESS,
+    "conversation": STATELESS,
     "background": "Ask for a stream instead.",
     "prompt": "Send its text in `instructions`.",
     "context_management": "Compact the history in the client.",
@@ -79,6 +79,7 @@ class _Update(Struct):
 class _Request(Struct):
     model: str
     input: str | Annotated[list[Item], Meta(min_length=1)] | None = None
+    previous_response_id: str | None = None
     instructions: str | None = None
     stream: bool | None = None
     max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -92,11 +93,27 @@ class _Request(Struct):
     truncation: Literal["auto", "disabled"] | None = None
 
 
-def to_chat(document: Any) -> tuple[Json, dict[str, Declared]]:
+class Continuation(Struct):
+    """What it takes to find a request's history."""
+
+    model: str
+    previous_response_id: str
+    cache_salt: str | None = None
+
+
+def continued(document: Any) -> Continuation | None:
+    names_one = isinstance(document, dict) and document.get("previous_response_id")
+    return chat_form.checked(document, Continuation) if names_one else None
+
+
+def to_chat(document: Any, earlier_items: list[Json]) -> tuple[Json, dict[str, Declared]]:
     """Also returns what the name of each of its functions stands for."""
-    request = _checked(document)
+    request = _checked(document, has_history=bool(earlier_items))
     head = [Message("system", request.instructions)] if request.instructions else []
     items: list[Item] = [Message("user", request.input)] if isinstance(request.input, str) else request.input or []
+    if earlier_items:
+        check_input_length({"input": [*earlier_items, *items]})
+        items = chat_form.checked(_typed({"input": earlier_items})["input"], list[Item]) + items
     history, added = _apply_settings(items, request)
     if request.reasoning and request.reasoning.experimental:
         raise unsupported("`reasoning.experimental`")
@@ -120,18 +137,31 @@ def check_input_length(document: Any) -> None:
     check_length(document, "input", _ITEMS_PER_MESSAGE)
 
 
-def _checked(document: Any) -> _Request:
-    check_input_length(document)
+def _typed(document: Any) -> Any:
     chat_form.imply_type(document, "input", "message")
     if isinstance(document, dict):
         wrap_other_items(document.get("input"))
-    request = chat_form.checked(document, _Request)
+    return document
+
+
+def _checked(document: Any, *, has_history: bool) -> _Request:
+    check_input_length(document)
+    if has_history and document.get("input") == []:
+        del document["input"]
+    request = chat_form.checked(_typed(document), _Request)
     chat_form.refuse_given(document, _REFUSED)
     if request.truncation == "auto":
         raise unsupported("`truncation: auto`", _REFUSED["context_management"])
     if _LOGPROBS in (request.include or ()):
         raise unsupported(f"`include: {_LOGPROBS}`", _REFUSED["top_logprobs"])
-    if request.input is None:
+    if request.previous_response_id and not has_history:
+        cause = (
+            f"`previous_response_id` {request.previous_response_id[:200]!r} was not found. It, or one before it, had"
+            f" `store: false` or another `cache_salt`, did not end, was over {MAX_RECORD_BYTES // 2**20} MiB, or is no"
+            " longer kept."
+        )
+        raise ApiError(400, f"{cause} {STATELESS}", "previous_response_not_found")
+    if request.input is None and not has_history:
         raise ApiError(400, "The request is not valid: Object missing required field `input`.")
     return request
 
