@@ -7,8 +7,9 @@ VLLM_ROUTER := .cache/vllm-router-0.1.17
 SMG := .cache/smg-1.13.0
 PEERS := --vllm-router $(VLLM_ROUTER)/bin/python --smg $(SMG)/bin/python
 REGISTRY ?= localhost
+DIST ?= dist
 
-.PHONY: up test test-slow test-cluster test-vllm test-sglang test-clients chaos test-kernels test-kernels-gpu images lint lint-kernels bench bench-router bench-simulator bench-limits bench-vllm bench-sglang bench-full-cache constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-sglang test-clients chaos test-kernels test-kernels-gpu images release lint lint-kernels bench bench-router bench-simulator bench-limits bench-vllm bench-sglang bench-full-cache constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -55,6 +56,10 @@ images: export CAIRN_TEST_RIG := $(RIG)
 images:
 	@docker info >/dev/null 2>&1 || $(MAKE) --silent .venv/dev
 	REGISTRY=$(REGISTRY) images/build.sh $(IMAGES)
+
+# The default REGISTRY is not passed on: a release is for one that the user names.
+release: .venv/dev
+	PYTHON=$(BIN)/python images/release.sh "$(if $(filter file,$(origin REGISTRY)),,$(REGISTRY))" "$(DIST)" $(IMAGES)
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -5,13 +5,34 @@ image:
   registry: localhost
   # Empty means the chart's appVersion.
   tag: ""
+  # Pins images, by the name after "cairn-". For example: {control-plane: "sha256:...", vllm: "sha256:..."}
+  digests: {}
   pullPolicy: IfNotPresent
   # Names of Secrets, for the chart's own pods. Workers take theirs from a ModelDeployment's podTemplate.
   pullSecrets: []
 
+# On every object but the CRDs. The labels are on the chart's pods too, so a change restarts Redis, which empties it.
+# Labels that the chart or Cairn sets are refused, here and in podLabels.
+commonLabels: {}
+commonAnnotations: {}
+
 # Where the operator, the routers and Redis run. Workers are placed by their ModelDeployment.
 nodeSelector: {}
 tolerations: []
+affinity: {}
+priorityClassName: ""
+
+crds:
+  # When false, apply the repository's crds/ yourself, before each install and upgrade.
+  install: true
+
+# The ClusterRoles cairn-view and cairn-edit can join Kubernetes' own, or be bound as they are.
+rbac:
+  # Whoever has `view` in a namespace reads its ModelDeployments and Teams.
+  aggregateToView: true
+  # Whoever has `edit` or `admin` in any namespace writes ModelDeployments. So they can take served names that have no
+  # owner, and read the prompts sent to those names.
+  aggregateToEdit: false
 
 auth:
   # When false, anyone who can reach the endpoint can use it.
@@ -24,7 +45,14 @@ router:
   # Origins, such as https://images.example.com, whose URLs a request may give for an image. vLLM fetches them from
   # inside the cluster, and follows redirects. With none, images must be data: URLs.
   mediaOrigins: []
+  # Origins, such as https://app.example.com, whose pages may call the endpoint with a key.
+  corsOrigins: []
+  podLabels: {}
+  podAnnotations: {}
+  # More variables, as in a container's env.
+  env: []
   service:
+    annotations: {}
     # ClusterIP, NodePort or LoadBalancer.
     type: ClusterIP
     # 0 lets Kubernetes choose.
@@ -33,6 +61,9 @@ router:
     requests: {cpu: 50m, memory: 384Mi}
 
 operator:
+  podLabels: {}
+  podAnnotations: {}
+  env: []
   resources:
     requests: {cpu: 50m, memory: 192Mi}
 
@@ -41,6 +72,8 @@ redis:
   # Cairn keeps within this, and gives 40% of it to replies, which it keeps for 72 hours. When that is full, the team
   # that holds the most loses those that it used least recently. A change restarts Redis, which empties it.
   maxMemory: 256mb
+  podLabels: {}
+  podAnnotations: {}
   resources:
     requests: {cpu: 50m, memory: 320Mi}
   # Set url or secretName to use your own Redis, which must not be a Redis Cluster, instead of the chart's.

@@ -128,6 +128,11 @@ def definition_yaml(*plurals: str) -> str:
     return heading + dump_yaml(map(definition, plurals or KINDS))
 
 
+def chart_template() -> str:
+    """`crds` is missing under `helm upgrade --reuse-values` from a release that had no such value."""
+    return '{{- if dig "install" true (.Values.crds | default dict) }}\n' + definition_yaml() + "{{- end }}\n"
+
+
 def _schema(model: type[BaseModel]) -> Schema:
     schema = model.model_json_schema()
     return _structural(schema, schema.pop("$defs"))
@@ -158,4 +163,4 @@ def _filled(section: Schema) -> Schema:
 
 
 if __name__ == "__main__":
-    print(definition_yaml(*sys.argv[1:]), end="")
+    print(definition_yaml(*sys.argv[1:]) if sys.argv[1:] else chart_template(), end="")

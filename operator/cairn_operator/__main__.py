@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import os
 import sys
 from dataclasses import fields
@@ -121,6 +122,7 @@ def main() -> None:
     parser.add_argument("--metrics-key-secret", required=True)
     parser.add_argument("--redis-secret", help=f"Has the password for {URL_VARIABLE}.")
     parser.add_argument("--worker-image", default=defaults.worker_image)
+    parser.add_argument("--worker-digests", type=json.loads, default={}, help="A JSON object, by engine.")
     parser.add_argument("--image-pull-policy", default=defaults.image_pull_policy)
     parser.add_argument("--control-plane-image", default=defaults.control_plane_image)
     parser.add_argument("--router-url", default=defaults.router_url, help="As a pod in any namespace reaches them.")

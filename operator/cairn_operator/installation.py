@@ -1,6 +1,7 @@
 """What the chart decides for all ModelDeployments."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import version
 
 _VERSION = version("cairn-serving")
@@ -16,9 +17,13 @@ class Installation:
     image_pull_policy: str = "IfNotPresent"
     control_plane_image: str = f"localhost/cairn-control-plane:{_VERSION}"
     router_url: str = "http://cairn.cairn.svc"
+    worker_digests: Mapping[str, str] = field(default_factory=dict)
+    """By engine. They do not apply to a `worker_image` that names one image."""
 
     def image(self, engine: str) -> str:
-        return self.worker_image.replace("-ENGINE:", f"-{engine}:")
+        image = self.worker_image.replace("-ENGINE:", f"-{engine}:")
+        digest = image != self.worker_image and self.worker_digests.get(engine)
+        return f"{image}@{digest}" if digest else image
 
     @property
     def downloader_image(self) -> str:

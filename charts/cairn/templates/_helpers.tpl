@@ -15,12 +15,37 @@ app.kubernetes.io/component: {{ last . }}
 {{ include "cairn.selector" . }}
 app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- with $root.Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* An object's labels and annotations, for (list $ COMPONENT). */}}
+{{- define "cairn.metadata" -}}
+labels: {{- include "cairn.labels" . | nindent 2 }}
+{{- with (first .).Values.commonAnnotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* A pod's, for (list $ COMPONENT). checks.yaml refuses a label that a selector uses. */}}
+{{- define "cairn.podMetadata" -}}
+{{- $values := (first .).Values -}}
+{{- $own := get $values (last .) | default dict -}}
+labels: {{- include "cairn.selector" . | nindent 2 }}
+{{- with mergeOverwrite (dict) ($values.commonLabels | default dict) ($own.podLabels | default dict) }}
+{{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $own.podAnnotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/* For (list $ NAME). */}}
 {{- define "cairn.image" -}}
 {{- $root := first . -}}
 {{ $root.Values.image.registry }}/cairn-{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- with get ($root.Values.image.digests | default dict) (last .) }}@{{ . }}{{ end }}
 {{- end }}
 
 {{- define "cairn.podSettings" -}}
@@ -36,6 +61,12 @@ nodeSelector: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with .Values.tolerations }}
 tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
 {{- end }}
 {{- end }}
 

@@ -9,7 +9,7 @@ kind: HTTPRoute
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $router | nindent 4 }}
+  {{- include "cairn.metadata" $router | nindent 2 }}
 spec:
   parentRefs: {{- toYaml .Values.httpRoute.parentRefs | nindent 4 }}
   {{- with .Values.httpRoute.hostnames }}

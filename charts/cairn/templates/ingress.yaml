@@ -14,7 +14,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "cairn.labels" $router | nindent 4 }}
-  annotations: {{- mergeOverwrite $annotations .Values.ingress.annotations | toYaml | nindent 4 }}
+  annotations: {{- mergeOverwrite $annotations (.Values.commonAnnotations | default dict) .Values.ingress.annotations | toYaml | nindent 4 }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}

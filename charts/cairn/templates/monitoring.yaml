@@ -10,6 +10,9 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- toYaml $forPrometheus | nindent 4 }}
+  {{- with $.Values.commonAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
@@ -36,6 +39,9 @@ metadata:
   name: {{ $stem }}-cairn-workers
   namespace: {{ quote .namespace }}
   labels: {{- toYaml $forPrometheus | nindent 4 }}
+  {{- with $.Values.commonAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
@@ -57,6 +63,9 @@ metadata:
   name: {{ $stem }}-cairn-scrapes
   namespace: {{ quote .namespace }}
   labels: {{- toYaml $labels | nindent 4 }}
+  {{- with $.Values.commonAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   podSelector:
     matchLabels:
@@ -98,6 +107,9 @@ metadata:
   name: {{ $name }}
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- toYaml $forPrometheus | nindent 4 }}
+  {{- with $.Values.commonAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   groups: {{- toYaml $groups | nindent 4 }}
 {{- end }}
@@ -112,6 +124,9 @@ metadata:
   name: {{ $name }}-dashboard
   namespace: {{ .namespace | default $.Release.Namespace | quote }}
   labels: {{- merge (dict) .labels $labels | toYaml | nindent 4 }}
+  {{- with $.Values.commonAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 data:
   cairn.json: |
     {{- $.Files.Get "files/dashboard.json" | nindent 4 }}

@@ -6,7 +6,7 @@ kind: Deployment
 metadata:
   name: {{ $name }}-operator
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+  {{- include "cairn.metadata" $operator | nindent 2 }}
 spec:
   # There is no leader election, so two must not run at once.
   replicas: 1
@@ -15,7 +15,7 @@ spec:
     matchLabels: {{- include "cairn.selector" $operator | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "cairn.selector" $operator | nindent 8 }}
+      {{- include "cairn.podMetadata" $operator | nindent 6 }}
     spec:
       {{- include "cairn.podSettings" . | nindent 6 }}
       serviceAccountName: {{ $name }}-operator
@@ -33,6 +33,9 @@ spec:
             - --redis-secret={{ $name }}-redis
             {{- end }}
             - --worker-image={{ include "cairn.image" (list . "ENGINE") }}
+            {{- with omit (.Values.image.digests | default dict) "control-plane" }}
+            - {{ print "--worker-digests=" (toJson .) | quote }}
+            {{- end }}
             - --control-plane-image={{ include "cairn.image" (list . "control-plane") }}
             - --router-url=http://{{ $name }}.{{ .Release.Namespace }}.svc
             - --image-pull-policy={{ .Values.image.pullPolicy }}
@@ -45,6 +48,9 @@ spec:
             # The operator adds the password, which it makes at its first start.
             - name: CAIRN_REDIS_URL
               value: redis://{{ $name }}-redis:6379
+            {{- end }}
+            {{- with (.Values.operator).env }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           ports:

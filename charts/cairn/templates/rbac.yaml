@@ -5,13 +5,13 @@ kind: ServiceAccount
 metadata:
   name: {{ $name }}-operator
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+  {{- include "cairn.metadata" $operator | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $name }}-operator
-  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+  {{- include "cairn.metadata" $operator | nindent 2 }}
 rules:
   - {apiGroups: [serving.cairn.dev], resources: [modeldeployments], verbs: [get, list, watch]}
   - {apiGroups: [serving.cairn.dev], resources: [modeldeployments/status, teams/status], verbs: [patch]}
@@ -38,7 +38,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: {{ $name }}-operator
-  labels: {{- include "cairn.labels" $operator | nindent 4 }}
+  {{- include "cairn.metadata" $operator | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-operator}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}-operator, namespace: {{ .Release.Namespace | quote }}}

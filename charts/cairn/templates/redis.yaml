@@ -6,7 +6,7 @@ kind: Deployment
 metadata:
   name: {{ $name }}-redis
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $redis | nindent 4 }}
+  {{- include "cairn.metadata" $redis | nindent 2 }}
 spec:
   # Two at once would each hold part of the records.
   replicas: 1
@@ -16,7 +16,7 @@ spec:
   # Nothing here may change with Cairn's version: a new pod starts empty.
   template:
     metadata:
-      labels: {{- include "cairn.selector" $redis | nindent 8 }}
+      {{- include "cairn.podMetadata" $redis | nindent 6 }}
     spec:
       {{- include "cairn.podSettings" . | nindent 6 }}
       automountServiceAccountToken: false
@@ -52,7 +52,7 @@ kind: Service
 metadata:
   name: {{ $name }}-redis
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $redis | nindent 4 }}
+  {{- include "cairn.metadata" $redis | nindent 2 }}
 spec:
   selector: {{- include "cairn.selector" $redis | nindent 4 }}
   ports:
@@ -63,7 +63,7 @@ kind: NetworkPolicy
 metadata:
   name: {{ $name }}-redis
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $redis | nindent 4 }}
+  {{- include "cairn.metadata" $redis | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "cairn.selector" $redis | nindent 6 }}

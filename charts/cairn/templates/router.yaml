@@ -5,7 +5,7 @@ kind: Deployment
 metadata:
   name: {{ $name }}-router
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $router | nindent 4 }}
+  {{- include "cairn.metadata" $router | nindent 2 }}
 spec:
   replicas: {{ int .Values.router.replicas }}
   strategy:
@@ -14,7 +14,7 @@ spec:
     matchLabels: {{- include "cairn.selector" $router | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "cairn.selector" $router | nindent 8 }}
+      {{- include "cairn.podMetadata" $router | nindent 6 }}
     spec:
       {{- include "cairn.podSettings" . | nindent 6 }}
       automountServiceAccountToken: false
@@ -46,12 +46,18 @@ spec:
             {{- with .Values.router.mediaOrigins }}
             - {name: CAIRN_MEDIA_ORIGINS, value: {{ join "," . | quote }}}
             {{- end }}
+            {{- with .Values.router.corsOrigins }}
+            - {name: CAIRN_CORS_ORIGINS, value: {{ join "," . | quote }}}
+            {{- end }}
             {{- with include "cairn.externalRedisEnv" . }}
             {{- . | nindent 12 }}
             {{- else }}
             {{- include "cairn.redisPasswordEnv" . | nindent 12 }}
             - name: CAIRN_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@{{ $name }}-redis:6379
+            {{- end }}
+            {{- with .Values.router.env }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
@@ -84,7 +90,7 @@ kind: PodDisruptionBudget
 metadata:
   name: {{ $name }}-router
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $router | nindent 4 }}
+  {{- include "cairn.metadata" $router | nindent 2 }}
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -97,6 +103,9 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "cairn.labels" $router | nindent 4 }}
+  {{- with mergeOverwrite (dict) (.Values.commonAnnotations | default dict) (.Values.router.service.annotations | default dict) }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   type: {{ .Values.router.service.type }}
   selector: {{- include "cairn.selector" $router | nindent 4 }}
@@ -117,7 +126,7 @@ kind: Service
 metadata:
   name: {{ $name }}-metrics
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "cairn.labels" $router | nindent 4 }}
+  {{- include "cairn.metadata" $router | nindent 2 }}
 spec:
   selector: {{- include "cairn.selector" $router | nindent 4 }}
   ports:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cairn_crds.checks import STORED
-from cairn_crds.definition import KINDS, definition_yaml
+from cairn_crds.definition import KINDS, chart_template, definition_yaml
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_engines.revision import revision
 from cairn_operator.base_pod import literal
@@ -39,7 +39,7 @@ class Pool:
 def test_the_definitions_are_current():
     for plural in KINDS:
         assert (ROOT / f"crds/{plural}.yaml").read_text() == definition_yaml(plural), "run `make crds`"
-    assert (ROOT / "charts/cairn/templates/crds.yaml").read_text() == definition_yaml(), "run `make crds`"
+    assert (ROOT / "charts/cairn/templates/crds.yaml").read_text() == chart_template(), "run `make crds`"
     assert "{{" not in definition_yaml(), "Helm would read it as its own"
 
 
