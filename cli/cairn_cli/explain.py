@@ -1,20 +1,17 @@
 """`cairn explain`: why one request waited, or the slowest turns and their causes."""
 
-import asyncio
-import os
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 import click
-import msgspec
 from pydantic import TypeAdapter, ValidationError
 
+from cairn_cli.admin_client import read_admin
+from cairn_cli.table import table
 from cairn_crds.quantities import Duration, to_seconds
-from cairn_engines.client import FAILURES, Client, ServerError, new_session
 from cairn_router.api.ui.reasons import LONG_QUEUE_S, REASONS, reason_of
 from cairn_store.requests import CLIENT_LEFT, MAX_LISTED, RequestRecord
 
@@ -28,19 +25,16 @@ _PHASES = {
 _LIMIT_ADVICE = {
     "uncachedInputTokensPerMinute": "look for the cache misses that use it up, with `cairn explain --team {team}`",
     "concurrentRequests": "have its clients send fewer requests at once",
+    "tokensPerMonth": "wait for the next month. `cairn usage --team {team}` shows where the tokens went",
 }
 _SHOWN = 10
 _MAX_SINCE_S = 10**9
-Shape = TypeVar("Shape")
-
-_TIMEOUT_S = 30
-_KEY_VARIABLE = "CAIRN_API_KEY"
 
 
 def explain_request(url: str, request_id: str) -> str:
     if not request_id.strip():
         raise click.UsageError("REQUEST_ID is empty. Give a response's x-request-id, or none for the slowest turns.")
-    return describe_request(_read_records(url, f"/{quote(request_id.strip(), safe='')}", RequestRecord))
+    return describe_request(read_admin(url, f"requests/{quote(request_id.strip(), safe='')}", RequestRecord, "records"))
 
 
 def describe_request(record: RequestRecord) -> str:
@@ -122,7 +116,7 @@ def explain_slowest(url: str, team: str | None, since: str) -> str:
     except ValidationError as error:
         raise click.BadParameter(error.errors()[0]["msg"], param_hint="--since") from error
     query = {"since": since_s, "order": "slowest", "limit": MAX_LISTED} | ({} if team is None else {"team": team})
-    records = _read_records(url, f"?{urlencode(query)}", list[RequestRecord])
+    records = read_admin(url, f"requests?{urlencode(query)}", list[RequestRecord], "records")
     return listing(records, f"{f'of {team} ' if team else ''}in the last {since}")
 
 
@@ -149,7 +143,7 @@ def _turns(records: Sequence[RequestRecord]) -> str:
         tokens = (_count(record.waited_tokens), _count(record.prompt_tokens))
         queued_s = seconds.room + (seconds.queue or 0) if seconds.room else seconds.queue
         rows.append((*who, _seconds(seconds.first_token), _seconds(queued_s), *tokens, cause))
-    return _table(rows, numeric=range(4, 8))
+    return table(rows, numeric=range(4, 8))
 
 
 def _causes(records: Sequence[RequestRecord]) -> str:
@@ -169,18 +163,7 @@ def _causes(records: Sequence[RequestRecord]) -> str:
     for name, cost in sorted(costs.items(), key=lambda item: -item[1].seconds):
         spent = (_count(cost.turns), _seconds(cost.seconds), f"{cost.seconds / total_s:.0%}")
         rows.append((name, *spent, _count(cost.repeated_tokens or None), REASONS[name].advice or "-"))
-    return _table(rows, numeric=range(1, 5))
-
-
-def _table(rows: Sequence[Sequence[str]], numeric: Container[int]) -> str:
-    # A served name may hold any character, and a terminal would obey some.
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padded = (
-        (cell.rjust(widths[at]) if at in numeric else cell.ljust(widths[at]) for at, cell in enumerate(row))
-        for row in rows
-    )
-    return "\n".join("  ".join(row).rstrip() for row in padded)
+    return table(rows, numeric=range(1, 5))
 
 
 def _seconds(value: float | None) -> str:
@@ -189,18 +172,3 @@ def _seconds(value: float | None) -> str:
 
 def _count(value: int | None) -> str:
     return "-" if value is None else f"{value:,}"
-
-
-def _read_records(url: str, suffix: str, shape: type[Shape]) -> Shape:
-    async def read() -> bytes:
-        async with new_session() as session, asyncio.timeout(_TIMEOUT_S):
-            router = Client(session, url, os.environ.get(_KEY_VARIABLE, "").strip())
-            return await router.read(f"/admin/requests{suffix}")
-
-    try:
-        return msgspec.json.decode(asyncio.run(read()), type=shape)
-    except ServerError as error:
-        advice = f" Put the key in {_KEY_VARIABLE}." if error.status == 401 else ""
-        raise click.ClickException(error.message + advice) from error
-    except FAILURES as error:
-        raise click.ClickException(f"Cannot read records from {url}: {str(error) or 'no answer'}") from error

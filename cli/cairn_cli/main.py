@@ -155,6 +155,26 @@ def explain(request_id: str | None, team: str | None, since: str | None, url: st
         click.echo(explain_request(url, request_id))
 
 
+@cairn.command()
+@click.option("--url", default="http://127.0.0.1:8000", show_default=True, type=ServerUrl(), help="The endpoint.")
+@click.option("--since", metavar="DAY", help="The first day, as 2027-01-31 or 7d.  [default: the month's first]")
+@click.option("--until", metavar="DAY", help="The last day.  [default: today]")
+@click.option("--team", metavar="NAME", help="Only this team.  [default: all that the key may see]")
+@click.option("--by", default="day,team,key,model,user", show_default=True, help="What gets a row of its own.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet.")
+def usage(url: str, by: str, as_json: bool, as_csv: bool, **filters: str | None) -> None:
+    """Show requests, and cached, computed and output tokens, for charge-back.
+
+    If the endpoint needs a key, put it in CAIRN_API_KEY. A team's key shows only that team.
+    """
+    from cairn_cli.usage import usage_report
+
+    if as_json and as_csv:
+        raise click.UsageError("Give --json or --csv, not both.")
+    click.echo(usage_report(url, by, filters, "json" if as_json else "csv" if as_csv else "table"))
+
+
 @cairn.command(context_settings={"show_default": True})
 @click.option("--url", default="http://127.0.0.1:8000", type=ServerUrl(), help="Its key is read from CAIRN_API_KEY.")
 @click.option("--model", required=True)
@@ -221,10 +241,11 @@ def key() -> None:
 @key.command()
 @click.argument("team")
 @click.option("--model", "models", multiple=True, help="A model that the team may use. Repeat it.  [default: all]")
-@click.option("--requests-per-minute", type=int, help="A limit, as are the next three.  [default: none]")
+@click.option("--requests-per-minute", type=int, help="A limit, as are the next four.  [default: none]")
 @click.option("--uncached-input-tokens-per-minute", type=int)
 @click.option("--output-tokens-per-minute", type=int)
 @click.option("--concurrent-requests", type=int)
+@click.option("--tokens-per-month", type=int)
 @click.option("--namespace", "-n", help="Cairn's own, for a cluster.  [default: left to kubectl]")
 def new(team: str, models: tuple[str, ...], namespace: str | None, **limits: int | None) -> None:
     """Print a Secret with a new key, and the Team named TEAM that holds it.

@@ -55,11 +55,12 @@ def free_ports(count: int) -> list[int]:
     return list(islice(filter(_is_free, random.sample(_PORTS, len(_PORTS))), count))
 
 
-def run_until_signalled(programs: Iterable[Program], *jobs: Job) -> None:
+def run_until_signalled(programs: Iterable[Program | Job], *jobs: Job) -> None:
     """Returns after a signal, and raises the first failure. Either way, every process has ended."""
 
     async def run() -> None:
-        tasks = [asyncio.create_task(job) for job in (*map(_supervise, programs), *jobs)]
+        in_order = (_supervise(one) if isinstance(one, Program) else one for one in (*programs, *jobs))
+        tasks = [asyncio.create_task(job) for job in in_order]
         signalled = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # Under nohup, SIGHUP stays ignored.

@@ -14,6 +14,7 @@ from cairn_cli.machine import Machine
 from cairn_cli.processes import PYTHON, Program, run_until_signalled, started
 from cairn_cli.redis_server import local_redis
 from cairn_cli.run_folder import claimed
+from cairn_cli.usage_files import UsageFiles
 from cairn_crds.model_deployment import ROLES, ModelDeployment, Role
 from cairn_router.api.auth import ADMIN_KEY_FILE_VARIABLE
 from cairn_store.catalog import Catalog, Deployment, TeamEntry, key_digest, publish_catalog
@@ -38,7 +39,7 @@ def _run(deployments: Sequence[LocalDeployment], teams: Sequence[TeamEntry], end
     redis_port = machine.take_port()
     redis = local_redis(endpoint.folder, redis_port, durable=False)
 
-    programs, entries = [redis.program], []
+    programs, entries = [], []
     for local, its_weights in zip(deployments, weights, strict=True):
         deployment, token, workers = local.resource, secrets.token_urlsafe(32), []
         for name, role in _workers_of(deployment):
@@ -48,9 +49,12 @@ def _run(deployments: Sequence[LocalDeployment], teams: Sequence[TeamEntry], end
         entries.append(Deployment.of(deployment, deployment.served_names, workers, token))
     programs.append(_router(endpoint, redis.url))
 
-    log.info("Starting %s. Their logs are in %s.", ", ".join(program.name for program in programs), endpoint.folder)
+    names = ", ".join(program.name for program in (redis.program, *programs))
+    log.info("Starting %s. Their logs are in %s.", names, endpoint.folder)
     publishing = _keep_published(Catalog(tuple(entries), tuple(teams)), redis.url, redis_port)
-    run_until_signalled(programs, publishing, endpoint.announce_when_ready())
+    # In this place it ends after the router, which records the streams that it cuts, and before Redis.
+    saving = UsageFiles(endpoint.folder / "usage", Connection(redis.url)).keep_in_step(redis_port)
+    run_until_signalled([redis.program, saving, *programs], publishing, endpoint.announce_when_ready())
 
 
 def _workers_of(deployment: ModelDeployment) -> list[tuple[str, Role]]:

@@ -22,6 +22,7 @@ class Limits(Section):
     uncached_input_tokens_per_minute: int | None = _limit("Prompt tokens in a minute, but for cached ones.")
     output_tokens_per_minute: int | None = _limit("Tokens generated in a minute.")
     concurrent_requests: int | None = _limit("Requests under way at once.")
+    tokens_per_month: int | None = _limit("Computed prompt tokens and output tokens in a calendar month, in UTC.")
 
 
 class TeamSpec(Section):

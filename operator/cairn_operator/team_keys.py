@@ -40,7 +40,8 @@ def is_guessable(key: str) -> bool:
 
 def _check(team: Team, values: Values | None, holders: Mapping[str, set[str]], admin_key: str) -> CheckedTeam:
     name, secret = team.metadata.name, team.spec.keys_secret_ref.name
-    problems, digests = [], set()
+    problems: list[Problem] = []
+    labels: dict[str, str] = {}
     if values is None:
         advice = "Add it beside the Team, with a key in each value."
         problems.append(Problem("SecretMissing", f"The Secret {secret} is missing. {advice}"))
@@ -51,9 +52,11 @@ def _check(team: Team, values: Values | None, holders: Mapping[str, set[str]], a
         if problem := _key_problem(place, key.strip(), holders[key.strip()] - {name}, admin_key):
             problems.append(problem)
         else:
-            digests.add(key_digest(key))
+            labels.setdefault(key_digest(key), label)
     limits = Limits(**team.spec.limits.model_dump())
-    return CheckedTeam(TeamEntry(name, tuple(sorted(digests)), tuple(team.spec.models), limits), problems)
+    digests = tuple(sorted(labels))
+    entry = TeamEntry(name, digests, tuple(team.spec.models), limits, tuple(labels[digest] for digest in digests))
+    return CheckedTeam(entry, problems)
 
 
 def _key_problem(place: str, key: str, others: set[str], admin_key: str) -> Problem | None:

@@ -18,6 +18,7 @@ from cairn_router.api.health import health_routes
 from cairn_router.api.http_server import HttpServer
 from cairn_router.api.inference import Inference
 from cairn_router.api.ui.routes import ui_routes
+from cairn_router.api.usage import usage_routes
 from cairn_router.background.drain import Drain
 from cairn_router.background.load_sharing import keep_sharing_load
 from cairn_router.background.prefill_ahead import PrefillAhead
@@ -32,6 +33,7 @@ from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.telemetry.metrics import FleetGauges
+from cairn_router.telemetry.usage_ledger import UsageLedger
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
 from cairn_store.holds import Holds
@@ -75,11 +77,13 @@ async def serve(
         ahead = PrefillAhead(scheduler, admission, editor, conversations)
         tracker, recent = ConversationTracker(conversations), RecentTurns(on_forget=ahead.withdraw)
         drain = Drain(fleet, recent, scheduler, editor, ahead)
-        pipeline = Pipeline(tracker, gaps, admission, scheduler, editor, ahead, recent, connection)
+        ledger = UsageLedger(connection)
+        pipeline = Pipeline(tracker, gaps, admission, scheduler, editor, ahead, recent, ledger, connection)
         budget = BodyBudget(fleet)
         inference = Inference(auth, fleet, budget, pipeline, connection)
         app = build_app(auth, fleet, inference)
         app.include_router(admin_routes(auth, fleet, budget, tracker, editor, connection))
+        app.include_router(usage_routes(auth, fleet, connection))
         app.include_router(ui_routes())
         server = HttpServer(with_inference_first(app, inference), listener)
         REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens))
@@ -92,7 +96,7 @@ async def serve(
             await server.serve_forever()
 
         jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection), drain.run()]
-        jobs.append(keep_sharing_load(fleet, Loads(connection)))
+        jobs += [keep_sharing_load(fleet, Loads(connection)), ledger.keep_flushing()]
         if replica:
             health = new_app()
             health.include_router(health_routes(auth, fleet, _until_first_ready(fleet.not_settled)))
@@ -110,6 +114,7 @@ async def serve(
         finally:
             ahead.close()
             fleet.close()
+            await ledger.close()
             await connection.close()
 
 

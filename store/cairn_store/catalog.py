@@ -92,6 +92,7 @@ class Limits(msgspec.Struct, frozen=True, rename="camel"):
     uncached_input_tokens_per_minute: int | None = None
     output_tokens_per_minute: int | None = None
     concurrent_requests: int | None = None
+    tokens_per_month: int | None = None
 
 
 class TeamEntry(msgspec.Struct, frozen=True):
@@ -99,6 +100,8 @@ class TeamEntry(msgspec.Struct, frozen=True):
     key_digests: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     limits: Limits = Limits()
+    key_names: tuple[str, ...] = ()
+    """In the order of `key_digests`. A catalog of 0.1.0 has none."""
 
     def may_use(self, deployment: Deployment) -> bool:
         return not {"*", deployment.model, *deployment.aliases}.isdisjoint(self.models)

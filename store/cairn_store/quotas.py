@@ -4,19 +4,23 @@ A limit for a minute is a bucket that holds a minute's worth and refills evenly.
 time at which it will be full again. Tokens are charged once they are known, so a bucket can go into debt.
 That time means nothing at another rate, so each value of a limit has a bucket of its own.
 
+A monthly budget is checked against the usage that routers record, and so has no bucket.
+
 Redis evicts only keys that expire, so these never do. A field or a member goes when its time has passed.
 """
 
 import time
 from collections import defaultdict
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 from cairn_store.catalog import TeamEntry
 from cairn_store.connection import PREFIX, Connection, StoreUnavailable
+from cairn_store.usage import month_key, today
 
 Meter = Literal["requestsPerMinute", "uncachedInputTokensPerMinute", "outputTokensPerMinute"]
-Limit = Meter | Literal["concurrentRequests"]
+Limit = Meter | Literal["concurrentRequests", "tokensPerMonth"]
 
 LEASE_S = 9
 """A request stops counting as concurrent this long after its router last renewed it."""
@@ -40,18 +44,21 @@ for _, lease in ipairs(leases) do redis.call('ZADD', KEYS[2], now + {LEASE_S}, l
 redis.call('PERSIST', KEYS[2])
 """
 _BEGIN = f"""{_NOW}{_CHARGE}{_LEASES}
-local max_concurrent = tonumber(ARGV[3])
-for at = 4, #ARGV, 2 do
+local max_concurrent, budget = tonumber(ARGV[3]), tonumber(ARGV[4])
+local spent = budget > 0 and tonumber(redis.call('HGET', KEYS[3], ARGV[5])) or 0
+if budget > 0 and spent >= budget then return {{spent}} end
+for at = 6, #ARGV, 2 do
   local full_at = tonumber(redis.call('HGET', KEYS[1], ARGV[at]) or 0)
   local wait = full_at + ARGV[at + 1] - now - {_MINUTE_S}
-  if wait > 0 then return {{ARGV[at]:match('%a+'), tostring(wait)}} end
+  if wait > 0 then return {{spent, ARGV[at]:match('%a+'), tostring(wait)}} end
 end
 if max_concurrent > 0 then
   redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
-  if redis.call('ZCARD', KEYS[2]) + #leases > max_concurrent then return {{'concurrentRequests', '1'}} end
+  if redis.call('ZCARD', KEYS[2]) + #leases > max_concurrent then return {{spent, 'concurrentRequests', '1'}} end
   {_LEASE}
 end
-if ARGV[4] and ARGV[4]:match('%a+') == 'requestsPerMinute' then charge(ARGV[4], ARGV[5]) end
+if ARGV[6] and ARGV[6]:match('%a+') == 'requestsPerMinute' then charge(ARGV[6], ARGV[7]) end
+return {{spent}}
 """
 _RENEW = _NOW + _LEASES + _LEASE
 _END = f"""{_NOW}{_CHARGE}{_LEASES}
@@ -79,18 +86,24 @@ class Quotas:
         self._full_at: defaultdict[tuple[str, _Bucket], float] = defaultdict(float)
         self._running: defaultdict[str, dict[str, int]] = defaultdict(dict)
         """The number of choices of each running request, by team and request id."""
+        self._spent: defaultdict[tuple[str, str], int] = defaultdict(int)
+        """By team and month, the tokens that Redis last told of, and this router's since."""
 
     async def begin(self, team: TeamEntry, request_id: str, choices: int = 1) -> Refusal | None:
         """Each choice counts as a request. It also needs room for one token of each kind. A refusal costs nothing."""
         needs = _costs(team, requestsPerMinute=choices, uncachedInputTokensPerMinute=1, outputTokensPerMinute=1)
+        month, budget = month_key(today()), team.limits.tokens_per_month or 0
         try:
-            max_concurrent = team.limits.concurrent_requests or 0
-            answer = await self._connection.run(
-                _BEGIN, request_id, choices, max_concurrent, *_flat(needs), keys=_keys(team)
+            limits = (team.limits.concurrent_requests or 0, budget, team.name)
+            spent, *answer = await self._connection.run(
+                _BEGIN, request_id, choices, *limits, *_flat(needs), keys=[*_keys(team), month]
             )
+            self._spent[team.name, month] = spent
             refusal = Refusal(answer[0], float(answer[1])) if answer else None
         except StoreUnavailable:
             refusal = self._local_refusal(team, needs, choices)
+        if budget and self._spent[team.name, month] >= budget:
+            return Refusal("tokensPerMonth", _rest_of_month_s())
         if refusal is None:
             self._running[team.name][request_id] = choices
             self._charge_locally(team, _costs(team, requestsPerMinute=choices))
@@ -105,6 +118,7 @@ class Quotas:
         costs = _costs(team, uncachedInputTokensPerMinute=uncached_tokens, outputTokensPerMinute=output_tokens)
         choices = self._running[team.name].pop(request_id)
         self._charge_locally(team, costs)
+        self._spent[team.name, month_key(today())] += uncached_tokens + output_tokens
         with suppress(StoreUnavailable):
             await self._connection.run(_END, request_id, choices, *_flat(costs), keys=_keys(team))
 
@@ -129,6 +143,12 @@ def _costs(team: TeamEntry, **amounts: int) -> dict[_Bucket, float]:
     }
     buckets = (_Bucket(meter, limit) for meter, limit in limits.items() if limit and meter in amounts)
     return {bucket: amounts[bucket.meter] * _MINUTE_S / bucket.size for bucket in buckets}
+
+
+def _rest_of_month_s() -> float:
+    now = datetime.now(UTC)
+    next_month = datetime(now.year, now.month, 1, tzinfo=UTC) + timedelta(days=31)
+    return (next_month.replace(day=1) - now).total_seconds()
 
 
 def _flat(costs: dict[_Bucket, float]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from cairn_store import shares
+from cairn_store import shares, usage
 from cairn_store.connection import PREFIX, Connection
 
 _REQUEST = PREFIX + "request:"
@@ -84,8 +84,9 @@ class RequestRecord(msgspec.Struct):
     seconds: Phases = msgspec.field(default_factory=Phases)
 
 
-_SAVE = f"""
-local team, id, record, ttl_s, time = unpack(ARGV)
+_SAVE = f"""{usage.ADD_LUA}
+local team, id, record, ttl_s, usage, time = unpack(ARGV)
+if usage ~= '' then add_usage(usage) end
 redis.call('SET', '{_REQUEST}' .. id, record)
 keep(team, '{_REQUEST}' .. id, ttl_s)
 if time then
@@ -99,8 +100,8 @@ make_room(team)
 _SAVE_LISTED, _SAVE_REFUSAL = shares.lua_for("requests") + _SAVE, shares.lua_for("refusals") + _SAVE
 
 
-async def save_request(connection: Connection, record: RequestRecord, ttl_s: int) -> None:
-    arguments = (record.team, record.id, msgspec.json.encode(record), ttl_s)
+async def save_request(connection: Connection, record: RequestRecord, ttl_s: int, usage_entry: bytes = b"") -> None:
+    arguments = (record.team, record.id, msgspec.json.encode(record), ttl_s, usage_entry)
     # A client that retries refusals without pause would push out all other records, so those are kept apart.
     if record.limit:
         await connection.run(_SAVE_REFUSAL, *arguments)

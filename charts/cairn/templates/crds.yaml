@@ -1463,6 +1463,11 @@ spec:
                     minimum: 1
                     type: integer
                     description: Requests under way at once.
+                  tokensPerMonth:
+                    maximum: 1000000000000
+                    minimum: 1
+                    type: integer
+                    description: Computed prompt tokens and output tokens in a calendar month, in UTC.
                 type: object
                 description: Shared by all routers. One that is left out is no limit.
                 default: {}

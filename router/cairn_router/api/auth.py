@@ -89,6 +89,14 @@ def _keys(headers: Mapping[str, str]) -> list[str]:
     return list(filter(None, map(str.strip, given)))
 
 
+def key_name(team: TeamEntry, headers: Mapping[str, str]) -> str:
+    """The name in its Secret of the key that admitted this team. The admin's has none."""
+    if not team.key_names:
+        return ""
+    names = dict(zip(team.key_digests, team.key_names, strict=False))
+    return next(filter(None, (names.get(key_digest(key)) for key in _keys(headers))), "")
+
+
 def require_admin(team: TeamEntry, *, or_check: bool = False) -> TeamEntry:
     if team is not ADMIN and not (or_check and isinstance(team, _Checker)):
         raise _forbidden(team, "This route")

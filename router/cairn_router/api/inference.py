@@ -6,16 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 import cairn_logs as logs
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
-from cairn_router.api.auth import Authenticator
+from cairn_router.api.auth import Authenticator, key_name
 from cairn_router.api.exchange import Exchange
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
+from cairn_router.protocol.end_user import end_user
 from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import check_body, decode_body
 from cairn_router.scheduling.body_budget import BodyBudget
@@ -88,4 +90,5 @@ class Inference:
         await recall_responses(self._connection, team.name, client.dialect, document)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         deployment = self._fleet.deployment(body["model"], team)
-        return Turn.read(client.request_id, path, http.headers, body, team, deployment)
+        turn = Turn.read(client.request_id, path, http.headers, body, team, deployment)
+        return replace(turn, key_name=key_name(team, http.headers), user=end_user(document))

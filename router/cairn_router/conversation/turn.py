@@ -44,6 +44,8 @@ class Turn(msgspec.Struct, frozen=True):
     revision: str | None
     """From the header x-cairn-revision."""
     time: float = msgspec.field(default_factory=time.time)
+    key_name: str = ""
+    user: str = ""
 
     @classmethod
     def read(

@@ -43,6 +43,8 @@ async def admit(quotas: Quotas, turn: Turn, usage: Callable[[], tuple[int, int]]
     try:
         if refusal := await asyncio.shield(beginning):
             cause = f"The team {team.name} has reached its limit {refusal.limit}, of {limits[refusal.limit]}."
+            if refusal.limit == "tokensPerMonth":
+                cause += " It starts afresh on the first of the month, in UTC."
             raise over_limit(cause, *refusal)
         yield
     finally:

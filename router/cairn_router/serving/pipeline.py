@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
@@ -25,16 +25,26 @@ from cairn_router.serving.retries import Retries
 from cairn_router.serving.stored_responses import store_response
 from cairn_router.telemetry.metrics import count_request
 from cairn_router.telemetry.request_log import RequestLog
-from cairn_store.connection import Connection, StoreUnavailable
+from cairn_router.telemetry.usage_ledger import UsageLedger
+from cairn_store.connection import Connection
 from cairn_store.conversations import Conversation
 from cairn_store.follow_ups import FollowUps
 from cairn_store.quotas import Quotas
-from cairn_store.requests import save_request
 from cairn_store.tool_lists import ToolLists
 
 logger = logging.getLogger(__name__)
 
-_LOGGED = ("team", "model", "status", "worker", "cause", "prompt_tokens", "waited_tokens", "seconds")
+_LOGGED = (
+    "team",
+    "model",
+    "status",
+    "worker",
+    "cause",
+    "prompt_tokens",
+    "waited_tokens",
+    "completion_tokens",
+    "seconds",
+)
 
 
 class Pipeline:
@@ -47,10 +57,11 @@ class Pipeline:
         editor: HistoryEditor,
         ahead: PrefillAhead,
         recent: RecentTurns,
+        ledger: UsageLedger,
         connection: Connection,
     ) -> None:
         self._tracker, self._scheduler, self._editor = tracker, scheduler, editor
-        self._gaps, self._admission = gaps, admission
+        self._gaps, self._admission, self._ledger = gaps, admission, ledger
         self._ahead, self._recent, self._connection = ahead, recent, connection
         self._quotas, self._follow_ups = Quotas(connection), FollowUps(connection)
         self._earlier_tools = EarlierTools(ToolLists(connection))
@@ -91,8 +102,7 @@ class Pipeline:
             record = log.closed()
             count_request(record)
             logger.info("request ended", extra={"fields": {name: getattr(record, name) for name in _LOGGED}})
-            with suppress(StoreUnavailable):
-                await save_request(self._connection, record, turn.deployment.ttl_s)
+            await self._ledger.save(record, turn.deployment.ttl_s, log.bill())
 
     async def _recognise(self, turn: Turn, client: ReplyStream, log: RequestLog) -> tuple[Turn, Match]:
         match = await self._tracker.recognise(turn)

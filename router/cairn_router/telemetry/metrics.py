@@ -21,7 +21,7 @@ _Family = TypeVar("_Family", Counter, Histogram)
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _USAGE, _BY_TURN = ["model", "team"], ["model", "team", "turn"]
 _STATUSES = (200, 400, 429, 499, 500, 503)
-_LIMITS = (*get_args(Meter), "concurrentRequests", "queue")
+_LIMITS = (*get_args(Meter), "concurrentRequests", "tokensPerMonth", "queue")
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 _OWN = CollectorRegistry()

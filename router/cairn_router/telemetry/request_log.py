@@ -14,8 +14,11 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.reply import Reply
 from cairn_store.requests import CLIENT_LEFT, Change, RequestRecord, TurnKind
+from cairn_store.usage import Usage, today
 
 _FRAME_TOKENS = 12
+# A worker may claim any count, and the sums in Redis must not overflow.
+_MAX_BILLED_TOKENS = 2**31
 
 
 class RequestLog:
@@ -53,6 +56,20 @@ class RequestLog:
             return 0, 0
         uncached = match.tokens - match.shared_tokens if record.waited_tokens is None else record.waited_tokens
         return uncached, self._output_tokens()
+
+    def bill(self) -> Usage | None:
+        """What the client was told or, if it was told nothing, an estimate. None if no worker served the request."""
+        turn, record, match = self._turn, self._record, self._match
+        if match is None or not self._chargeable:
+            return None
+        if record.prompt_tokens is None:
+            prompt = (self._report and self._report.prompt_tokens) or match.tokens
+            computed = prompt - self.expected_cached_tokens(prompt)
+        else:
+            prompt = record.prompt_tokens
+            computed = prompt if record.waited_tokens is None else max(0, record.waited_tokens)
+        tokens = (min(count, _MAX_BILLED_TOKENS) for count in (prompt - computed, computed, self._output_tokens()))
+        return Usage(today(), record.team, turn.key_name, record.model, turn.user, 1, *tokens)
 
     @contextmanager
     def queueing(self) -> Iterator[None]:

@@ -34,7 +34,9 @@ def markup(place):
 
 @pytest.fixture(scope="module")
 def served():
-    limited = team("search", SEARCH, requests_per_minute=600, uncached_input_tokens_per_minute=9000)
+    limited = team(
+        "search", SEARCH, requests_per_minute=600, uncached_input_tokens_per_minute=9000, tokens_per_month=9500
+    )
     others = [*team("other", OTHER), *team("idle", IDLE, models=["absent"])]
     engine = {"type": "llamacpp", "args": ["--threads=1"]}
     model = manifest(model={"aliases": [markup("alias")]}, engine=engine, decode={"replicas": 1})
@@ -196,10 +198,32 @@ def test_a_team_sees_only_its_own_with_its_usage_beside_its_limits(served, recor
     expect(page.locator("#conversations li")).to_have_count(1)
 
 
+def test_usage_is_shown_beside_the_budget_and_divided_as_chosen(served, records, visit):
+    ask(served.url, OTHER, user=markup("u")[:60])
+    page = visit(served.url, served.admin_key)
+    prompt, computed, output = (
+        sum(record[name] for record in records) for name in ("prompt_tokens", "waited_tokens", "completion_tokens")
+    )
+    figures = [f"{count:,}" for count in (4, prompt - computed, computed, output, computed + output)]
+    search = page.locator("#usage [data-key=search]")
+    expect(search.locator("th")).to_have_text(["search", "scripted"])
+    expect(search.locator("td")).to_have_text([*figures[:-1], f"{figures[-1]} of 9,500", *figures])
+    page.get_by_label("Rows").select_option("key")
+    expect(search.locator("th")).to_have_text(["search", "key-0"])
+    page.get_by_label("Rows").select_option("user")
+    expect(search.locator("th")).to_have_text(["search", "No user"])
+    expect(page.locator("#usage [data-key=other]")).to_contain_text(markup("u")[:60])
+    page.get_by_label("Team", exact=True).select_option("search")
+    expect(page.locator("#usage tbody")).to_have_count(1)
+    page.get_by_role("button", name="Forget key").click()
+    expect(page.locator("#usage")).to_be_empty()
+
+
 def test_a_team_with_nothing_is_told_so(served, visit):
     page = visit(served.url, IDLE)
     expect(page.locator("#models")).to_contain_text("No model is served for this team")
     expect(page.locator("#conversations")).to_contain_text("No requests in the last hour")
+    expect(page.locator("#usage")).to_contain_text("No usage this month")
     expect(page.locator(".figure")).to_have_text(["0", *["\N{EN DASH}"] * 3])
 
 

@@ -7,12 +7,16 @@ import { conversationsOf } from "./figures.js";
 import { clock, count, teamName } from "./format.js";
 import { models, summary, teams } from "./overview.js";
 import { timeline } from "./timeline.js";
-import { PERIODS, currentView, linkTo } from "./view.js";
+import { usage } from "./usage.js";
+import { PERIODS, USAGE_BY, currentView, linkTo } from "./view.js";
 import { empty } from "./widgets.js";
 
 const REFRESH_MS = 5000;
+const USERS_REFRESH_MS = 60_000;
 const MAX_RECORDS = 2000;
-const NOTHING = { fleet: null, records: null, query: null, loadedAt: null, problem: null, needsKey: false };
+const NOTHING = {
+  fleet: null, records: null, usage: null, query: null, loadedAt: null, problem: null, needsKey: false,
+};
 
 let state = NOTHING;
 let reasons = null;
@@ -20,6 +24,16 @@ let latestLoad = 0;
 let timer = null;
 
 const queryOf = ({ team, since }) => `${new URLSearchParams({ since, limit: MAX_RECORDS, ...(team && { team }) })}`;
+const usageQueryOf = ({ team, by }) => `${new URLSearchParams({ by: `team,${by}`, ...(team && { team }) })}`;
+const isLoaded = (view) => queryOf(view) === state.query && usageQueryOf(view) === state.usage?.query;
+
+/** A team can have thousands of users, so those are read less often. */
+async function loadUsage(view) {
+  const query = usageQueryOf(view);
+  const { usage: last } = state;
+  if (view.by === "user" && last?.query === query && Date.now() < last.at + USERS_REFRESH_MS) return last;
+  return { query, by: view.by, at: Date.now(), rows: await get(`admin/usage?${query}`) };
+}
 
 async function loadFleet() {
   const access = await get("admin/teams");
@@ -31,19 +45,22 @@ async function loadFleet() {
 async function refresh() {
   clearTimeout(timer);
   const load = ++latestLoad;
-  const query = queryOf(currentView());
+  const view = currentView();
+  const query = queryOf(view);
   let next = { ...state, ...(query !== state.query && { records: null, query, loadedAt: null }), needsKey: false };
+  if (usageQueryOf(view) !== state.usage?.query) next.usage = null;
   try {
     next.fleet = await loadFleet();
     reasons ??= await get("ui/reasons.json");
     next.records = await get(`admin/requests?${query}`);
+    next.usage = await loadUsage(view);
     next = { ...next, loadedAt: Date.now() / 1000, problem: null };
   } catch (error) {
     next.problem = error.message;
     if (error.status === 401) next = { ...NOTHING, needsKey: true, problem: hasKey() ? error.message : null };
   }
   if (load !== latestLoad) return;
-  if (query !== queryOf(currentView())) return refresh();
+  if (query !== queryOf(currentView()) || view.by !== currentView().by) return refresh();
   state = next;
   if (state.needsKey) setKey("");
   else timer = setTimeout(refreshIfSeen, REFRESH_MS);
@@ -64,7 +81,7 @@ function render() {
   show("freshness", loadedAt && !problem && `Updated ${clock(loadedAt)}`);
   if (needsKey) byId("key").focus();
   if (!fleet) {
-    for (const id of ["team", "caller", "summary", "models", "teams", "conversations", "timeline"]) show(id);
+    for (const id of ["team", "caller", "summary", "models", "teams", "conversations", "timeline", "usage"]) show(id);
     return;
   }
 
@@ -75,6 +92,7 @@ function render() {
   show("summary", summary(records));
   show("models", models(fleet, records));
   show("teams", teams(fleet, records, view.team));
+  show("usage", usage(fleet, state.usage?.rows, state.usage?.by));
   renderConversations(records, view);
 }
 
@@ -83,7 +101,8 @@ function renderControls(fleet, view) {
   const names = new Set([...fleet.teams.map((team) => team.name), fleet.caller, view.team].filter(Boolean));
   show("team", option("", "All teams"), [...names].map((name) => option(name, teamName(name))));
   show("since", [...PERIODS].map(([value, period]) => option(value, `Last ${period}`)));
-  for (const name of ["team", "since", "order"]) {
+  show("by", USAGE_BY.map((name) => option(name, `By ${name}`)));
+  for (const name of ["team", "since", "order", "by"]) {
     if (byId(name).value !== view[name]) byId(name).value = view[name];
   }
   // A link to another team's view would otherwise leave a team no way back to its own.
@@ -125,12 +144,12 @@ byId("forget").addEventListener("click", () => {
   useKey("");
   render();
 });
-for (const name of ["team", "since", "order"]) {
+for (const name of ["team", "since", "order", "by"]) {
   byId(name).addEventListener("change", ({ target }) => {
     location.hash = linkTo({ [name]: target.value, ...(name === "team" && { conversation: "" }) });
   });
 }
 byId("conversations").addEventListener("keydown", moveByArrows);
-addEventListener("hashchange", () => (queryOf(currentView()) === state.query ? render() : refreshIfSeen()));
+addEventListener("hashchange", () => (isLoaded(currentView()) ? render() : refreshIfSeen()));
 document.addEventListener("visibilitychange", refreshIfSeen);
 refresh();

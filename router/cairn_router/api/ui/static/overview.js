@@ -3,9 +3,8 @@
 import { h } from "./dom.js";
 import { failed, firstTokenQuantile, missed, partsOf, peakUsage, waitedOverFloor } from "./figures.js";
 import { ADMIN, compact, count, dotted, percent, plural, ratio, seconds, teamName } from "./format.js";
-import { badge, bar, empty, fill } from "./widgets.js";
+import { badge, empty, meter } from "./widgets.js";
 
-const NEAR_LIMIT = 0.8;
 const LIMITS = [
   ["requestsPerMinute", "Requests"],
   ["uncachedInputTokensPerMinute", "Uncached input"],
@@ -98,11 +97,4 @@ export function teams(fleet, records, only) {
     h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
     h("tbody", {}, shown.map(row)),
   );
-}
-
-function meter(used, limit) {
-  if (!limit) return [compact(used), h("small.quiet", {}, "no limit")];
-  const share = (used ?? 0) / limit;
-  const kind = share >= 1 ? "full" : share >= NEAR_LIMIT ? "waited" : "reused";
-  return [compact(used), h("span.quiet", {}, ` of ${compact(limit)}`), bar(share > 0 && fill(kind, share))];
 }

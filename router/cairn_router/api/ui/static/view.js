@@ -6,13 +6,15 @@ export const PERIODS = new Map([
   ["21600", "6 hours"],
   ["86400", "24 hours"],
 ]);
-const DEFAULTS = { team: "", since: "3600", order: "newest", conversation: "" };
+export const USAGE_BY = ["model", "key", "user", "day"];
+const DEFAULTS = { team: "", since: "3600", order: "newest", by: "model", conversation: "" };
 
 export function currentView() {
   const given = new URLSearchParams(location.hash.slice(1));
   const view = Object.fromEntries(Object.entries(DEFAULTS).map(([name, value]) => [name, given.get(name) ?? value]));
   if (!PERIODS.has(view.since)) view.since = DEFAULTS.since;
   if (view.order !== "slowest") view.order = DEFAULTS.order;
+  if (!USAGE_BY.includes(view.by)) view.by = DEFAULTS.by;
   return view;
 }
 

@@ -1,7 +1,9 @@
 // Small pieces that several panels use.
 
 import { h } from "./dom.js";
+import { compact } from "./format.js";
 
+const NEAR_LIMIT = 0.8;
 export const PARTS = [
   ["reused", "Reused"],
   ["ahead", "Prefilled ahead"],
@@ -17,3 +19,10 @@ export const bar = (...fills) => h("span.bar", { "aria-hidden": "true" }, fills)
 
 export const tokenBar = (parts, fullScale) =>
   bar(PARTS.map(([name]) => parts[name] > 0 && fill(name, parts[name] / fullScale)));
+
+export function meter(used, limit) {
+  if (!limit) return [compact(used), h("small.quiet", {}, "no limit")];
+  const share = (used ?? 0) / limit;
+  const kind = share >= 1 ? "full" : share >= NEAR_LIMIT ? "waited" : "reused";
+  return [compact(used), h("span.quiet", {}, ` of ${compact(limit)}`), bar(share > 0 && fill(kind, share))];
+}
