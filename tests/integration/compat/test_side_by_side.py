@@ -53,6 +53,7 @@ def routers(request):
         name = limited_team(limit, direction)
         documents += team(name, key_of(name), **{limit: LIMITS[limit]})
     up_is_old = request.param == "old workers"
+    documents += team("billed", key_of("billed"), **({} if up_is_old else {"tokensPerMonth": 10**9}))
     with cairn_up(*documents, environment=last_release.environment() if up_is_old else None) as up:
         port, health_port = free_ports(2)
         variables = {
@@ -185,6 +186,14 @@ def test_what_a_team_uses_on_one_router_counts_on_the_other(in_order, direction,
         assert next(stream) if is_held else list(stream)
         with pytest.raises(openai.RateLimitError, match=limit):
             second.create(**body, max_tokens=1)
+
+
+def test_both_serve_a_billed_team_and_the_new_one_counts_its_own(routers):
+    *_, step = (agent_at(router, key=key_of("billed")).say(max_tokens=2) for router in (routers.old, routers.new))
+    [row] = routers.get(routers.new, "/admin/usage?team=billed").json()
+    assert (row["requests"], row["cached_tokens"] + row["computed_tokens"]) == (1, step.prompt_tokens)
+    # The last release's catalog does not name keys.
+    assert row["key"] == ("" if "up" in routers.old.process.cmdline() else "key-0")
 
 
 def test_a_requests_record_reads_the_same_on_both(routers, in_order):

@@ -164,7 +164,7 @@ def test_redis_holds_text_only_for_restoration_and_all_of_it_expires(restore):
         redis = up.redis()
         held = dump(redis)
         lasting = {key.split(":")[2] for key in redis.scan_iter() if redis.ttl(key) == -1}
-        assert lasting == {"catalog", "share", "usage", "usage-month", "usage-expiry"}
+        assert lasting == {"catalog", "share", "usage", "usage-month", "usage-expiry", "usage-restored"}
     of_replies = [THOUGHT, "notes", agent.messages[-1]["content"][:15]]
     of_the_client = ["private", *(agent.messages[index]["content"][:15] for index in (0, 1, 3, 5))]
     assert [text for text in of_replies + of_the_client if text in held] == (of_replies if restore else [])

@@ -107,7 +107,8 @@ async def test_a_write_whose_answer_was_lost_counts_once(own_redis, patience_s):
     ledger = UsageLedger(connection)
     await ledger.save(RECORD, 60, used())
     with part.frozen(), suppress(TimeoutError):
-        await asyncio.wait_for(ledger.save(RECORD, 60, used()), patience_s)
+        async with asyncio.timeout(patience_s):
+            await ledger.save(RECORD, 60, used())
     await asyncio.sleep(1.1)
     assert await stored(connection) == {used(times=2)}, "Redis ran it once it woke"
     await ledger.close()
