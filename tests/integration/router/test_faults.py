@@ -88,12 +88,14 @@ def test_redis_holds_no_text_and_every_record_expires(up):
     agent = Agent(up.url, "the-secret-system-prompt", {"x-session-id": "the-secret-session"})
     agent.say(call=True)
     agent.give_result()
+    agent.say(max_tokens=1, user="ann")
     redis = up.redis()
     readers = {"string": redis.get, "hash": redis.hgetall, "zset": lambda key: redis.zrange(key, 0, -1)}
     kinds = {key: redis.type(key) for key in redis.keys()}  # noqa: SIM118
     records = {key: readers[kind](key) for key, kind in kinds.items() if kind != "none"}  # Loads expire in moments.
     assert all(key.startswith("cairn:v1:") for key in records)
-    assert {key.split(":")[2] for key in records if redis.ttl(key) == -1} == {"catalog", "share"}
+    usage = {"usage", "usage-users", "usage-month", "usage-expiry", "usage-restored"}
+    assert {key.split(":")[2] for key in records if redis.ttl(key) == -1} == {"catalog", "share", *usage}
     assert "secret" not in str(records)
     assert redis.config_get("maxmemory", "maxmemory-policy") == {
         "maxmemory": str(2**30),
