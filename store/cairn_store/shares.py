@@ -10,15 +10,16 @@ from typing import Literal
 
 from cairn_store.connection import PREFIX
 
-Pool = Literal["replies", "histories", "conversations", "requests", "refusals"]
+Pool = Literal["replies", "histories", "conversations", "requests", "refusals", "users"]
 
 # The rest is for the catalog, quotas, workers' records and Redis's own buffers.
 _FRACTIONS: dict[Pool, float] = {
     "replies": 0.4,
-    "histories": 0.1,
+    "histories": 0.06,
     "conversations": 0.15,
-    "requests": 0.18,
+    "requests": 0.15,
     "refusals": 0.02,
+    "users": 0.02,
 }
 _BYTES_WITH_NO_MAXMEMORY = 2**30
 _IDLE_REDIS_BYTES = 2 * 2**20

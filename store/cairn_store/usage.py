@@ -1,7 +1,7 @@
 """Usage for charge-back: requests and tokens by day, team, key, model and user.
 
 Redis evicts only keys that expire, so these never do. `usage-expiry` has the day on which Cairn deletes each.
-A caller chooses its `user`, so those rows are kept apart, and each team has a fixed number. The totals never need them.
+A caller chooses its `user`, so those rows are kept apart, within their team's share. The totals never need them.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -10,6 +10,7 @@ from typing import Self
 
 import msgspec
 
+from cairn_store import shares
 from cairn_store.connection import PREFIX, Connection
 
 DIMENSIONS = ("day", "team", "key", "model", "user")
@@ -28,6 +29,13 @@ _SEEN_BYTES, _SEEN_S = 8192, 86_400
 _DAYS_AT_ONCE, _DAYS_WITH_USERS_AT_ONCE = 200, 4
 
 ADD_LUA = f"""
+local function count_against_share(team, key)
+  {shares.lua_for("users")}
+  keep(team, key, 60)
+  redis.call('PERSIST', key)
+  make_room(team)
+end
+
 local function add_usage(entry)
   local seen, bit, team, day, ordinal, total_field, user_field, counts = unpack(cjson.decode(entry))
   if redis.call('SETBIT', seen, bit, 1) == 1 then return end
@@ -52,7 +60,9 @@ local function add_usage(entry)
 
   add(kept('{_TOTALS}' .. team .. ':' .. day, {KEPT_DAYS}), total_field)
   if user_field ~= total_field then
-    add(kept('{_USERS}' .. team .. ':' .. day, {USERS_KEPT_DAYS}), user_field, {MAX_USER_ROWS})
+    local users = kept('{_USERS}' .. team .. ':' .. day, {USERS_KEPT_DAYS})
+    add(users, user_field, {MAX_USER_ROWS})
+    count_against_share(team, users)
   end
   local month = kept('{_MONTH}' .. day:sub(1, 7), {KEPT_DAYS})
   redis.call('HINCRBY', month, team, string.format('%.0f', counts[3] + counts[4]))

@@ -141,7 +141,7 @@ class Worker:
                 self.status, self.ready = status, True
                 self.concurrency.resize(status)
                 findings = Findings(bool(self.load.transfer_trouble), self._features_off)
-                if self.entry.revision and any(findings):
+                if any(findings):
                     with suppress(StoreUnavailable):
                         await publish_findings(connection, self.deployment.model, self.entry.revision, findings)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.

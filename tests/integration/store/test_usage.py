@@ -74,6 +74,19 @@ async def test_a_flood_of_users_is_bounded_keeps_the_totals_and_costs_no_other_t
     assert admin.memory_usage(f"cairn:v1:usage-users:a:{today()}", samples=0) * USERS_KEPT_DAYS < 5 * 2**20
 
 
+async def test_months_of_users_push_out_only_their_own_teams_names(connection, admin):
+    admin.config_set("maxmemory", "12mb")
+    try:
+        await add(connection, used("quiet", "ann", 30))
+        flood = [used("loud", f"{number:064}", age) for age in range(20, -1, -1) for number in range(200)]
+        await add(connection, *flood, writer="later")
+    finally:
+        admin.config_set("maxmemory", "1gb")
+    assert sum(admin.memory_usage(key) for key in admin.scan_iter("*usage-users:*")) < 0.02 * 12 * 2**20
+    assert await stored(connection, "quiet") == {used("quiet", "ann", 30)}
+    assert sum(row.requests for row in await stored(connection, "loud")) == len(flood)
+
+
 async def test_old_days_lose_their_users_and_then_go(connection):
     ages = (KEPT_DAYS, USERS_KEPT_DAYS, USERS_KEPT_DAYS - 1)
     await add(connection, *(used("gone", "ann", age) for age in ages), used())
