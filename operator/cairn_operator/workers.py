@@ -135,7 +135,7 @@ def _host(pod: Object) -> str | None:
 def _gpus(pod: Object) -> int:
     """A pod with none runs one process."""
     limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
-    return max([1, *(int(to_number(count)) for name, count in limits.items() if re.match(_GPU_RESOURCE, name))])
+    return max([1, *(int(to_number(str(count))) for name, count in limits.items() if re.match(_GPU_RESOURCE, name))])
 
 
 def _ordinal(pod: Object) -> int:

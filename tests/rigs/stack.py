@@ -103,7 +103,7 @@ class Stack:
         machine = Machine(self.folder, max(len(roles), os.cpu_count()))  # One thread each.
         for role in roles:
             name = f"{role}-{sum(name.startswith(role) for name in self.workers)}"
-            program, self.entries[name] = machine.worker(local, weights, name, role, TOKEN)
+            program, [self.entries[name]] = machine.worker(local, weights, name, role, TOKEN)
             self.workers[name] = Part(replace(program, command=[*program.command, f"--drain-s={spec.rollout.drain_s}"]))
         self.resource = local.resource
 

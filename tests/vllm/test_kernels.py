@@ -39,7 +39,7 @@ def serve_with_a_kernel(environment):
         VllmRuntime(),
     )
     return vllm(
-        runtime.command(deployment, "decode", options)[1:], runtime.environment(deployment, options) | environment
+        runtime.command(deployment, "decode", options)[1:], runtime.environment(deployment, "decode", options) | environment
     )
 
 

@@ -24,13 +24,13 @@ async def test_a_turn_waits_for_a_worker_whose_template_is_being_probed(monkeypa
     monkeypatch.setattr(Templates, "learn", lambda *_: asyncio.create_task(probed.wait()))
     deployment, fleet = Deployment("m", (WorkerEntry("a", "http://a", "decode", "r", "cairn"),), ""), Fleet(None, None)
     fleet.adopt(Catalog((deployment,)))
-    pool = asyncio.create_task(fleet.decode_pool(deployment, None))
+    pool = asyncio.create_task(fleet.home_pool(deployment, None))
     await asyncio.sleep(0.1)
     assert not pool.done()
     probed.set()
     assert [worker.name for worker in await pool] == ["a"]
     fleet.worker("a").mark_down(TimeoutError())
-    assert await fleet.decode_pool(deployment, None) == []
+    assert await fleet.home_pool(deployment, None) == []
     fleet.close()
 
 

@@ -20,7 +20,8 @@ from cairn_store.conversations import Conversation
 def worker(*, busy):
     engine = Stub(renderer=object(), prefill_ahead=AsyncMock(return_value=PrefillResult()))
     parts = {"engine": engine, "entry": Stub(state="ready"), "health": Stub(pending=PendingCalls())}
-    return Stub(name="decode-0", listed=True, ready=True, busy=busy, **parts)
+    status = Stub(keeps_replies=True, cache_tokens=None)
+    return Stub(name="decode-0", listed=True, ready=True, busy=busy, status=status, **parts)
 
 
 def finished(conversation, on):
