@@ -39,7 +39,8 @@ def serve_with_a_kernel(environment):
         VllmRuntime(),
     )
     return vllm(
-        runtime.command(deployment, "decode", options)[1:], runtime.environment(deployment, "decode", options) | environment
+        runtime.command(deployment, "decode", options)[1:],
+        runtime.environment(deployment, "decode", options) | environment,
     )
 
 
