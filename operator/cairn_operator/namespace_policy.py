@@ -18,6 +18,7 @@ _POD_FIELDS = {
     "topologySpreadConstraints",
 }
 _CONTAINER_FIELDS = {"name", "resources"}
+_RESOURCES = {"cpu", "memory", "ephemeral-storage"}
 _ENV_SOURCES = {"fieldRef", "resourceFieldRef"}
 
 
@@ -53,3 +54,6 @@ def _of_template(template: PodTemplate) -> Iterator[str]:
     yield from (f"spec.{field}" for field in pod if field not in _POD_FIELDS)
     for container in pod.get("containers", ()):
         yield from (f"spec.containers.{field}" for field in container if field not in _CONTAINER_FIELDS)
+        for kind in ("requests", "limits"):
+            names = container.get("resources", {}).get(kind, ())
+            yield from (f"spec.containers.resources.{kind}[{name}]" for name in names if name not in _RESOURCES)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
@@ -53,6 +54,8 @@ class Connection:
         )
         self.redis = Redis.from_pool(pool)
         self._script = cache(self.redis.register_script)
+        self.large_reads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """A team makes one at a time, or it could take every connection and make others' calls time out."""
         self._failed_at: float | None = None
         self._logged_at = -float(_LOG_INTERVAL_S)
 

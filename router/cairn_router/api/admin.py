@@ -87,7 +87,8 @@ def admin_routes(
             raise ApiError(404, f"There is no team {team[:200]!r}. These are: {', '.join(names)}.", "team_not_found")
         max_listed = limit if order == "newest" else MAX_LISTED
         try:
-            found = await list_requests(connection, [team] if team else names, time.time() - since, max_listed)
+            async with connection.large_reads[caller.name]:
+                found = await list_requests(connection, [team] if team else names, time.time() - since, max_listed)
         except StoreUnavailable as error:
             raise unavailable(_NO_RECORDS) from error
         if order == "slowest":

@@ -89,7 +89,7 @@ class Inference:
     ) -> Turn:
         path = COMPLETIONS_PATH if http.path == COMPLETIONS_PATH else CHAT_PATH
         document = decode_body(await http.upload.read(charge))
-        await recall_responses(self._connection, team.name, client.dialect, document)
+        await recall_responses(self._connection, team.name, client.dialect, document, charge)
         await recall_history(self._connection, self._fleet, team, client.dialect, document, charge)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         deployment = self._fleet.deployment(body["model"], team)

@@ -1,9 +1,7 @@
 """GET /admin/usage."""
 
-import asyncio
 import re
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
@@ -25,8 +23,6 @@ _SPAN = re.compile(r"([0-9]{1,9})([smhd]|$)")
 
 def usage_routes(auth: Authenticator, fleet: Fleet, connection: Connection) -> APIRouter:
     routes = APIRouter()
-    # A report can be large, so each team gets one at a time.
-    reading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @routes.get("/admin/usage")
     async def usage(
@@ -46,7 +42,7 @@ def usage_routes(auth: Authenticator, fleet: Fleet, connection: Connection) -> A
             raise ApiError(400, f"`since` is {first}, which is after `until`, {last}.")
         rows = read_usage(connection, first, last, team if caller is ADMIN else caller.name, users="user" in dimensions)
         try:
-            async with reading[caller.name]:
+            async with connection.large_reads[caller.name]:
                 return Response(msgspec.json.encode(await _summed(rows, dimensions)), media_type="application/json")
         except StoreUnavailable as error:
             raise unavailable("Redis, which holds the usage, does not answer.") from error

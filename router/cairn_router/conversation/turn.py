@@ -53,8 +53,7 @@ class Turn(msgspec.Struct, frozen=True):
     ) -> Self:
         model = deployment.model
         body = body | {"model": model}
-        salt = body.pop("cache_salt", None)
-        scope = CacheScope(team.name, model, digest(salt.encode()) if salt else "")
+        scope = CacheScope(team.name, model, salt_digest(body.pop("cache_salt", None)))
         if path == CHAT_PATH:
             body["messages"] = without_billing_line(body["messages"])
             chain = chat_chain(scope, body)
@@ -109,3 +108,7 @@ class Turn(msgspec.Struct, frozen=True):
     def one_off(self) -> bool:
         """Nothing in it suggests that another turn will follow."""
         return self.is_plain and not self.chain.replies
+
+
+def salt_digest(cache_salt: str | None) -> str:
+    return digest(cache_salt.encode()) if cache_salt else ""

@@ -6,12 +6,11 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from cairn_prompt.canonical import digest
-from cairn_router.conversation.turn import Turn
+from cairn_router.conversation.turn import Turn, salt_digest
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.responses import Responses
-from cairn_router.protocol.dialects.responses_request import STATELESS, continued
+from cairn_router.protocol.dialects.responses_request import STATELESS, cache_salt, continued
 from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import decode_body
 from cairn_router.serving.reply_stream import ReplyStream
@@ -36,10 +35,11 @@ async def recall_history(
     if not fleet.deployment(request.model, team).rules.restore:
         cause = f"{request.model} has `reasoning.restore: false`, so it stores nothing for `previous_response_id`."
         raise ApiError(400, f"{cause} {STATELESS}", "previous_response_not_found")
-    histories = Histories(connection, team.name, digest(request.cache_salt.encode()) if request.cache_salt else "")
+    histories = Histories(connection, team.name, salt_digest(cache_salt(document)))
     previous = request.previous_response_id
     try:
-        records = await histories.find(previous) if _RESPONSE_ID.fullmatch(previous) else []
+        async with connection.large_reads[team.name]:
+            records = await histories.find(previous) if _RESPONSE_ID.fullmatch(previous) else []
     except HistoryTooLong as limit:
         cause = f"The history behind `previous_response_id` is over the limit of {limit}."
         raise ApiError(400, f"{cause} {STATELESS}") from limit

@@ -18,7 +18,8 @@ from cairn_store.usage import Usage, today
 
 _FRAME_TOKENS = 12
 # A worker may claim any count, and the sums in Redis must not overflow.
-_MAX_BILLED_TOKENS = 2**31
+_MAX_CHARGED_TOKENS = 2**23
+"""Of each kind, for one request. The worker reports them, and a team's quota is for all its models."""
 
 
 class RequestLog:
@@ -55,7 +56,7 @@ class RequestLog:
         if match is None or not self._chargeable:
             return 0, 0
         uncached = match.tokens - match.shared_tokens if record.waited_tokens is None else record.waited_tokens
-        return uncached, self._output_tokens()
+        return min(uncached, _MAX_CHARGED_TOKENS), min(self._output_tokens(), _MAX_CHARGED_TOKENS)
 
     def bill(self) -> Usage | None:
         """What the client was told or, if it was told nothing, an estimate. None if no worker served the request."""
@@ -68,7 +69,7 @@ class RequestLog:
         else:
             prompt = record.prompt_tokens
             computed = prompt if record.waited_tokens is None else max(0, record.waited_tokens)
-        tokens = (min(count, _MAX_BILLED_TOKENS) for count in (prompt - computed, computed, self._output_tokens()))
+        tokens = (min(count, _MAX_CHARGED_TOKENS) for count in (prompt - computed, computed, self._output_tokens()))
         return Usage(today(), record.team, turn.key_name, record.model, turn.user, 1, *tokens)
 
     @contextmanager

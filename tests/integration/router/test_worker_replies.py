@@ -15,6 +15,7 @@ from cairn_engines.wire import Status
 from tests.rigs.agent import sdk, words
 from tests.rigs.bad_requests import Chat
 from tests.rigs.scripted_worker import DONE, JSON, STREAM, choice, event, routed, says_yes, whole
+from tests.rigs.services import eventually
 
 ENDING = [event(choice(None, "stop")), DONE]
 MEBIBYTE = b"a" * 2**20
@@ -176,6 +177,35 @@ def test_a_reference_to_a_lost_reply_is_reported(router):
     response = requests.post(f"{router.url}/v1/responses", json={"model": "scripted", "input": history})
     record = requests.get(f"{router.url}/admin/requests/{response.headers['x-request-id']}").json()
     assert (response.headers["x-cairn-reasoning-lost"], record["lost_messages"]) == ("1", 1)
+
+
+def test_a_reference_finds_a_reply_only_under_its_salt(router):
+    def respond(items, salt):
+        body = {"model": "scripted", "input": items, "cache_salt": salt}
+        return requests.post(f"{router.url}/v1/responses", json=body)
+
+    for worker in router.scripted:
+        worker.answer = says_yes
+    question = {"role": "user", "content": "Hello."}
+    history = [question, {"id": respond([question], "mine").json()["output"][0]["id"]}, question]
+    lost = [respond(history, salt).headers.get("x-cairn-reasoning-lost") for salt in ("mine", "other", None)]
+    assert lost == [None, "1", "1"]
+
+
+def test_too_many_references_are_refused(router):
+    references = [{"id": f"msg_{number:x}_0"} for number in range(2001)]
+    response = requests.post(f"{router.url}/v1/responses", json={"model": "scripted", "input": references})
+    assert (response.status_code, "more than 2,000 replies" in response.text) == (400, True)
+
+
+def test_a_worker_cannot_spend_a_month_of_quota_with_one_count():
+    with routed() as router:
+        counts = {"prompt_tokens": 10, "completion_tokens": 2**31 - 1}
+        usage = b"data: %s\n\n" % json.dumps({"choices": [], "usage": counts}).encode()
+        answering(router, 200, STREAM, [ENDING[0], usage, *ENDING[1:]])
+        ask(router)
+        [row] = eventually(lambda: requests.get(f"{router.url}/admin/usage").json())
+        assert row["output_tokens"] == 2**23
 
 
 @pytest.mark.parametrize("count", [1.5, -1, 10**400, "7"])

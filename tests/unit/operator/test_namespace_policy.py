@@ -25,6 +25,7 @@ def pod(**spec):
         pod(initContainers=[{"name": "a", "image": "a"}]),
         pod(aFieldOfALaterKubernetes=True),
         pod(containers=[{"name": "worker", "env": [{"name": "A", "valueFrom": {"secretKeyRef": {}}}]}]),
+        pod(containers=[{"name": "worker", "resources": {"limits": {"rdma/ib": 1}}}]),
         {"decode": pod(hostPID=True)},
         {"podTemplate": {"metadata": {"annotations": {"injector.example/secret": "cairn-redis"}}}},
         {"engine": {"env": [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}]}},

@@ -8,7 +8,9 @@ from cairn_operator.workers import read_workers
 from tests.rigs.kube import GPU, model_deployment
 
 
-@pytest.mark.parametrize(("claimed", "gpus", "ranks"), [("4", "8", 4), ("999", "2", 2), ("999", "0", 1), ("²", "8", 1)])
+@pytest.mark.parametrize(
+    ("claimed", "gpus", "ranks"), [("4", "8", 4), ("999", "2", 2), ("999", "0", 1), ("999", "999", 16), ("²", "8", 1)]
+)
 def test_a_worker_has_no_more_ranks_than_gpus(claimed, gpus, ranks):
     pod = worker_pod(ModelDeployment.model_validate(model_deployment("m")), "decode", Installation())
     pod["metadata"] |= {"name": "pod", "namespace": "team"}

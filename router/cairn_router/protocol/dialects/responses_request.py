@@ -93,12 +93,19 @@ class _Request(Struct):
     truncation: Literal["auto", "disabled"] | None = None
 
 
+class _Salted(Struct):
+    cache_salt: str | None = None
+
+
+def cache_salt(document: Any) -> str | None:
+    return chat_form.checked(document, _Salted).cache_salt
+
+
 class Continuation(Struct):
     """What it takes to find a request's history."""
 
     model: str
     previous_response_id: str
-    cache_salt: str | None = None
 
 
 def continued(document: Any) -> Continuation | None:
