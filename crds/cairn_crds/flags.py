@@ -14,7 +14,8 @@ def _owned(flags: str, instead: str) -> Check:
     return refuses(f"--?({flags.replace('-', '[-_]')})([=.].*)?", f"is refused: {instead}")
 
 
-# vLLM's and SGLang's. Where the two share a name, it means the same.
+# vLLM's and SGLang's. Where the two share a name, it means the same. Both take a flag that is cut short, so an unsafe
+# one is known by its start.
 Argument = Annotated[
     str,
     Field(max_length=2048),
@@ -48,22 +49,25 @@ Argument = Annotated[
     ),
     _owned(
         "(no-)?enable-(prefix-caching|prompt-tokens-details|scale-out|tokenizer-info-endpoint|cache-report|metrics)"
-        "|disable-radix-cache",
+        "|disable-r(a(d[^=]*)?)?",
         "Cairn always turns it on; remove it",
     ),
     _owned("disable-log-stats", "the routers read the engine's load from its metrics; remove it"),
     _owned("worker-cls", "Cairn picks the class, for engine.kernels; remove it"),
     _owned("shutdown-timeout", "set rollout.drainTimeout instead"),
-    _owned("enable-custom-logit-processor", "it runs code that comes in a request; remove it"),
-    _owned("allow-auto-truncate", "it would cut a long prompt in silence; remove it"),
+    _owned("enable-cus[^=]*", "it runs code that comes in a request; remove it"),
+    _owned("allow-a(u[^=]*)?", "it would cut a long prompt in silence; remove it"),
 ]
 Arguments = Annotated[list[Argument], Field(max_length=64)]
 
 LLAMACPP_ARGUMENTS = r"((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu-layers|-ngl)[=\n]-?\d+\n)*"
 """Matches a whole list of arguments, each followed by a newline."""
 
-# These two search what `joined` gives.
+# These search what `joined` gives.
 KV_LAYOUT = r"--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*"
+NIXL_LAYOUT = r"--attention-(?:config\.)?backend=[^=]*|--(?:no-)?disable-hybrid-kv-cache-manager"
+"""What vLLM's handshake compares besides. SGLang's pools may differ in their attention back ends."""
+MEMORY_SHARE = r"--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)"
 BLOCK_SIZE = r"--block-size=\d{1,9}"
 
 

@@ -8,14 +8,23 @@ from typing import Any
 from pydantic.alias_generators import to_snake
 
 from cairn_crds.checks import Check, cel_match, match
-from cairn_crds.flags import BLOCK_SIZE, KV_LAYOUT, LLAMACPP_ARGUMENTS, block_size, cel_joined, joined
+from cairn_crds.flags import (
+    BLOCK_SIZE,
+    KV_LAYOUT,
+    LLAMACPP_ARGUMENTS,
+    MEMORY_SHARE,
+    NIXL_LAYOUT,
+    block_size,
+    cel_joined,
+    joined,
+)
 from cairn_crds.pools import cel_has_one_stage
 
 _POOLS = ("prefill", "decode")
 _SECTIONS_WITH_ARGS = ("engine", *_POOLS)
 _SPLIT = ("gpus", "nodes", "parallelism.tensor", "parallelism.pipeline", "parallelism.data")
 _PART_OF_A_GPU = r".*/mig-.*|.*\.shared"
-_CALLERS_TEMPLATE = "--trust-request-chat-template"
+_CALLERS_TEMPLATE = "--trust-req"  # The shortest that SGLang takes.
 
 
 def _by_engine(field: str, message: str, cel: str, holds: Callable[..., object], *, llamacpp: bool = True) -> Check:
@@ -52,11 +61,12 @@ def _llamacpp_one_node(field: str) -> Check:
 def _sglang_template(section: str) -> Check:
     return Check(
         field=f"{section}.args",
-        message=f"has {_CALLERS_TEMPLATE}, with which sglang runs any template that it is sent; remove it",
+        message="has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it",
         cel=f"self.engine.type != 'sglang' || !has(self.{section}) || !has(self.{section}.args) || "
-        f"!('{_CALLERS_TEMPLATE}' in self.{section}.args)",
+        f"!self.{section}.args.exists(flag, flag.startsWith('{_CALLERS_TEMPLATE}'))",
         holds=lambda spec: (
-            spec.engine.type != "sglang" or _CALLERS_TEMPLATE not in getattr(getattr(spec, section), "args", ())
+            spec.engine.type != "sglang"
+            or not any(flag.startswith(_CALLERS_TEMPLATE) for flag in getattr(getattr(spec, section), "args", ()))
         ),
     )
 
@@ -85,18 +95,40 @@ def _whole_gpus(pool: str) -> Check:
     )
 
 
-_SAME_KV_LAYOUT = Check(
-    field="prefill.args",
-    message="differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache "
-    "could not move between the pools; put those flags in engine.args",
-    cel="!has(self.prefill) || " + " == ".join(f"{cel_joined(pool)}.findAll(r'{KV_LAYOUT}')" for pool in _POOLS),
-    holds=lambda spec: (
-        not spec.prefill
-        or re.findall(KV_LAYOUT, joined(spec.prefill.args)) == re.findall(KV_LAYOUT, joined(spec.decode.args))
-    ),
-    exempts_stored=True,
-    reads=("prefill.nodes", "prefill.args", "decode.args"),
-)
+def _share_of_a_card(pool: str) -> Check:
+    def holds(spec: Any) -> object:
+        if spec.engine.type == "llamacpp" or not (spec.accelerator.resource or "").endswith(".shared"):
+            return True
+        return not getattr(spec, pool) or re.search(MEMORY_SHARE, joined([*spec.engine.args, *spec.pool(pool).args]))
+
+    return Check(
+        field="accelerator.resource",
+        message=f"is a shared card, of which a {pool} worker would take all the memory; add vllm's "
+        "--gpu-memory-utilization or sglang's --mem-fraction-static to engine.args",
+        cel="!has(self.accelerator.resource) || !self.accelerator.resource.endsWith('.shared') || "
+        f"self.engine.type == 'llamacpp' || !has(self.{pool}) || "
+        f"({cel_joined('engine')} + '=' + {cel_joined(pool)}).matches(r'{MEMORY_SHARE}')",
+        holds=holds,
+    )
+
+
+def _same_in_both_pools(flags: str, what: str, engine: str = "") -> Check:
+    other_engine = f"self.engine.type != '{engine}' || " if engine else ""
+    same = " == ".join(f"{cel_joined(pool)}.findAll(r'{flags}')" for pool in _POOLS)
+    return Check(
+        field="prefill.args",
+        message=f"differs from decode.args in {what}, so KV cache could not move between the pools; put those flags in "
+        "engine.args",
+        cel=f"!has(self.prefill) || {other_engine}{same}",
+        holds=lambda spec: (
+            not spec.prefill
+            or engine not in ("", spec.engine.type)
+            or re.findall(flags, joined(spec.prefill.args)) == re.findall(flags, joined(spec.decode.args))
+        ),
+        exempts_stored=True,
+        reads=("prefill.nodes", "prefill.args", "decode.args"),
+    )
+
 
 _UNIT_DIVIDES_BLOCK = Check(
     field="engine.prefixMatchUnit",
@@ -116,6 +148,8 @@ SPEC_CHECKS = (
     *map(_sglang_template, _SECTIONS_WITH_ARGS),
     *map(_one_stage, _POOLS),
     *map(_whole_gpus, _POOLS),
-    _SAME_KV_LAYOUT,
+    *map(_share_of_a_card, _POOLS),
+    _same_in_both_pools(KV_LAYOUT, "KV type, block size, speculative settings or transfer back end"),
+    _same_in_both_pools(NIXL_LAYOUT, "attention back end or hybrid cache manager", "vllm"),
     _UNIT_DIVIDES_BLOCK,
 )

@@ -227,7 +227,7 @@ spec:
                       - message: 'is refused: Cairn sets up offload, beside NIXL; set checkpoints.capacityPerWorker instead'
                         rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*|enable[-_]hierarchical[-_]cache|hicache[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]radix[-_]cache)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]r(a(d[^=]*)?)?)([=.].*)?)$'')'
                       - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
                       - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
@@ -235,9 +235,9 @@ spec:
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                       - message: 'is refused: it runs code that comes in a request; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]custom[-_]logit[-_]processor)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: it would cut a long prompt in silence; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]auto[-_]truncate)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]a(u[^=]*)?)([=.].*)?)$'')'
                     maxItems: 64
                     type: array
                   env:
@@ -348,7 +348,7 @@ spec:
                         - cuda
                         - cpu
                         type: string
-                        description: For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's.
+                        description: For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's. The pod then needs as much host memory as its GPUs have KV cache.
                       rdmaResource:
                         maxLength: 253
                         type: string
@@ -482,7 +482,7 @@ spec:
                       - message: 'is refused: Cairn sets up offload, beside NIXL; set checkpoints.capacityPerWorker instead'
                         rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*|enable[-_]hierarchical[-_]cache|hicache[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]radix[-_]cache)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]r(a(d[^=]*)?)?)([=.].*)?)$'')'
                       - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
                       - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
@@ -490,9 +490,9 @@ spec:
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                       - message: 'is refused: it runs code that comes in a request; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]custom[-_]logit[-_]processor)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: it would cut a long prompt in silence; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]auto[-_]truncate)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]a(u[^=]*)?)([=.].*)?)$'')'
                     maxItems: 64
                     type: array
                   podTemplate:
@@ -727,7 +727,7 @@ spec:
                       - message: 'is refused: Cairn sets up offload, beside NIXL; set checkpoints.capacityPerWorker instead'
                         rule: '!self.matches(r''(?s)^(?:--?(kv[-_]offloading[^=]*|enable[-_]hierarchical[-_]cache|hicache[-_]size)([=.].*)?)$'')'
                       - message: 'is refused: Cairn always turns it on; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]radix[-_]cache)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?((no[-_])?enable[-_](prefix[-_]caching|prompt[-_]tokens[-_]details|scale[-_]out|tokenizer[-_]info[-_]endpoint|cache[-_]report|metrics)|disable[-_]r(a(d[^=]*)?)?)([=.].*)?)$'')'
                       - message: 'is refused: the routers read the engine''s load from its metrics; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(disable[-_]log[-_]stats)([=.].*)?)$'')'
                       - message: 'is refused: Cairn picks the class, for engine.kernels; remove it'
@@ -735,9 +735,9 @@ spec:
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                       - message: 'is refused: it runs code that comes in a request; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]custom[-_]logit[-_]processor)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus[^=]*)([=.].*)?)$'')'
                       - message: 'is refused: it would cut a long prompt in silence; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]auto[-_]truncate)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(allow[-_]a(u[^=]*)?)([=.].*)?)$'')'
                     maxItems: 64
                     type: array
                   podTemplate:
@@ -1179,13 +1179,13 @@ spec:
               rule: self.engine.type != 'llamacpp' || !has(self.decode) || !has(self.decode.parallelism) || false
             - fieldPath: .engine.args
               message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
-              rule: self.engine.type != 'sglang' || !has(self.engine) || !has(self.engine.args) || !('--trust-request-chat-template' in self.engine.args)
+              rule: self.engine.type != 'sglang' || !has(self.engine) || !has(self.engine.args) || !self.engine.args.exists(flag, flag.startsWith('--trust-req'))
             - fieldPath: .prefill.args
               message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
-              rule: self.engine.type != 'sglang' || !has(self.prefill) || !has(self.prefill.args) || !('--trust-request-chat-template' in self.prefill.args)
+              rule: self.engine.type != 'sglang' || !has(self.prefill) || !has(self.prefill.args) || !self.prefill.args.exists(flag, flag.startsWith('--trust-req'))
             - fieldPath: .decode.args
               message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
-              rule: self.engine.type != 'sglang' || !has(self.decode) || !has(self.decode.args) || !('--trust-request-chat-template' in self.decode.args)
+              rule: self.engine.type != 'sglang' || !has(self.decode) || !has(self.decode.args) || !self.decode.args.exists(flag, flag.startsWith('--trust-req'))
             - fieldPath: .prefill.parallelism
               message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
               optionalOldSelf: true
@@ -1224,6 +1224,14 @@ spec:
             - fieldPath: .decode.gpus
               message: is above 1, but a worker can use only one MIG instance or shared card; set it to 1
               rule: '!has(self.accelerator.resource) || !has(self.decode) || !has(self.decode.gpus) || self.decode.gpus < 2 || !self.accelerator.resource.matches(r''(?s)^(?:.*/mig-.*|.*\.shared)$'')'
+            - fieldPath: .accelerator.resource
+              message: is a shared card, of which a prefill worker would take all the memory; add vllm's --gpu-memory-utilization or sglang's --mem-fraction-static to engine.args
+              rule: '!has(self.accelerator.resource) || !self.accelerator.resource.endsWith(''.shared'') || self.engine.type == ''llamacpp'' || !has(self.prefill) || ((has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
+                ''-'') : '''') + ''='' + (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)'')'
+            - fieldPath: .accelerator.resource
+              message: is a shared card, of which a decode worker would take all the memory; add vllm's --gpu-memory-utilization or sglang's --mem-fraction-static to engine.args
+              rule: '!has(self.accelerator.resource) || !self.accelerator.resource.endsWith(''.shared'') || self.engine.type == ''llamacpp'' || !has(self.decode) || ((has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
+                ''-'') : '''') + ''='' + (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)'')'
             - fieldPath: .prefill.args
               message: differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache could not move between the pools; put those flags in engine.args
               optionalOldSelf: true
@@ -1233,6 +1241,15 @@ spec:
                 && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.prefill) || (has(self.prefill.args)
                 ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'') == (has(self.decode.args)
                 ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')'
+            - fieldPath: .prefill.args
+              message: differs from decode.args in attention back end or hybrid cache manager, so KV cache could not move between the pools; put those flags in engine.args
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes) && self.prefill.nodes == oldSelf.value().prefill.nodes
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)
+                && self.prefill.args == oldSelf.value().prefill.args : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args))) && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.prefill) || self.engine.type
+                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?disable-hybrid-kv-cache-manager'')
+                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?disable-hybrid-kv-cache-manager'')'
             - fieldPath: .engine.prefixMatchUnit
               message: does not divide --block-size; remove that flag, and Cairn picks a block that it divides
               optionalOldSelf: true
