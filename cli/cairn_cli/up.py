@@ -41,7 +41,8 @@ def _run(deployments: Sequence[LocalDeployment], teams: Sequence[TeamEntry], end
 
     programs, entries = [], []
     for local, its_weights in zip(deployments, weights, strict=True):
-        deployment, token, workers = local.resource, secrets.token_urlsafe(32), []
+        # In hex, since an engine would take a token that starts with a hyphen for a flag.
+        deployment, token, workers = local.resource, secrets.token_hex(32), []
         for name, role in _workers_of(deployment):
             program, ranks = machine.worker(local, its_weights, name, role, token)
             programs.append(program)

@@ -9,7 +9,7 @@ RIG = "/rig"
 SITE = f"{RIG}/.cache/sglang/venv/lib/python3.11/site-packages"
 # The rig's own script needs its virtual environment where it was made, and keeps SGLang to loopback.
 COMMAND = f"""#!/bin/bash
-export PYTHONPATH={SITE} UCX_NET_DEVICES=eth0
+export PYTHONPATH={SITE} PYTHONPYCACHEPREFIX=/tmp/pyc UCX_NET_DEVICES=eth0
 source {RIG}/tests/rigs/sglang/cpu.sh
 exec python3 -c 'from sglang.cli.main import main; main()' "$1" "${{ON_A_CPU[@]}}" "${{@:2}}"
 """

@@ -69,6 +69,13 @@ def test_a_caller_does_not_choose_how_an_image_is_tiled(client):
         ask(client, [image])
 
 
+def test_a_chat_that_asks_for_token_ids_is_told_which_field_gives_them(client):
+    with pytest.raises(openai.BadRequestError, match="return_output_ids_in_sglext"):
+        ask(client, "Hello", extra_body={"return_token_ids": True})
+    reply = ask(client, "Hello", extra_body={"return_output_ids_in_sglext": True})
+    assert len(reply.sglext["output_ids"][0]) == 2
+
+
 def test_every_field_of_its_requests_has_been_judged():
     fields = request_fields(SGLANG, ["sglang.srt.entrypoints.openai.protocol"] * 2)
     assert not unjudged(fields, "sglang", SHARED + PASSED_ON)

@@ -15,9 +15,9 @@ from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.sglang.choices import each_choice, merged
 from cairn_engines.sglang.pair import Begun, Pair, prefill, together
-from cairn_engines.sglang.prompt import Call, fitted, is_exact, prompts_of, token_ids
+from cairn_engines.sglang.prompt import Call, check_streamable, fitted, is_exact, prompts_of, token_ids
 from cairn_engines.sglang.server import SglangServer
-from cairn_engines.sglang.state import SUPPORTED
+from cairn_engines.sglang.state import SUPPORTED, Settings
 from cairn_engines.sglang.stream import SampledIds
 from cairn_engines.tokens import Tokens
 from cairn_engines.tool_choice import without_allowed_tools
@@ -43,7 +43,7 @@ class SglangAdapter:
         load = server.load
         return Status(
             model=server.model.id,
-            boot=str(server.started),
+            boot=server.boot,
             match_unit=server.match_unit,
             keeps_replies=server.retention.keeps_replies,
             running=load.num_running_reqs,
@@ -60,8 +60,11 @@ class SglangAdapter:
         for name in ("prompt", "stop_token_ids"):
             if ids := token_ids(name, body.get(name)):
                 await server.check_vocabulary(name, ids)
+        check_streamable(body)
+        partner = self._partner(request)
+        limits = server.settings.within(partner.settings) if partner else server.settings
         if "messages" not in body or not is_exact(body):
-            calls = await self._as_given(request.path, body)
+            calls = await self._as_given(request.path, body, limits)
             await request.on_count(sum(len(call.tokens) for call in calls))
             async with self._send(request, calls, body) as reply:
                 yield reply
@@ -70,9 +73,9 @@ class SglangAdapter:
         rendered, (record, job, _) = await asyncio.gather(
             server.render_chat(body), self._turns.read(request.plan.parent)
         )
-        tokens, splices = await as_sampled(rendered, record, server.spell, server.settings.max_req_input_len)
+        tokens, splices = await as_sampled(rendered, record, server.spell, limits.max_req_input_len)
         sampled = SampledIds(body)
-        body = streamed(fitted(body, len(tokens), server.settings)) | sampled.asking | {"input_ids": tokens.json}
+        body = streamed(fitted(body, len(tokens), limits)) | sampled.asking | {"input_ids": tokens.json}
         await request.on_count(len(tokens))
         if job.running and starting(tokens.ids, [job.running]):
             await self._turns.join(request.plan.parent, job)
@@ -106,14 +109,18 @@ class SglangAdapter:
             report = await prefill(server, COMPLETIONS_PATH, priming)
         return PrefillResult(count, max(0, count - report.cached_tokens))
 
-    async def _as_given(self, path: str, body: Json) -> list[Call]:
+    def _partner(self, request: EngineRequest) -> SglangServer | None:
+        peer = self._peers.get(request.plan.decode_url or "")
+        return peer._server if isinstance(peer, SglangAdapter) else None
+
+    async def _as_given(self, path: str, body: Json, limits: Settings) -> list[Call]:
         """A call for each prompt of a request that is no plain chat."""
         server = self._server
         if "messages" in body:
             tokens = await server.render_chat(body)
-            return [Call(path, fitted(body, len(tokens), server.settings), tokens)]
+            return [Call(path, fitted(body, len(tokens), limits), tokens)]
         each = [await server.render_text(one) if isinstance(one, str) else Tokens.of(one) for one in prompts_of(body)]
-        body = fitted(body, max(map(len, each)), server.settings)
+        body = fitted(body, max(map(len, each)), limits)
         return [Call(path, body | {"prompt": tokens.json}, tokens) for tokens in each]
 
     @asynccontextmanager
@@ -131,10 +138,10 @@ class SglangAdapter:
             yield EngineReply(await stack.enter_async_context(response))
 
     async def _through_pair(self, request: EngineRequest, calls: Sequence[Call], stack: AsyncExitStack) -> EngineReply:
-        if not isinstance(partner := self._peers.get(request.plan.decode_url or ""), SglangAdapter):
+        if not (partner := self._partner(request)):
             raise ServerError(503, "It is one half of a pair, and no decode worker is ready.")
         body, (first, *others) = calls[0].body, each_choice(calls)
-        pair = Pair(self._server, partner._server, request.on_decode_failure, MAX_BODY_BYTES // (1 + len(others)))
+        pair = Pair(self._server, partner, request.on_decode_failure, MAX_BODY_BYTES // (1 + len(others)))
         if body.get("echo") and body.get("logprobs") is not None:
             raise ServerError(400, "This model's workers are prefill/decode pairs, which give `echo` no `logprobs`.")
         if "messages" in body and "input_ids" not in body:

@@ -9,6 +9,7 @@ from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_UNSTREAMED_FIELDS = ("return_token_ids", "return_prompt_token_ids")
 
 
 class Call(NamedTuple):
@@ -21,6 +22,13 @@ def is_exact(chat: Json) -> bool:
     """Ids cannot carry media, and the server needs to have rendered a message itself in order to continue it."""
     parts = (part for message in chat["messages"] for part in content_parts(message))
     return not chat.get("continue_final_message") and all(part["type"] == "text" for part in parts)
+
+
+def check_streamable(body: Json) -> None:
+    """Chats are always sent as streams. The server's own refusal would tell the caller not to stream."""
+    if "messages" in body and (given := [name for name in _UNSTREAMED_FIELDS if body.get(name)]):
+        instead = "`return_input_ids_in_sglext` or `return_output_ids_in_sglext`"
+        raise ServerError(400, f"A chat on SGLang cannot have `{given[0]}`. Use {instead}.")
 
 
 def with_all_tools(chat: Json) -> Json:
@@ -48,7 +56,7 @@ def fitted(body: Json, prompt_tokens: int, settings: Settings) -> Json:
     """With no more output asked for than there is room, which the server would refuse."""
     if prompt_tokens >= settings.max_req_input_len:
         raise ServerError.too_long(prompt_tokens, settings.max_req_input_len)
-    room = settings.max_req_len - prompt_tokens
-    over = [name for name in _LIMIT_FIELDS if isinstance(body.get(name), int) and body[name] >= room]
+    room = settings.max_req_input_len - prompt_tokens  # It allows for the tokens that speculation reserves.
+    over = [name for name in _LIMIT_FIELDS if isinstance(body.get(name), int) and body[name] > room]
     # With no limit, a chat goes on to the end of the context. A completion would stop after 16 tokens.
-    return body | dict.fromkeys(over, None if "messages" in body else settings.max_req_input_len - prompt_tokens)
+    return body | dict.fromkeys(over, None if "messages" in body else room)

@@ -14,6 +14,7 @@ from cairn_engines.sglang.state import Loads, RankLoad, Settings
 from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.watchdog import Watchdog
 from cairn_prompt import Json
+from cairn_prompt.canonical import digest
 from cairn_prompt.reframing import REFRAME, reframed
 
 # /tokenize refuses a stream, and a limit on the output with which a prompt that fits could be refused.
@@ -31,7 +32,7 @@ class SglangServer(Client):
         super().__init__(target.session, target.url, target.token)
         self.rank = target.rank
         self.model, self.settings, self.load = ListedModel(""), Settings(), RankLoad()
-        self.started: float | None = None
+        self.boot, self._processes = "", set[float]()
         self.match_unit, self.names = 1, ModelCheck(self)
         self.retention, self.watchdog = Retention(target.name, self._test_cache), Watchdog()
 
@@ -49,14 +50,13 @@ class SglangServer(Client):
         now = msgspec.json.decode(await self.read("/v1/loads?include=core,memory"), type=Loads)
         if not (own := [load for load in now.loads if load.dp_rank == (self.rank or 0)]):
             raise ServerError(503, "It reports no load yet.")
-        if now.process_start_time != self.started:
-            # Its scheduler answers this between two steps, so it is not asked for each time.
-            self.settings, self.started = await read_settings(self), now.process_start_time
+        if now.process_start_time not in self._processes:
+            await self._meet(now.process_start_time)
         self.load = own[0]
         # Not /health, after whose failure the server stays unready.
         self.watchdog.check(self.load.timestamp, self.load.busy, lambda: read_settings(self))
         if self.settings.disaggregation_mode != "decode":
-            await self.retention.learn(self.started)
+            await self.retention.learn(self.boot)
 
     async def render_chat(self, chat: Json) -> Tokens:
         """The tokens to send in its place. If there can be none, those that the server makes of it, less its media."""
@@ -92,6 +92,15 @@ class SglangServer(Client):
             if error.status >= 500:
                 raise
             raise ServerError(400, f"The server does not take the token ids in `{name}`: {error}") from error
+
+    async def _meet(self, started: float) -> None:
+        """Only for a new HTTP process, since its scheduler answers /server_info between two steps."""
+        self.settings = settings = await read_settings(self)
+        boot = digest(bytes(settings.startup_time)) if settings.tokenizer_worker_num > 1 else str(started)
+        if boot != self.boot or len(self._processes) >= settings.tokenizer_worker_num:
+            self._processes.clear()
+        self.boot = boot
+        self._processes.add(started)
 
     async def _render_as_is(self, chat: Json) -> Tokens:
         request = {name: value for name, value in chat.items() if name not in _NOT_FOR_RENDERING}

@@ -27,10 +27,21 @@ class Settings(msgspec.Struct, frozen=True):
     enable_hierarchical_cache: bool = False
     hicache_ratio: _Amount | None = None
     hicache_size: _Amount = 0
+    tokenizer_worker_num: _Ranks = 1
+    """Its HTTP processes."""
+    startup_time: msgspec.Raw = msgspec.Raw()
+    """How long each step of its start took, which no two starts share."""
 
     @property
     def ranks(self) -> int:
         return max(self.dp_size, self.attn_dp_size)
+
+    def within(self, other: "Settings") -> "Settings":
+        """With the lengths that both halves of a pair take. Each server's KV cache limits its own."""
+        lengths = {
+            name: min(getattr(self, name), getattr(other, name)) for name in ("max_req_len", "max_req_input_len")
+        }
+        return msgspec.structs.replace(self, **lengths)
 
 
 class _Memory(msgspec.Struct, frozen=True):

@@ -21,6 +21,7 @@ def main(folder):
     for name, model in {"dense": LlamaForCausalLM(LlamaConfig(**shape)), "hybrid": Qwen3_5ForCausalLM(hybrid)}.items():
         teach(model, ids)
         model.save_pretrained(folder / name)
+        (folder / name / "model.safetensors").chmod(0o644)  # For the pods' user.
         tokenizer.save_pretrained(folder / name)
 
 

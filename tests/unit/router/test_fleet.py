@@ -4,7 +4,7 @@ import pytest
 
 from cairn_engines.wire import Status
 from cairn_router.fleet.fleet import Fleet
-from cairn_router.fleet.templates import Templates
+from cairn_router.fleet.templates import TemplateProbe, Templates
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError
 from cairn_router.scheduling.body_budget import BASE_BYTES, BodyBudget
@@ -20,8 +20,12 @@ async def test_a_turn_waits_for_a_worker_whose_template_is_being_probed(monkeypa
         async def status(self):
             return Status("m")
 
+    async def learn(*_):
+        await probed.wait()
+        return TemplateProbe()
+
     monkeypatch.setattr(Fleet, "_connect", lambda *_: Engine())
-    monkeypatch.setattr(Templates, "learn", lambda *_: asyncio.create_task(probed.wait()))
+    monkeypatch.setattr(Templates, "learn", learn)
     deployment, fleet = Deployment("m", (WorkerEntry("a", "http://a", "decode", "r", "cairn"),), ""), Fleet(None, None)
     fleet.adopt(Catalog((deployment,)))
     pool = asyncio.create_task(fleet.home_pool(deployment, None))
