@@ -347,7 +347,8 @@ spec:
                         - cuda
                         - cpu
                         type: string
-                        description: For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's. The pod then needs as much host memory as its GPUs have KV cache.
+                        description: For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's. The pod then needs as much host memory as its GPUs have KV cache, or for
+                          a hybrid or sliding-window model several times that.
                       rdmaResource:
                         maxLength: 253
                         type: string
@@ -1185,6 +1186,21 @@ spec:
             - fieldPath: .decode.args
               message: has --trust-request-chat-template, with which sglang runs any template that it is sent; remove it
               rule: self.engine.type != 'sglang' || !has(self.decode) || !has(self.decode.args) || !self.decode.args.exists(flag, flag.startsWith('--trust-req'))
+            - fieldPath: .engine.args
+              message: has the --disable form of a flag that Cairn sets; remove it
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && (has(self.engine) && has(self.engine.args) ? has(oldSelf.value().engine) && has(oldSelf.value().engine.args) && self.engine.args == oldSelf.value().engine.args
+                : !(has(oldSelf.value().engine) && has(oldSelf.value().engine.args)))) || !has(self.engine) || !(has(self.engine.args) ? self.engine.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)'')'
+            - fieldPath: .prefill.args
+              message: has the --disable form of a flag that Cairn sets; remove it
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args) && self.prefill.args == oldSelf.value().prefill.args
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)))) || !has(self.prefill) || !(has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)'')'
+            - fieldPath: .decode.args
+              message: has the --disable form of a flag that Cairn sets; remove it
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args
+                : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.decode) || !(has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)'')'
             - fieldPath: .prefill.parallelism
               message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
               optionalOldSelf: true
@@ -1247,8 +1263,8 @@ spec:
                 : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)
                 && self.prefill.args == oldSelf.value().prefill.args : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args))) && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode)
                 && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.prefill) || self.engine.type
-                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?disable-hybrid-kv-cache-manager'')
-                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?disable-hybrid-kv-cache-manager'')'
+                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager'')
+                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager'')'
             - fieldPath: .engine.prefixMatchUnit
               message: does not divide --block-size; remove that flag, and Cairn picks a block that it divides
               optionalOldSelf: true

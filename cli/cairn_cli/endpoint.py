@@ -21,6 +21,7 @@ from cairn_engines.client import FAILURES, Client, ServerError, new_session
 from cairn_router.api.health import POLICY_REFUSED
 from cairn_router.api.listener import is_on_loopback, listen
 from cairn_router.api.origins import cors_origins
+from cairn_router.telemetry.tracing import check_tracing
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Endpoint:
         """The port is taken first, so that a clash shows before any download."""
         try:
             cors_origins(os.environ)
+            check_tracing(os.environ)
         except ValueError as error:
             raise click.ClickException(str(error)) from error
         listener = _listen(host, port)

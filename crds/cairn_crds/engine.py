@@ -57,7 +57,8 @@ class Transfer(Section):
     buffer_device: Literal["cuda", "cpu"] | None = Field(
         None,
         description="For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's. "
-        "The pod then needs as much host memory as its GPUs have KV cache.",
+        "The pod then needs as much host memory as its GPUs have KV cache, or for a hybrid or "
+        "sliding-window model several times that.",
     )
     rdma_resource: ResourceName | None = Field(
         None,

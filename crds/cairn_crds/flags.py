@@ -65,8 +65,10 @@ LLAMACPP_ARGUMENTS = r"((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu
 
 # These search what `joined` gives.
 KV_LAYOUT = r"--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*"
-NIXL_LAYOUT = r"--attention-(?:config\.)?backend=[^=]*|--(?:no-)?disable-hybrid-kv-cache-manager"
+NIXL_LAYOUT = r"--attention-(?:config\.)?backend=[^=]*|--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager"
 """What vLLM's handshake compares besides. SGLang's pools may differ in their attention back ends."""
+TURNED_OFF = r"--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)"
+"""vLLM has a --disable form of each --enable flag that Cairn passes."""
 MEMORY_SHARE = r"--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)"
 BLOCK_SIZE = r"--block-size=\d{1,9}"
 

@@ -14,6 +14,7 @@ from cairn_crds.flags import (
     LLAMACPP_ARGUMENTS,
     MEMORY_SHARE,
     NIXL_LAYOUT,
+    TURNED_OFF,
     block_size,
     cel_joined,
     joined,
@@ -68,6 +69,17 @@ def _sglang_template(section: str) -> Check:
             spec.engine.type != "sglang"
             or not any(flag.startswith(_CALLERS_TEMPLATE) for flag in getattr(getattr(spec, section), "args", ()))
         ),
+    )
+
+
+def _turns_nothing_off(section: str) -> Check:
+    return Check(
+        field=f"{section}.args",
+        message="has the --disable form of a flag that Cairn sets; remove it",
+        cel=f"!has(self.{section}) || !{cel_joined(section)}.matches(r'{TURNED_OFF}')",
+        holds=lambda spec: not re.search(TURNED_OFF, joined(getattr(getattr(spec, section), "args", ()))),
+        exempts_stored=True,
+        reads=(f"{section}.args",),
     )
 
 
@@ -146,6 +158,7 @@ SPEC_CHECKS = (
     *(_llamacpp_one_node(f"{pool}.nodes") for pool in _POOLS),
     *(_refused(f"{pool}.parallelism", llamacpp=True) for pool in _POOLS),
     *map(_sglang_template, _SECTIONS_WITH_ARGS),
+    *map(_turns_nothing_off, _SECTIONS_WITH_ARGS),
     *map(_one_stage, _POOLS),
     *map(_whole_gpus, _POOLS),
     *map(_share_of_a_card, _POOLS),

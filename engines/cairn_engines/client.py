@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
 
@@ -17,6 +18,9 @@ from cairn_engines.wire import bearer
 from cairn_prompt import bounded_json
 
 Session = aiohttp.ClientSession
+
+trace_headers: ContextVar[Mapping[str, str] | None] = ContextVar("trace_headers", default=None)
+"""They go with each call that a task makes, and with those of the tasks that it starts."""
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
@@ -147,7 +151,7 @@ class Client:
     async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Response:
         """POST the body, or GET if there is none. Use the response in `async with`."""
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        named = {**self._headers, **headers} if headers else self._headers
+        named = {**self._headers, **(trace_headers.get() or {}), **(headers or {})}
         try:
             sent = self._session.request(method, self.url + path, data=data, headers=named, allow_redirects=False)
             response = Response(await sent)

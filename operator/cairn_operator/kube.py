@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -29,7 +30,7 @@ _API_VERSIONS = {
 }
 _MANAGER = "cairn"
 _TIMEOUT_S = 30
-_CONNECTIONS = 4
+_CONNECTIONS, _CONNECTIONS_OF_A_NAMESPACE = 4, 3
 _MERGE = "application/merge-patch+json"
 
 
@@ -49,6 +50,10 @@ class Kube:
         self._client = DynamicClient(kubernetes.client.ApiClient())
         self._resources: dict[str, Any] = {}
         self._connections = asyncio.Semaphore(_CONNECTIONS)
+        # A namespace with thousands of resources then has only a few calls ahead of another's.
+        self._shares: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CONNECTIONS_OF_A_NAMESPACE)
+        )
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
         try:
@@ -101,7 +106,8 @@ class Kube:
         try:
             if kind not in self._resources:
                 self._resources[kind] = self._client.resources.get(api_version=_API_VERSIONS.get(kind, "v1"), kind=kind)
-            async with self._connections:
+            namespace = arguments.get("namespace") or arguments.get("body", {}).get("metadata", {}).get("namespace")
+            async with self._shares[namespace], self._connections:
                 answer: Object = await asyncio.to_thread(call)
         except DynamicApiError as error:
             message = str(error.reason)

@@ -16,6 +16,7 @@ from cairn_router.api.auth import ADMIN_KEY_FILE_VARIABLE, Authenticator
 from cairn_router.api.listener import listen
 from cairn_router.api.origins import cors_origins
 from cairn_router.server import Replica, serve
+from cairn_router.telemetry.tracing import check_tracing
 from cairn_store.connection import URL_VARIABLE
 
 
@@ -42,6 +43,7 @@ def main() -> None:
         sys.exit(f"Set {ADMIN_KEY_FILE_VARIABLE} to the file that holds the admin key.")
     try:
         cors_origins(os.environ)
+        check_tracing(os.environ)
     except ValueError as error:
         sys.exit(str(error))
     if arguments.port is None:

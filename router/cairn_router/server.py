@@ -35,6 +35,7 @@ from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.telemetry.metrics import FleetGauges
+from cairn_router.telemetry.tracing import Tracing
 from cairn_router.telemetry.usage_ledger import UsageLedger
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
@@ -79,8 +80,8 @@ async def serve(
         ahead = PrefillAhead(scheduler, admission, editor, conversations)
         tracker, recent = ConversationTracker(conversations), RecentTurns(on_forget=ahead.withdraw)
         drain = Drain(fleet, recent, scheduler, editor, ahead)
-        ledger = UsageLedger(connection)
-        pipeline = Pipeline(tracker, gaps, admission, scheduler, editor, ahead, recent, ledger, connection)
+        ledger, tracing = UsageLedger(connection), Tracing(os.environ)
+        pipeline = Pipeline(tracker, gaps, admission, scheduler, editor, ahead, recent, ledger, tracing, connection)
         budget = BodyBudget(fleet)
         inference = Inference(auth, fleet, budget, pipeline, connection)
         app = build_app(auth, fleet, inference)
@@ -118,6 +119,7 @@ async def serve(
             fleet.close()
             await ledger.close()
             await connection.close()
+            await tracing.close()
 
 
 def _until_first_ready(not_ready: Callable[[], str | None]) -> Callable[[], str | None]:

@@ -9,11 +9,13 @@ from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import NoScriptError, ReadOnlyError, RedisError, ResponseError
+
+from cairn_store.address import pool_for
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ MAX_RECORD_BYTES = 2 * 2**20
 """Redis makes room for a command before it runs, and would evict any team's keys for a huge one."""
 _TIMEOUT_S, _STEP_S = 1.0, 0.05
 _REST_S = 1.0
+_LARGE_READS = 4
 _LOG_INTERVAL_S = 60
 
 # One use of each thing that the store's scripts need, and that a Redis may lack or forbid.
@@ -49,13 +52,13 @@ class Connection:
         retry = Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError, ReadOnlyError))
         no_timeouts: dict[str, Any] = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "timeout"))
         # RESP3 and the client's name would take three more round trips on each new connection, out of its call's time.
-        pool = BlockingConnectionPool.from_url(
+        pool = pool_for(
             url, password=password, decode_responses=True, retry=retry, protocol=2, driver_info=None, **no_timeouts
         )
         self.redis = Redis.from_pool(pool)
         self._script = cache(self.redis.register_script)
-        self.large_reads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        """A team makes one at a time, or it could take every connection and make others' calls time out."""
+        self.large_reads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_READS))
+        """A team makes few at a time, or it could take every connection and make others' calls time out."""
         self._failed_at: float | None = None
         self._logged_at = -float(_LOG_INTERVAL_S)
 

@@ -81,7 +81,8 @@ class Replies:
     async def find(self, team: str, chain: Chain, wanted: Sequence[ReplyQuery], ttl_s: int) -> list[StoredReply | None]:
         """Finding a reply renews its expiry."""
         query = [(*_names(chain, position), with_reasoning) for position, with_reasoning in wanted]
-        found = await self._connection.run(_FIND, team, msgspec.json.encode(query), max(ttl_s, REPLY_TTL_S))
+        async with self._connection.large_reads[team]:
+            found = await self._connection.run(_FIND, team, msgspec.json.encode(query), max(ttl_s, REPLY_TTL_S))
         return [_stored_reply(*parts) for parts in found]
 
 

@@ -81,6 +81,8 @@ class RequestRecord(msgspec.Struct):
     ahead_tokens: int = 0
     transferred_tokens: int = 0
     completion_tokens: int | None = None
+    client_request_id: str | None = None
+    trace_id: str | None = None
     seconds: Phases = msgspec.field(default_factory=Phases)
 
 

@@ -26,7 +26,7 @@ class ToolLists:
         if not await self._connection.run(_KEEP, team, ttl_s, keys=[_TOOLS + name]):
             await self._connection.run(_KEEP, team, ttl_s, msgspec.json.encode(tools), keys=[_TOOLS + name])
 
-    async def find(self, name: str) -> list[Json] | None:
-        async with self._connection.attempt():
+    async def find(self, team: str, name: str) -> list[Json] | None:
+        async with self._connection.large_reads[team], self._connection.attempt():
             document = await self._connection.redis.get(_TOOLS + name)
         return msgspec.json.decode(document, type=list[Json]) if document else None

@@ -19,6 +19,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.bodies.append(body)
+        self.server.headers.append(self.headers)
         if self.server.fault == "500":
             self.send_response(500)
             self.end_headers()
@@ -53,4 +54,4 @@ def serving(handler, **attributes):
 
 
 def facade(upstream):
-    return serving(Handler, upstream=upstream, fault=None, bodies=[])
+    return serving(Handler, upstream=upstream, fault=None, bodies=[], headers=[])

@@ -106,6 +106,7 @@ BAD_SPECS = [
     ({"engine": SGLANG | {"args": ["--allow-auto-trunc"]}}, "engine.args", "cut a long prompt"),
     ({"engine": SGLANG | {"args": ["--disable-radix"]}}, "engine.args", "always turns it on"),
     ({"engine": SGLANG | {"args": ["--trust-request-chat"]}}, "engine.args", "runs any template"),
+    ({"engine": {"args": ["--disable-prefix-caching"]}}, "engine.args", "--disable form"),
     ({"engine": {"type": "tgi"}}, "engine.type", "sglang"),
     ({"engine": {"args": ["--port", "1"]}}, "engine.args", "remove it"),
     ({"engine": {"args": ["--max_model_len=9"]}}, "engine.args", "set model.contextLength"),

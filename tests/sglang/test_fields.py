@@ -76,6 +76,13 @@ def test_a_chat_that_asks_for_token_ids_is_told_which_field_gives_them(client):
     assert len(reply.sglext["output_ids"][0]) == 2
 
 
+def test_text_far_beyond_the_context_is_refused_before_the_server_tokenizes_it(client):
+    with pytest.raises(openai.BadRequestError, match="bytes of text") as refused:
+        ask(client, "word " * 6_000_000)
+    assert refused.value.code == "context_length_exceeded"
+    assert ask(client, "Hello").choices
+
+
 def test_every_field_of_its_requests_has_been_judged():
     fields = request_fields(SGLANG, ["sglang.srt.entrypoints.openai.protocol"] * 2)
     assert not unjudged(fields, "sglang", SHARED + PASSED_ON)

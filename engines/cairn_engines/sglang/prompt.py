@@ -2,13 +2,17 @@
 
 from typing import NamedTuple
 
-from cairn_engines.client import ServerError
+import msgspec
+
+from cairn_engines.client import CONTEXT_EXCEEDED, ServerError
 from cairn_engines.sglang.state import Settings
 from cairn_engines.tokens import Tokens
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_MEDIA = ("image_url", "video_url", "audio_url", "input_audio")
+_MAX_BYTES_PER_TOKEN, _MIN_TEXT_LIMIT_BYTES = 8, 2 * 2**20
 _UNSTREAMED_FIELDS = ("return_token_ids", "return_prompt_token_ids")
 
 
@@ -29,6 +33,19 @@ def check_streamable(body: Json) -> None:
     if "messages" in body and (given := [name for name in _UNSTREAMED_FIELDS if body.get(name)]):
         instead = "`return_input_ids_in_sglext` or `return_output_ids_in_sglext`"
         raise ServerError(400, f"A chat on SGLang cannot have `{given[0]}`. Use {instead}.")
+
+
+def text_bytes(request: Json) -> int:
+    """At most what the server would tokenize."""
+    parts = (part for message in request.get("messages", ()) for part in content_parts(message))
+    return len(msgspec.json.encode(request)) - len(msgspec.json.encode([one for one in parts if one["type"] in _MEDIA]))
+
+
+def check_size(size_bytes: int, settings: Settings) -> None:
+    """The server tokenizes on the loop that serves every other request, at about a megabyte a second."""
+    if size_bytes > max(_MIN_TEXT_LIMIT_BYTES, _MAX_BYTES_PER_TOKEN * settings.max_req_len):
+        cause = f"The prompt has {size_bytes:,} bytes of text, and the model takes {settings.max_req_len:,} tokens."
+        raise ServerError(400, f"{cause} Shorten the conversation.", CONTEXT_EXCEEDED)
 
 
 def with_all_tools(chat: Json) -> Json:

@@ -1,6 +1,8 @@
 """The HTTP API of one SGLang server, or of one of its data-parallel ranks."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import msgspec
@@ -9,7 +11,7 @@ from cairn_engines.client import Client, ServerError
 from cairn_engines.interface import Target
 from cairn_engines.models import ListedModel, ModelCheck, listed_models
 from cairn_engines.retention import CacheTest, Retention
-from cairn_engines.sglang.prompt import is_exact, with_all_tools
+from cairn_engines.sglang.prompt import check_size, is_exact, text_bytes, with_all_tools
 from cairn_engines.sglang.state import Loads, RankLoad, Settings
 from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.watchdog import Watchdog
@@ -21,6 +23,7 @@ from cairn_prompt.reframing import REFRAME, reframed
 _NOT_FOR_RENDERING = ("stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens", REFRAME)
 # A multiple of every match unit.
 _TEST_TOKENS = 1024
+_LONG_TEXT_BYTES = 2**19
 
 
 async def read_settings(client: Client) -> Settings:
@@ -33,6 +36,7 @@ class SglangServer(Client):
         self.rank = target.rank
         self.model, self.settings, self.load = ListedModel(""), Settings(), RankLoad()
         self.boot, self._processes = "", set[float]()
+        self._tokenizing = asyncio.Lock()
         self.match_unit, self.names = 1, ModelCheck(self)
         self.retention, self.watchdog = Retention(target.name, self._test_cache), Watchdog()
 
@@ -110,7 +114,10 @@ class SglangServer(Client):
         return (await self._tokenize({"prompt": text, "add_special_tokens": False})).ids
 
     async def _tokenize(self, request: Json) -> Tokens:
-        tokens, _ = split_tokens(await self.read("/tokenize", request), b"tokens")
+        check_size(size := text_bytes(request), self.settings)
+        # Long ones go one at a time, so that probes and streams get their turn in between.
+        async with self._tokenizing if size > _LONG_TEXT_BYTES else nullcontext():
+            tokens, _ = split_tokens(await self.read("/tokenize", request), b"tokens")
         if tokens is None:
             raise ServerError(502, "It rendered no tokens.")
         return tokens

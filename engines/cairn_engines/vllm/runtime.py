@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 from cairn_crds.engine import Transfer
 from cairn_crds.flags import block_size, joined
@@ -11,6 +12,7 @@ from cairn_engines.runtime import STARTUP_S, LaunchOptions, Runtime, as_flags, k
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _SHARED_MEMORY_GIB = 20
 _MIN_BLOCK_TOKENS = 16
+_API_SERVERS = r"(^|=)(--api-s|-asc\b)"
 # Not FlashInfer's, which is reported to crash on a shared file system.
 _COMPILE_DIRS = {
     "VLLM_CACHE_ROOT": "vllm",
@@ -70,14 +72,18 @@ class VllmRuntime(Runtime):
             "--enable-expert-parallel": pool.expert,
             "--distributed-executor-backend": pool.nodes > 1 and "ray",
             "--kv-transfer-config": connector and json.dumps(connector, separators=(",", ":")),
-            "--scheduling-policy": spec.prefill and "priority",
-            # A prefill worker loads state too, and only a consumer keeps a load from racing a step that is in flight.
-            "--no-async-scheduling": role == "prefill",
             # The plug-in would set this itself. Named here, it stops a vLLM that lacks the plug-in.
             "--worker-cls": bool(engine.kernels) and "cairn_kernels.plugin.worker.Worker",
             "--shutdown-timeout": spec.rollout.drain_s,
         }
-        return ["vllm", "serve", options.weights.place, *as_flags(flags), *engine.args, *pool.args]
+        # These come last, and so win, since recipes that users copy have their opposites.
+        for_transfers = {
+            "--scheduling-policy": spec.prefill and "priority",
+            # A prefill worker loads state too, and only a consumer keeps a load from racing a step that is in flight.
+            "--no-async-scheduling": role == "prefill",
+        }
+        arguments = [*as_flags(flags), *engine.args, *pool.args, *as_flags(for_transfers)]
+        return ["vllm", "serve", options.weights.place, *arguments]
 
     def environment(self, deployment: ModelDeployment, role: Role, options: LaunchOptions) -> dict[str, str]:
         environment = {
@@ -104,7 +110,7 @@ class VllmRuntime(Runtime):
     def before_stop(self, spec: ModelDeploymentSpec, role: Role, port: int) -> str:
         """With several API processes, as each rank brings one, it fails open requests whatever its shutdown timeout."""
         pool = spec.pool(role)
-        has_several = pool.data > 1 or "--api-server-count" in joined([*spec.engine.args, *pool.args])
+        has_several = pool.data > 1 or re.search(_API_SERVERS, joined([*spec.engine.args, *pool.args]))
         return _UNTIL_IDLE.format(drain_s=spec.rollout.drain_s, port=port) if has_several else ""
 
     def restart_settings(self, spec: ModelDeploymentSpec) -> list[object]:

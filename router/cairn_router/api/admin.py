@@ -17,7 +17,7 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, raise_if_client_error, unavailable
-from cairn_router.protocol.validation import check_body, decode_body
+from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.serving.reply_stream import new_request_id
 from cairn_store.catalog import ADMIN, TeamEntry
@@ -113,10 +113,10 @@ def admin_routes(
     async def render(request: Request) -> Json:
         team = require_admin(auth.admit(request.headers, fleet), or_check=True)
         with budget.request_of(team) as charge:
-            body = check_body(decode_body(await Upload(request.receive, request.headers).read(charge)), chat=True)
-            return await rendered(request, team, body)
+            document = decode_charged(await Upload(request.receive, request.headers).read(charge), charge)
+            return await rendered(request, team, check_body(document, chat=True), charge)
 
-    async def rendered(request: Request, team: TeamEntry, body: Json) -> Json:
+    async def rendered(request: Request, team: TeamEntry, body: Json, charge: Charge) -> Json:
         turn = Turn.read(
             new_request_id(), CHAT_PATH, request.headers, body, team, fleet.deployment(body["model"], team)
         )
@@ -129,7 +129,7 @@ def admin_routes(
             raise ApiError(501, f"The engine of {worker.name} has no route that renders a prompt.", "cannot_render")
         try:
             async with worker.health.pending.unless_hung():
-                prepared = await editor.prepare(turn, match, worker)
+                prepared = await editor.prepare(turn, match, worker, charge)
                 prompt = await worker.engine.renderer.apply_template(prepared.request)
         except FAILURES as error:
             raise_if_client_error(error)

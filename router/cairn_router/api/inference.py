@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from cairn_router.protocol.end_user import end_user
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_router.protocol.validation import check_body, decode_body
+from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.serving.reply_stream import ClientLeft, ReplyStream
@@ -69,7 +68,7 @@ class Inference:
                 turn = await self._read_turn(http, client, team, charge)
                 store_history_at_end(self._connection, turn, client)
                 async with client.until_client_leaves(stream=turn.stream and not counts):
-                    await (self._count if counts else self._pipeline.serve)(turn, client)
+                    await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, charge))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
@@ -84,11 +83,9 @@ class Inference:
             tokens = await count_tokens(self._fleet, turn)
         await client.send_json(200, {"input_tokens": tokens})
 
-    async def _read_turn(
-        self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Callable[[int], None]
-    ) -> Turn:
+    async def _read_turn(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> Turn:
         path = COMPLETIONS_PATH if http.path == COMPLETIONS_PATH else CHAT_PATH
-        document = decode_body(await http.upload.read(charge))
+        document = decode_charged(await http.upload.read(charge), charge)
         await recall_responses(self._connection, team.name, client.dialect, document, charge)
         await recall_history(self._connection, self._fleet, team, client.dialect, document, charge)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)

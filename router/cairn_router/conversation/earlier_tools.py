@@ -6,10 +6,12 @@ a prompt, so the longest prompt of the session would be computed from its start.
 
 from contextlib import suppress
 
+from cairn_prompt.bounded_json import memory_bytes
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match, Relation
 from cairn_router.conversation.turn import Turn
+from cairn_router.protocol.validation import Charge
 from cairn_store.connection import StoreUnavailable
 from cairn_store.tool_lists import ToolLists
 
@@ -24,7 +26,7 @@ class EarlierTools:
                 name = _name(turn, prepared.seen)
                 await self._tool_lists.keep(turn.team.name, name, prepared.request["tools"], turn.deployment.ttl_s)
 
-    async def put_back(self, turn: Turn, match: Match) -> Turn | None:
+    async def put_back(self, turn: Turn, match: Match, charge: Charge) -> Turn | None:
         """The turn with its conversation's tools, and with calls forbidden. None unless they are all that it lacks."""
         previous = match.previous
         if match.relation is not Relation.SIDE_REQUEST or not turn.chain.replies or turn.body.get("tools"):
@@ -32,7 +34,8 @@ class EarlierTools:
         if not (previous and previous.seen and previous.seen.tools):
             return None
         with suppress(StoreUnavailable):
-            if tools := await self._tool_lists.find(_name(turn, previous.seen)):
+            if tools := await self._tool_lists.find(turn.team.name, _name(turn, previous.seen)):
+                charge(memory_bytes(tools))
                 with_tools = turn.with_fields(tools=tools, tool_choice="none")
                 return with_tools if with_tools.chain.system.digest == previous.head else None
         return None

@@ -20,6 +20,8 @@ from cairn_router.protocol.validation import count_sequences
 from cairn_store.catalog import Deployment, TeamEntry
 
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
+_REQUEST_ID_HEADERS = ("x-client-request-id", "x-request-id")
+_MAX_REQUEST_ID_CHARACTERS = 128
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -43,6 +45,8 @@ class Turn(msgspec.Struct, frozen=True):
     """From the header x-cairn-cold: it may use no cache."""
     revision: str | None
     """From the header x-cairn-revision."""
+    traceparent: str = ""
+    client_request_id: str | None = None
     time: float = msgspec.field(default_factory=time.time)
     key_name: str = ""
     user: str = ""
@@ -68,7 +72,9 @@ class Turn(msgspec.Struct, frozen=True):
             known = ", ".join(filter(None, revisions)) or "none"
             cause = f"x-cairn-revision is {revision[:200]!r}, but the revisions of {model} are: {known}."
             raise ApiError(404, cause, "revision_not_found")
-        return cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision)
+        own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_REQUEST_ID_CHARACTERS]
+        tracing = headers.get("traceparent", ""), own_id or None
+        return cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
 
     def with_fields(self, **fields: object) -> Self:
         """The same chat turn, with these in its body."""

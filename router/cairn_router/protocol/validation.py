@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections.abc import Callable
 from functools import cache, reduce
 from operator import or_
 from typing import Annotated, Any, Literal
@@ -98,6 +99,17 @@ def check_body(body: Json, *, chat: bool) -> Json:
     if not body.get("cache_salt"):
         body.pop("cache_salt", None)
     return body
+
+
+Charge = Callable[[int], None]
+"""Counts bytes that a request makes the router hold. It raises a 429 once its team holds too many."""
+
+
+def decode_charged(raw: bytes, charge: Charge) -> Any:
+    """For text that has been charged. Parsed, it can take twenty times as much."""
+    document = decode_body(raw)
+    charge(max(0, bounded_json.memory_bytes(document) - len(raw)))
+    return document
 
 
 def decode_body(raw: bytes) -> Any:

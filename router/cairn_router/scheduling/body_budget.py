@@ -1,11 +1,12 @@
 """A bound on the request bodies that one team can make a router hold, from their upload to the end of their replies."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import over_limit
+from cairn_router.protocol.validation import Charge
 from cairn_store.catalog import ADMIN, TeamEntry
 
 BASE_BYTES, BYTES_PER_WORKER = 128 * 2**20, 64 * 2**20
@@ -19,8 +20,7 @@ class BodyBudget:
         self._held: Counter[tuple[str, ...]] = Counter()
 
     @contextmanager
-    def request_of(self, team: TeamEntry) -> Iterator[Callable[[int], None]]:
-        """Yields a function to call with the size of each block that arrives."""
+    def request_of(self, team: TeamEntry) -> Iterator[Charge]:
         workers = sum(len(one.workers) for one in self._fleet.deployments if team.may_use(one))
         caller = (team.name, *team.models)  # All models' rollout checks have one name.
         limit, own = BASE_BYTES + workers * BYTES_PER_WORKER, 0

@@ -16,6 +16,7 @@ from cairn_router.conversation.matching import Match
 from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
+from cairn_router.protocol.validation import Charge
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
@@ -25,6 +26,7 @@ from cairn_router.serving.retries import Retries
 from cairn_router.serving.stored_responses import store_response
 from cairn_router.telemetry.metrics import count_request
 from cairn_router.telemetry.request_log import RequestLog
+from cairn_router.telemetry.tracing import Tracing
 from cairn_router.telemetry.usage_ledger import UsageLedger
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversation
@@ -44,6 +46,8 @@ _LOGGED = (
     "waited_tokens",
     "completion_tokens",
     "seconds",
+    "client_request_id",
+    "trace_id",
 )
 
 
@@ -58,19 +62,20 @@ class Pipeline:
         ahead: PrefillAhead,
         recent: RecentTurns,
         ledger: UsageLedger,
+        tracing: Tracing,
         connection: Connection,
     ) -> None:
         self._tracker, self._scheduler, self._editor = tracker, scheduler, editor
-        self._gaps, self._admission, self._ledger = gaps, admission, ledger
+        self._gaps, self._admission, self._ledger, self._tracing = gaps, admission, ledger, tracing
         self._ahead, self._recent, self._connection = ahead, recent, connection
         self._quotas, self._follow_ups = Quotas(connection), FollowUps(connection)
         self._earlier_tools = EarlierTools(ToolLists(connection))
 
-    async def serve(self, turn: Turn, client: ReplyStream) -> None:
+    async def serve(self, turn: Turn, client: ReplyStream, charge: Charge) -> None:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
         scheduler, retries = self._scheduler, Retries(turn.deployment, client)
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
-            turn, match = await self._recognise(turn, client, log)
+            turn, match = await self._recognise(turn, client, log, charge)
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
                 while reservation := await scheduler.queue(turn, match, room.workers, retries.failed, log.queueing):
                     with reservation:
@@ -78,7 +83,7 @@ class Pipeline:
                         attempt = Attempt(turn, match, route, client, log)
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
-                            prepared = await self._prepare(turn, match, route, log)
+                            prepared = await self._prepare(turn, match, route, log, charge)
                             async with attempt.send(prepared, room.resize) as reply:
                                 await attempt.relay(reply)
                             break
@@ -94,19 +99,17 @@ class Pipeline:
         log = RequestLog(turn, client.dialect.lost_replies)
         client.more_headers = log.headers
         try:
-            yield log
-        except Exception as error:
-            log.failed(error)
-            raise
+            with self._tracing.request(turn, log.record), log.open():
+                yield log
         finally:
-            record = log.closed()
+            record = log.record
             count_request(record)
             logger.info("request ended", extra={"fields": {name: getattr(record, name) for name in _LOGGED}})
             await self._ledger.save(record, turn.deployment.ttl_s, log.bill())
 
-    async def _recognise(self, turn: Turn, client: ReplyStream, log: RequestLog) -> tuple[Turn, Match]:
+    async def _recognise(self, turn: Turn, client: ReplyStream, log: RequestLog, charge: Charge) -> tuple[Turn, Match]:
         match = await self._tracker.recognise(turn)
-        if with_tools := await self._earlier_tools.put_back(turn, match):
+        if with_tools := await self._earlier_tools.put_back(turn, match, charge):
             turn, match = with_tools, await self._tracker.recognise(with_tools)
         if last := match.succeeds:
             self._ahead.withdraw(last.id)
@@ -115,9 +118,9 @@ class Pipeline:
         client.dialect.expect_prompt(match.tokens, match.shared_tokens)
         return turn, self._gaps.note_arrival(turn, match)
 
-    async def _prepare(self, turn: Turn, match: Match, route: Route, log: RequestLog) -> Prepared:
+    async def _prepare(self, turn: Turn, match: Match, route: Route, log: RequestLog, charge: Charge) -> Prepared:
         worker = route.worker
-        prepared = await self._editor.prepare(turn, match, worker)
+        prepared = await self._editor.prepare(turn, match, worker, charge)
         diagnosis = diagnose(turn, match, prepared, route.affinity, renders=worker.engine.renderer is not None)
         decode = route.decode.name if route.decode else None
         log.sent(worker.name, decode, match, prepared, replace(diagnosis, match_unit=worker.status.match_unit))

@@ -1,7 +1,6 @@
 """Keeping a response with its input, and fetching the history for a request that has `previous_response_id`."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -12,7 +11,7 @@ from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.responses import Responses
 from cairn_router.protocol.dialects.responses_request import STATELESS, cache_salt, continued
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_router.protocol.validation import decode_body
+from cairn_router.protocol.validation import Charge, decode_charged
 from cairn_router.serving.reply_stream import ReplyStream
 from cairn_store.catalog import TeamEntry
 from cairn_store.connection import MAX_RECORD_BYTES, Connection, StoreUnavailable
@@ -27,7 +26,7 @@ async def recall_history(
     team: TeamEntry,
     dialect: Dialect,
     document: Any,
-    charge: Callable[[int], None],
+    charge: Charge,
 ) -> None:
     """It is charged as a body, so that small requests cannot fill a router. The dialect refuses one that is lost."""
     if not isinstance(dialect, Responses) or not (request := continued(document)):
@@ -47,7 +46,7 @@ async def recall_history(
         raise unavailable("Redis is unavailable, so `previous_response_id` cannot be read. Try again.") from error
     text = f"[{','.join(records)}]".encode()
     charge(len(text))
-    dialect.earlier_items = list(chain.from_iterable(decode_body(text)))
+    dialect.earlier_items = list(chain.from_iterable(decode_charged(text, charge)))
 
 
 def store_history_at_end(connection: Connection, turn: Turn, client: ReplyStream) -> None:

@@ -1,6 +1,5 @@
 """Keeping a reply that a later request may refer to, and fetching it for that request."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +9,7 @@ from cairn_router.conversation.turn import Choice, Turn, salt_digest
 from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.responses_request import cache_salt
 from cairn_router.protocol.errors import ApiError, unavailable
+from cairn_router.protocol.validation import Charge
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.histories import MAX_RESPONSES
 from cairn_store.responses import StoredReplies
@@ -21,9 +21,7 @@ async def store_response(connection: Connection, turn: Turn, dialect: Dialect, a
             await StoredReplies(connection, turn.team.name, turn.scope.salt).save(turn.id, answers[0].message)
 
 
-async def recall_responses(
-    connection: Connection, team: str, dialect: Dialect, document: Any, charge: Callable[[int], None]
-) -> None:
+async def recall_responses(connection: Connection, team: str, dialect: Dialect, document: Any, charge: Charge) -> None:
     """They are charged as a body, so that small requests cannot fill a router."""
     if not (request_ids := dialect.references(document)):
         return

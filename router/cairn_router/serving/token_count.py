@@ -25,4 +25,6 @@ async def count_tokens(fleet: Fleet, turn: Turn) -> int:
         except FAILURES as error:
             raise_if_client_error(error)
             cause = f"The worker {worker.name} failed to count the tokens."
+            if isinstance(error, TimeoutError):  # This text may be why, and would then hold up each worker in turn.
+                break
     raise unavailable(cause)

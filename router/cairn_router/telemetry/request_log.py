@@ -17,7 +17,6 @@ from cairn_store.requests import CLIENT_LEFT, Change, RequestRecord, TurnKind
 from cairn_store.usage import Usage, today
 
 _FRAME_TOKENS = 12
-# A worker may claim any count, and the sums in Redis must not overflow.
 _MAX_CHARGED_TOKENS = 2**23
 """Of each kind, for one request. The worker reports them, and a team's quota is for all its models."""
 
@@ -26,8 +25,8 @@ class RequestLog:
     def __init__(self, turn: Turn, lost_replies: int = 0) -> None:
         self._turn, self._lost_replies = turn, lost_replies
         kind: TurnKind = "first" if not turn.chain.replies else "tool" if turn.last_role == "tool" else "user"
-        self._record = RequestRecord(turn.id, turn.time, turn.team.name, turn.deployment.model, CLIENT_LEFT, kind)
-        self._record.lost_messages = lost_replies
+        self.record = RequestRecord(turn.id, turn.time, turn.team.name, turn.deployment.model, CLIENT_LEFT, kind)
+        self.record.lost_messages, self.record.client_request_id = lost_replies, turn.client_request_id
         self._match: Match | None = None
         self._unchanged_tokens: int | None = None
         self._reply: Reply | None = None
@@ -40,7 +39,7 @@ class RequestLog:
         """The prompt's tokens beyond this many were computed, on some worker, while the client waited."""
 
     def headers(self) -> dict[str, str]:
-        record = self._record
+        record = self.record
         cause = self._diagnosis and self._diagnosis.cause
         named = {
             "x-cairn-worker": record.worker,
@@ -52,7 +51,7 @@ class RequestLog:
 
     def usage(self) -> tuple[int, int]:
         """The uncached and the output tokens. A reply that was cut, or that has no counts, is estimated."""
-        record, match = self._record, self._match
+        record, match = self.record, self._match
         if match is None or not self._chargeable:
             return 0, 0
         uncached = match.tokens - match.shared_tokens if record.waited_tokens is None else record.waited_tokens
@@ -60,7 +59,7 @@ class RequestLog:
 
     def bill(self) -> Usage | None:
         """What the client was told or, if it was told nothing, an estimate. None if no worker served the request."""
-        turn, record, match = self._turn, self._record, self._match
+        turn, record, match = self._turn, self.record, self._match
         if match is None or not self._chargeable:
             return None
         if record.prompt_tokens is None:
@@ -87,11 +86,11 @@ class RequestLog:
         try:
             yield
         finally:
-            self._record.seconds.room = _rounded(self._elapsed_s() - since_s)
+            self.record.seconds.room = _rounded(self._elapsed_s() - since_s)
 
     def sent(self, home: str, decode: str | None, match: Match, prepared: Prepared, diagnosis: Diagnosis) -> None:
         """Each attempt overwrites the last. The time of failed attempts counts as routing."""
-        record = self._record
+        record = self.record
         record.conversation, record.worker = match.conversation, decode or home
         record.prefill_worker = record.home_worker = home if decode else None
         record.previous_worker = match.succeeds.worker if match.succeeds else None
@@ -116,17 +115,17 @@ class RequestLog:
         return min(prompt_tokens, estimate if self.max_cached_tokens is None else self.max_cached_tokens)
 
     def prefilled(self, report: Report, prefill_worker: str | None) -> None:
-        self._report, self._record.prefill_worker = report, prefill_worker or self._record.home_worker
-        self._record.transferred_tokens = report.transferred_tokens
+        self._report, self.record.prefill_worker = report, prefill_worker or self.record.home_worker
+        self.record.transferred_tokens = report.transferred_tokens
         self.waited_from(report.cached_tokens)
         self._correct(report.cached_tokens, report.prompt_tokens)
 
     def first_token(self, reply: Reply) -> None:
         self._reply = reply
-        self._record.seconds.first_token = self._record.seconds.first_token or self._elapsed_s()
+        self.record.seconds.first_token = self.record.seconds.first_token or self._elapsed_s()
 
     def replied(self, reply: Reply) -> None:
-        record, self._reply = self._record, reply
+        record, self._reply = self.record, reply
         record.prompt_tokens, record.completion_tokens = (
             reply.usage.get("prompt_tokens"),
             reply.usage.get("completion_tokens"),
@@ -138,12 +137,20 @@ class RequestLog:
         record.floor_tokens = record.prompt_tokens and self._floor_tokens(record.prompt_tokens)
         record.status = 200
 
-    def failed(self, error: Exception) -> None:
-        known = error if isinstance(error, ApiError) else ApiError(500, "")
-        self._record.status, self._record.limit = known.status, known.limit
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """The record is complete after this, however the request ended."""
+        try:
+            yield
+        except Exception as error:
+            known = error if isinstance(error, ApiError) else ApiError(500, "")
+            self.record.status, self.record.limit = known.status, known.limit
+            raise
+        finally:
+            self._close()
 
-    def closed(self) -> RequestRecord:
-        record, seconds = self._record, self._record.seconds
+    def _close(self) -> None:
+        record, seconds = self.record, self.record.seconds
         seconds.total = self._elapsed_s()
         if self._reply and record.status != 200:
             record.completion_tokens = self._output_tokens()
@@ -161,11 +168,10 @@ class RequestLog:
                 seconds.queue = _rounded(max(0, at_worker_s - seconds.prefill - seconds.transfer))
         if self._queue_s:
             seconds.queue = _rounded((seconds.queue or 0) + self._queue_s)
-        return record
 
     @property
     def _waited_s(self) -> float:
-        return self._queue_s + (self._record.seconds.room or 0)
+        return self._queue_s + (self.record.seconds.room or 0)
 
     def _floor_tokens(self, prompt_tokens: int) -> int:
         """Counted where the history is as its worker last saw it, and otherwise estimated from the new messages."""
@@ -185,7 +191,7 @@ class RequestLog:
         return max(0, match.previous.ahead_tokens - missed)
 
     def _output_tokens(self) -> int:
-        counted, reply = self._record.completion_tokens, self._reply
+        counted, reply = self.record.completion_tokens, self._reply
         if reply is None:
             return 0
         if counted is None:

@@ -5,6 +5,7 @@ import select
 import socket
 import time
 from contextlib import ExitStack
+from functools import partial
 from urllib.parse import urlsplit
 
 import openai
@@ -86,6 +87,15 @@ def test_a_team_that_fills_its_budget_of_bodies_is_refused_alone_and_until_they_
         assert refused.recv(12) == b"HTTP/1.1 429"
         assert ask(up, "bystander").choices
     assert ask(up, "bodies").choices
+
+
+def test_a_body_counts_as_what_it_takes_when_parsed(up):
+    body = ENDLESS | {"pad": [{"": {}}] * 270_000}  # 3 MB as text, and 80 MB as objects.
+    with ExitStack() as stack:
+        post = partial(requests.post, f"{up.url}/v1/chat/completions", headers={"x-api-key": key_of("bodies")})
+        responses = [stack.enter_context(post(json=body, stream=True)) for _ in range(3)]
+        assert [response.status_code for response in responses] == [200, 200, 429]
+        assert "of requests under way" in responses[-1].text
 
 
 def test_the_tokens_of_a_stream_that_its_worker_cut_are_charged_and_recorded(up):

@@ -3,7 +3,7 @@
 import pytest
 
 from cairn_engines.client import ServerError
-from cairn_engines.sglang.prompt import fitted
+from cairn_engines.sglang.prompt import fitted, text_bytes
 from cairn_engines.sglang.state import Settings
 
 PREFILL = Settings(max_req_len=16384, max_req_input_len=16378)
@@ -19,3 +19,8 @@ def test_output_is_fitted_to_the_smaller_half_of_a_pair(asked, sent):
 def test_a_prompt_must_fit_both_halves():
     with pytest.raises(ServerError, match=r"4,?086"):
         fitted({"prompt": "a"}, 5000, PAIR)
+
+
+def test_an_image_is_not_counted_as_text():
+    parts = [{"type": "image_url", "image_url": {"url": "A" * 10_000}}, {"type": "text", "text": "a" * 1000}]
+    assert 1000 < text_bytes({"messages": [{"role": "user", "content": parts}]}) < 1100
