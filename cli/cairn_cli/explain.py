@@ -40,8 +40,10 @@ def explain_request(url: str, request_id: str) -> str:
 def describe_request(record: RequestRecord) -> str:
     if record.limit:
         return _refusal(record, record.limit)
-    reason, change = REASONS[reason_of(record)], record.changed_message
-    cause = reason.sentence.format(
+    name, change = reason_of(record), record.changed_message
+    reason = REASONS[name]
+    lesser = f" The smaller part was a cache miss ({record.detail or record.cause})." if name == "new-tokens" else ""
+    cause = (reason.sentence + lesser).format(
         message=change and f"messages[{change.index}] ({change.role})",
         worker=record.home_worker or record.worker,
         previous=record.previous_worker or "its worker",

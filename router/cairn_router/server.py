@@ -19,6 +19,7 @@ from cairn_router.api.health import health_routes
 from cairn_router.api.http_server import HttpServer
 from cairn_router.api.inference import Inference
 from cairn_router.api.origins import cors_origins
+from cairn_router.api.records import record_routes
 from cairn_router.api.ui.routes import ui_routes
 from cairn_router.api.usage import usage_routes
 from cairn_router.background.drain import Drain
@@ -85,7 +86,8 @@ async def serve(
         budget = BodyBudget(fleet)
         inference = Inference(auth, fleet, budget, pipeline, connection)
         app = build_app(auth, fleet, inference)
-        app.include_router(admin_routes(auth, fleet, budget, tracker, editor, connection))
+        app.include_router(admin_routes(auth, fleet, budget, tracker, editor))
+        app.include_router(record_routes(auth, fleet, connection))
         app.include_router(usage_routes(auth, fleet, connection))
         app.include_router(ui_routes())
         server = HttpServer(with_cors(with_inference_first(app, inference), cors_origins(os.environ)), listener)

@@ -1,6 +1,7 @@
 """Request records: what each request waited for, and why. They hold none of its text."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -10,6 +11,9 @@ from cairn_store.connection import PREFIX, Connection
 
 _REQUEST = PREFIX + "request:"
 _RECENT = PREFIX + "requests:"
+_REFUSED = PREFIX + "refusals:"
+
+_MAX_REFUSALS_S = 86_400
 
 CLIENT_LEFT = 499
 MAX_LISTED = 10_000
@@ -87,11 +91,20 @@ class RequestRecord(msgspec.Struct):
 
 
 _SAVE = f"""{usage.ADD_LUA}
-local team, id, record, ttl_s, usage, time = unpack(ARGV)
+local team, id, record, ttl_s, usage, time, limit = unpack(ARGV)
 if usage ~= '' then add_usage(usage) end
 redis.call('SET', '{_REQUEST}' .. id, record)
 keep(team, '{_REQUEST}' .. id, ttl_s)
-if time then
+if limit then
+  local counts, minute = '{_REFUSED}' .. team, math.floor(time / 60)
+  ttl_s = math.max(redis.call('TTL', counts), math.min(ttl_s, {_MAX_REFUSALS_S}))
+  if redis.call('HINCRBY', counts, minute .. ' ' .. limit, 1) == 1 then
+    for _, field in ipairs(redis.call('HKEYS', counts)) do
+      if tonumber(field:match('^%d+')) < minute - ttl_s / 60 then redis.call('HDEL', counts, field) end
+    end
+  end
+  keep(team, counts, ttl_s)
+else
   local recent = '{_RECENT}' .. team
   redis.call('ZADD', recent, time, id)
   redis.call('ZREMRANGEBYRANK', recent, 0, {-MAX_LISTED - 1})
@@ -103,23 +116,43 @@ _SAVE_LISTED, _SAVE_REFUSAL = shares.lua_for("requests") + _SAVE, shares.lua_for
 
 
 async def save_request(connection: Connection, record: RequestRecord, ttl_s: int, usage_entry: bytes = b"") -> None:
-    arguments = (record.team, record.id, msgspec.json.encode(record), ttl_s, usage_entry)
+    arguments = (record.team, record.id, msgspec.json.encode(record), ttl_s, usage_entry, record.time)
     # A client that retries refusals without pause would push out all other records, so those are kept apart.
     if record.limit:
-        await connection.run(_SAVE_REFUSAL, *arguments)
+        await connection.run(_SAVE_REFUSAL, *arguments, record.limit)
     else:
-        await connection.run(_SAVE_LISTED, *arguments, record.time)
+        await connection.run(_SAVE_LISTED, *arguments)
 
 
-async def list_requests(connection: Connection, teams: Iterable[str], since: float, limit: int) -> list[RequestRecord]:
-    """The teams' records, the newest first."""
+async def list_requests(
+    connection: Connection, teams: Iterable[str], since: float, limit: int, *, fair: bool = False
+) -> list[RequestRecord]:
+    """The teams' newest records, the newest first. If `fair`, the teams share the limit equally."""
     pipeline = connection.redis.pipeline(transaction=False)
     for team in teams:
         pipeline.zrevrangebyscore(_RECENT + team, "+inf", since, start=0, num=limit, withscores=True)
     async with connection.attempt():
-        found = sorted((pair for listed in await pipeline.execute() for pair in listed), key=lambda pair: -pair[1])
-        documents = await connection.redis.mget([_REQUEST + name for name, _ in found[:limit]]) if found else []
-    return [msgspec.json.decode(document, type=RequestRecord) for document in documents if document]
+        of_each = await pipeline.execute()
+        found = sorted((fair * place, -time, name) for own in of_each for place, (name, time) in enumerate(own))
+        documents = await connection.redis.mget([_REQUEST + name for *_, name in found[:limit]]) if found else []
+    records = [msgspec.json.decode(document, type=RequestRecord) for document in documents if document]
+    return sorted(records, key=lambda record: -record.time)
+
+
+async def count_refusals(connection: Connection, teams: Sequence[str], since: float) -> Counter[tuple[str, str]]:
+    """The 429s by team and limit, from the minute of `since`."""
+    pipeline = connection.redis.pipeline(transaction=False)
+    for team in teams:
+        pipeline.hgetall(_REFUSED + team)
+    async with connection.attempt():
+        of_each = await pipeline.execute()
+    counts = Counter[tuple[str, str]]()
+    for team, fields in zip(teams, of_each, strict=True):
+        for field, count in fields.items():
+            minute, limit = field.split()
+            if int(minute) >= since // 60:
+                counts[team, limit] += int(count)
+    return counts
 
 
 async def read_request(connection: Connection, request_id: str) -> RequestRecord | None:

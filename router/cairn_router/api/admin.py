@@ -1,15 +1,12 @@
 """The routes that show what the router does."""
 
-import time
-from typing import Annotated, Literal
-
 import msgspec
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from cairn_engines.client import FAILURES
 from cairn_engines.wire import CHAT_PATH
 from cairn_prompt import Json
-from cairn_router.api.auth import CHECK_TEAM, Authenticator, refuse_check, require_admin
+from cairn_router.api.auth import Authenticator, require_admin
 from cairn_router.api.exchange import Upload
 from cairn_router.conversation.editor import HistoryEditor
 from cairn_router.conversation.tracker import ConversationTracker
@@ -21,10 +18,6 @@ from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.serving.reply_stream import new_request_id
 from cairn_store.catalog import ADMIN, TeamEntry
-from cairn_store.connection import Connection, StoreUnavailable
-from cairn_store.requests import MAX_LISTED, list_requests, read_request
-
-_NO_RECORDS = "Redis, which holds the records, does not answer."
 
 
 def admin_routes(
@@ -33,7 +26,6 @@ def admin_routes(
     budget: BodyBudget,
     tracker: ConversationTracker,
     editor: HistoryEditor,
-    connection: Connection,
 ) -> APIRouter:
     routes = APIRouter(prefix="/admin")
 
@@ -58,7 +50,12 @@ def admin_routes(
     @routes.get("/models")
     async def models(request: Request) -> list[Json]:
         return [
-            {"name": deployment.model, "aliases": deployment.aliases, "ready": bool(fleet.pool(deployment, "home"))}
+            {
+                "name": deployment.model,
+                "aliases": deployment.aliases,
+                "ready": bool(fleet.pool(deployment, "home")),
+                "ttl": deployment.ttl_s,
+            }
             for deployment in filter(auth.admit(request.headers, fleet).may_use, fleet.deployments)
         ]
 
@@ -69,45 +66,8 @@ def admin_routes(
             {"name": team.name, "models": team.models, "limits": team.limits, "keys": len(team.key_digests)}
             for team in (fleet.teams if caller is ADMIN else [caller])
         ]
-        return _json({"caller": caller.name, "admin": caller is ADMIN, "teams": shown})
-
-    @routes.get("/requests")
-    async def records(
-        request: Request,
-        team: str | None = None,
-        since: Annotated[float, Query(gt=0, le=10**9)] = 3600,
-        order: Literal["newest", "slowest"] = "newest",
-        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 100,
-    ) -> Response:
-        caller = refuse_check(auth.admit(request.headers, fleet))
-        if team not in (None, caller.name):
-            require_admin(caller)
-        names = [caller.name, *([*(one.name for one in fleet.teams), CHECK_TEAM] if caller is ADMIN else ())]
-        if team is not None and team not in names:
-            raise ApiError(404, f"There is no team {team[:200]!r}. These are: {', '.join(names)}.", "team_not_found")
-        max_listed = limit if order == "newest" else MAX_LISTED
-        try:
-            async with connection.large_reads[caller.name]:
-                found = await list_requests(connection, [team] if team else names, time.time() - since, max_listed)
-        except StoreUnavailable as error:
-            raise unavailable(_NO_RECORDS) from error
-        if order == "slowest":
-            found.sort(key=lambda one: -(one.seconds.first_token or one.seconds.total or 0))
-        return _json(found[:limit])
-
-    @routes.get("/requests/{request_id}")
-    async def record(request: Request, request_id: str) -> Response:
-        team = refuse_check(auth.admit(request.headers, fleet))
-        try:
-            found = await read_request(connection, request_id)
-        except StoreUnavailable as error:
-            raise unavailable(_NO_RECORDS) from error
-        if found is None or (team is not ADMIN and found.team != team.name):
-            cause = (
-                f"There is no record of {request_id[:200]!r}. One is kept from a request's end, for checkpoints.ttl."
-            )
-            raise ApiError(404, cause, "request_not_found")
-        return _json(found)
+        document = {"caller": caller.name, "admin": caller is ADMIN, "teams": shown}
+        return Response(msgspec.json.encode(document), media_type="application/json")
 
     @routes.post("/render")
     async def render(request: Request) -> Json:
@@ -141,9 +101,11 @@ def admin_routes(
     return routes
 
 
-def _json(document: object) -> Response:
-    return Response(msgspec.json.encode(document), media_type="application/json")
-
-
 def _notes(worker: Worker) -> Json:
-    return {name: value for name, value in {"waiting": worker.status.waiting, "note": worker.note}.items() if value}
+    notes = {
+        "waiting": worker.status.waiting,
+        "note": worker.note,
+        "restarts": worker.restarts,
+        "restarted": worker.restarted_at,
+    }
+    return {name: value for name, value in notes.items() if value}

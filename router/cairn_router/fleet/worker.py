@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -50,6 +51,9 @@ class Worker:
     """It is in the catalog. A worker that has left is watched until its requests have ended."""
     partners: list["Worker"] = field(default_factory=list, repr=False)
     """For one half of a pair, the workers that can be the other."""
+    restarts: int = 0
+    """That this router has seen."""
+    restarted_at: float | None = None
     _testing: asyncio.Task[None] | None = None
 
     @property
@@ -138,6 +142,8 @@ class Worker:
                 if self.entry.duty == "home":
                     self.learning = True
                     self.probe = await templates.learn(self.deployment, self.entry, self.engine.renderer)
+                if self.boot not in ("", status.boot):
+                    self.restarts, self.restarted_at = self.restarts + 1, time.time()
                 self.status, self.ready = status, True
                 self.concurrency.resize(status)
                 findings = Findings(bool(self.load.transfer_trouble), self._features_off)

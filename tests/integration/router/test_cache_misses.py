@@ -255,6 +255,14 @@ def test_the_cache_is_not_blamed_for_a_failure_before_the_first_token(status, fi
     assert [one for one in ("got no token from w", "edited") if one in text] == [said]
 
 
+def test_a_move_is_not_blamed_for_a_wait_for_new_tokens():
+    tokens = {"prompt_tokens": 9000, "waited_tokens": 5040, "floor_tokens": 5000}
+    seconds = Phases(first_token=8, prefill=7.8, transfer=0.1, total=9)
+    text = describe_request(RequestRecord("req", 0, "t", "m", 200, cause="moved", seconds=seconds, **tokens))
+    assert "its own new tokens" in text.partition("The smaller part was a cache miss (moved).")[0]
+    assert "add decode workers" not in text
+
+
 def test_explain_names_what_keeps_it_from_the_record(up):
     nobody = f"http://127.0.0.1:{free_ports(1)[0]}"
     for url, request_id, cause in [(up.url, "req_?#x", "no record of 'req_?#x'"), (nobody, "req_1", "Cannot read")]:

@@ -15,11 +15,12 @@ from playwright.sync_api import expect
 
 from cairn_cli.processes import free_ports
 from cairn_router.api.ui.reasons import REASONS, reason_of
-from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry, key_digest, publish_catalog
+from cairn_store.catalog import Catalog, Deployment, Limits, TeamEntry, WorkerEntry, key_digest, publish_catalog
 from cairn_store.connection import Connection
 from cairn_store.requests import Change, Phases, RequestRecord, save_request
 from tests.rigs.agent import Agent, Engines, sdk
 from tests.rigs.browser import chromium, enter_key
+from tests.rigs.scripted_worker import scripted_worker
 from tests.rigs.services import cairn_up, eventually, manifest, redis_server, service, team
 
 pytestmark = pytest.mark.slow
@@ -75,8 +76,10 @@ def visit(browser):
     page.on("pageerror", lambda error: complaints.append(str(error)))
     page.on("console", lambda message: complaints.append(message.text))
 
-    def open_page(url, key=None, **fragment):
+    def open_page(url, key=None, viewport=None, **fragment):
         allowed[url] = key
+        if viewport:
+            page.set_viewport_size(viewport)
         page.goto(f"{url}/ui#{urlencode(fragment)}")
         if key:
             enter_key(page, key)
@@ -301,8 +304,15 @@ def test_failures_a_cut_list_and_a_lost_router_are_told(visit):
         named = {"conversation": "c", "worker": "w", "cause": cause, "seconds": phases}
         return RequestRecord(name, time.time() - age_s, "_admin", "m", status, **named)
 
+    def with_tokens(one, waited, new):
+        one.prompt_tokens, one.waited_tokens, one.floor_tokens = 9000, waited, new
+        return one
+
     endings = [(503, None), (499, None), (400, "hit"), (503, "hit"), (499, "moved")]
     odd = [record(f"odd-{at}", *ending) for at, ending in enumerate(endings)]
+    odd += [with_tokens(record("new", 200, "moved", first_token=8, prefill=7, transfer=0.1), waited=5040, new=5000)]
+    odd += [with_tokens(record("old", 200, "moved", first_token=8, prefill=7), waited=9000, new=1000)]
+    odd += [with_tokens(record("sent", 200, "moved", first_token=8, prefill=1, transfer=6), waited=5040, new=5000)]
     odd += [record("paused", 200, "evicted", first_token=8, room=7)]
     odd += [record("cut", 503, "evicted", first_token=1), record("queued", 200, "hit", first_token=8, queue=7)]
     old = [record(f"old-{at}", 200, "hit", age_s=600) for at in range(2000)]
@@ -313,6 +323,8 @@ def test_failures_a_cut_list_and_a_lost_router_are_told(visit):
         in_redis(redis_url, *((save_request, one, 60) for one in [*odd, *old]))
         page = visit(router.url)
         expect(page.locator(".cause")).to_have_text([REASONS[reason_of(one)].label for one in odd])
+        moved = [page.locator(f"#timeline [data-key={name}] .cause") for name in ("new", "old", "sent")]
+        assert [one.text_content() for one in moved] == ["Mostly new tokens", "Changed worker", "Changed worker"]
         expect(page.locator("#timeline li").last).to_contain_text("Most of its wait was in the queue for w.")
         expect(page.locator("#timeline")).to_contain_text("Most of its wait was for room in a full KV cache.")
         expect(page.locator("#timeline")).to_contain_text("Its earlier turns are outside this period")
@@ -328,3 +340,75 @@ def test_failures_a_cut_list_and_a_lost_router_are_told(visit):
         after_refreshes(page, lambda: "The router does not answer" in page.locator("#problem").text_content())
         expect(page.locator("#problem")).to_contain_text("These requests are as of")
         expect(page.locator("#timeline li")).to_have_count(len(odd))
+        expect(page.locator("#models .badge")).to_have_text(["Unknown", "Unknown"])
+
+
+@pytest.fixture(scope="module")
+def crowded():
+    """50,000 records of five busy teams, after a few of a quiet one."""
+
+    def record(name, team, age_s, conversation=None):
+        named = {"conversation": conversation or name, "cause": "hit", "seconds": Phases(first_token=1, total=2)}
+        return RequestRecord(name, time.time() - age_s, team, "m", 200, **named)
+
+    async def save(connection, records):
+        for batch in range(0, len(records), 20):
+            await asyncio.gather(*(save_request(connection, one, 3600) for one in records[batch : batch + 20]))
+
+    busy = [record(f"req_{at}", f"busy-{at % 5}", 1000 - at / 100) for at in range(49_900)]
+    slow = [record(f"req_slow{at}", "busy-0", 2000 - at, "req_slow0") for at in range(20)]
+    quiet = [record(f"req_quiet{at}", "quiet", 3000) for at in range(80)]
+    teams = [TeamEntry(name, (), ("*",)) for name in dict.fromkeys(one.team for one in [*busy, *quiet])]
+    teams.append(TeamEntry("flood", (key_digest(OTHER),), ("*",), Limits(requests_per_minute=2, concurrent_requests=9)))
+    with scripted_worker() as worker:
+        model = Deployment("m", (WorkerEntry("w", worker.url, "decode", "r", "openai", model="scripted"),), "")
+        with router_over(Catalog((model,), tuple(teams))) as (router, redis_url):
+            in_redis(redis_url, (save, [*quiet, *slow, *busy]))
+            yield router
+
+
+def test_a_flood_shows_its_team_its_429s_and_the_limit_that_refused_them(crowded, visit):
+    body, headers = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}, {"x-api-key": OTHER}
+    responses = [requests.post(f"{crowded.url}/v1/chat/completions", json=body, headers=headers) for _ in range(12)]
+    assert [response.status_code for response in responses] == [200] * 2 + [429] * 10
+    page = visit(crowded.url, request=responses[-1].headers["x-request-id"])
+    expect(page.locator("#teams tbody th").first).to_have_text(re.compile("^flood.*10 got 429 for requestsPerMinute$"))
+    expect(page.locator("#teams td:has(.full)")).to_have_text(["2 of 2"])
+    expect(page.locator("#timeline")).to_contain_text("It was refused with status 429, by the limit requestsPerMinute.")
+    assert requests.get(f"{crowded.url}/admin/refusals?team=quiet", headers=headers).status_code == 403
+
+
+def test_busy_teams_leave_a_quiet_one_its_figures(crowded, visit):
+    page = visit(crowded.url)
+    expect(page.locator("#teams [data-key=quiet] td").first).to_have_text("80no limit")
+    expect(page.locator("#coverage")).to_contain_text("busy-0 from")
+    expect(page.locator("#coverage")).not_to_contain_text("quiet")
+    expect(page.locator("#since option")).to_have_text(["Last 5 minutes", "Last hour"])
+    assert page.evaluate("scrollY") == 0
+
+
+def test_an_old_request_is_found_by_its_id_among_its_conversations_turns(crowded, visit):
+    page = visit(crowded.url)
+    for typed in (" req_slow7 ", "req_absent"):
+        page.get_by_label("Request id").fill(typed)
+        page.keyboard.press("Enter")
+        if "slow" in typed:
+            expect(page.locator("#timeline li")).to_have_count(20)
+            expect(page.locator("#timeline li[aria-current=true] details[open] code")).to_have_text("req_slow7")
+    expect(page.locator("#timeline")).to_contain_text("No record of req_absent")
+    page.locator("#conversations a").first.click()
+    expect(page.locator("#timeline li")).to_have_count(1)
+
+
+@pytest.mark.parametrize("name", ["request", "conversation"])
+def test_on_a_phone_a_link_scrolls_to_its_turn_and_the_controls_fit_a_finger(crowded, visit, name):
+    page = visit(crowded.url, viewport={"width": 375, "height": 667}, **{name: "req_slow15"})
+    expect(page.locator("#timeline li[aria-current=true][data-key=req_slow15]")).to_be_in_viewport()
+    assert min(one.bounding_box()["height"] for one in page.locator(":is(select, input, button):visible").all()) >= 44
+
+
+def test_a_workers_restart_is_shown(served, records, visit):
+    page = visit(served.url, served.admin_key)
+    expect(page.locator(".worker")).not_to_contain_text("restart")
+    served.child("cairn_worker").kill()
+    after_refreshes(page, lambda: "1 restart, the last at" in page.locator(".worker").text_content())

@@ -13,7 +13,7 @@ from cairn_store.conversations import Conversation, Conversations
 from cairn_store.histories import MAX_RESPONSES, Histories, HistoryTooLong
 from cairn_store.quotas import Quotas
 from cairn_store.replies import Replies, ReplyQuery
-from cairn_store.requests import RequestRecord, list_requests, save_request
+from cairn_store.requests import RequestRecord, count_refusals, list_requests, save_request
 from cairn_store.token_records import TokenRecord, TokenRecords
 
 
@@ -82,6 +82,9 @@ async def test_refusals_push_out_nothing_but_refusals(connection):
     assert await has_reply(connection, "loud", 0)
     assert len(await list_requests(connection, ["loud"], 0, 100)) == 1
     assert 0 < len(await connection.redis.keys("cairn:v1:request:req_*")) < 100
+    assert await count_refusals(connection, ["loud", "quiet"], 0) == {("loud", "queue"): 2000}
+    await save_request(connection, RequestRecord("req_later", 4000, "loud", "m", 429, limit="queue"), 3600)
+    assert await count_refusals(connection, ["loud"], 0) == {("loud", "queue"): 1}
 
 
 async def test_a_team_that_comes_late_gets_an_equal_share_and_what_is_in_use_stays(connection):

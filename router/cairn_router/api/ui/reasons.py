@@ -6,6 +6,8 @@ from cairn_store.requests import CLIENT_LEFT, RequestRecord
 
 LONG_QUEUE_S = 1
 """A worker's own overhead counts as queueing too, so less than this is no sign that it is full."""
+_MANY_TOKENS = 500
+"""Fewer take so little time that a miss is still the thing to tell."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,16 @@ def reason_of(record: RequestRecord) -> str:
     # A client that leaves may have tired of waiting, so there the cause still matters.
     if record.status not in (200, CLIENT_LEFT) and record.seconds.first_token is None:
         return "refused" if record.status < 500 else "worker-failed"
-    return record.detail or record.cause
+    return "new-tokens" if _waited_for_new_tokens(record) else record.detail or record.cause
+
+
+def _waited_for_new_tokens(record: RequestRecord) -> bool:
+    """It missed the cache, but that cost less than the tokens that no cache could have had."""
+    waited, new, seconds = record.waited_tokens, record.floor_tokens, record.seconds
+    if record.cause in ("hit", "first-turn") or not (waited and new and new >= _MANY_TOKENS):
+        return False
+    share = min(1, new / waited)
+    return share > 0.5 and (seconds.transfer or 0) <= (seconds.prefill or 0) * (2 * share - 1)
 
 
 _STRIPPED = "The reasoning of {message} was stripped, so the prompt changed there, "
@@ -103,6 +114,11 @@ REASONS = {
         "The reply before it was computed again, because the template writes it otherwise as history or the engine "
         "keeps no state after a reply, and prefill ahead had not done that yet.",
         "Check that checkpoints.prefillAhead is on; if it is, add prefill or decode workers.",
+    ),
+    "new-tokens": Reason(
+        "Mostly new tokens",
+        "Most of its time on the prompt went to its own new tokens, which no cache could have had.",
+        "If that is too long, have the client send less at once, as by cutting tools' output.",
     ),
     "refused": Reason(
         "Engine refused it",

@@ -15,7 +15,8 @@ function entry({ id, team, model, turns, longestWait }, isSelected, isTabStop) {
   const parts = partsOf(turns);
   const failures = turns.filter(failed).length;
   const misses = turns.filter(missed).length;
-  const link = { href: linkTo({ conversation: id }), "aria-current": isSelected, tabindex: isTabStop ? 0 : -1 };
+  const href = linkTo({ conversation: id, request: "" });
+  const link = { href, "aria-current": isSelected, tabindex: isTabStop ? 0 : -1 };
   return h("li", { "data-key": id },
     h("a", link,
       h("span.name", {}, h("strong", {}, teamName(team)), h("span.quiet", {}, ` ${model}`)),

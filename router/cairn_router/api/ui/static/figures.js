@@ -1,6 +1,7 @@
 // Figures from request records. Pure.
 
 export const CLIENT_LEFT = 499;
+const MANY_TOKENS = 500;
 
 export const sum = (items, valueOf) => items.reduce((total, item) => total + (valueOf(item) ?? 0), 0);
 export const failed = (record) => record.status !== 200 && record.status !== CLIENT_LEFT;
@@ -11,15 +12,21 @@ const counted = (record) => record.prompt_tokens !== null && record.waited_token
 export function reasonOf(record) {
   if (record.cause === null) return record.status === CLIENT_LEFT ? "left-waiting" : "no-worker";
   if (failed(record) && record.seconds.first_token === null) return record.status < 500 ? "refused" : "worker-failed";
-  return record.detail ?? record.cause;
+  return waitedForNewTokens(record) ? "new-tokens" : (record.detail ?? record.cause);
+}
+
+function waitedForNewTokens({ cause, waited_tokens: waited, floor_tokens: fresh, seconds }) {
+  if (cause === "hit" || cause === "first-turn" || !waited || !(fresh >= MANY_TOKENS)) return false;
+  const share = Math.min(1, fresh / waited);
+  return share > 0.5 && (seconds.transfer ?? 0) <= (seconds.prefill ?? 0) * (2 * share - 1);
 }
 
 export function toneOf(record) {
   if (failed(record)) return "bad";
-  return { hit: "good", "first-turn": "plain" }[reasonOf(record)] ?? "warn";
+  return { hit: "good", "first-turn": "plain", "new-tokens": "plain" }[reasonOf(record)] ?? "warn";
 }
 
-export const missed = (record) => record.cause !== null && toneOf(record) === "warn";
+export const missed = (record) => !failed(record) && ![null, "hit", "first-turn"].includes(record.cause);
 
 /** The three parts that prompts add up to, or null if no engine counted them. */
 export function partsOf(records) {

@@ -5,6 +5,7 @@ import { conversationList, moveByArrows } from "./conversations.js";
 import { byId, h, show } from "./dom.js";
 import { conversationsOf } from "./figures.js";
 import { clock, count, teamName } from "./format.js";
+import { lookUp, merged, reveal } from "./lookup.js";
 import { models, summary, teams } from "./overview.js";
 import { timeline } from "./timeline.js";
 import { usage } from "./usage.js";
@@ -12,10 +13,11 @@ import { PERIODS, USAGE_BY, currentView, linkTo } from "./view.js";
 import { empty } from "./widgets.js";
 
 const REFRESH_MS = 5000;
-const USERS_REFRESH_MS = 60_000;
+const SLOW_REFRESH_MS = 60_000;
 const MAX_RECORDS = 2000;
 const NOTHING = {
-  fleet: null, records: null, usage: null, query: null, loadedAt: null, problem: null, needsKey: false,
+  fleet: null, records: null, refusals: null, found: null, usage: null,
+  query: null, loadedAt: null, problem: null, isStale: false, needsKey: false,
 };
 
 let state = NOTHING;
@@ -23,15 +25,29 @@ let reasons = null;
 let latestLoad = 0;
 let timer = null;
 
-const queryOf = ({ team, since }) => `${new URLSearchParams({ since, limit: MAX_RECORDS, ...(team && { team }) })}`;
+const queryOf = ({ team, since }) => `${new URLSearchParams({ since, ...(team && { team }) })}`;
 const usageQueryOf = ({ team, by }) => `${new URLSearchParams({ by: `team,${by}`, ...(team && { team }) })}`;
-const isLoaded = (view) => queryOf(view) === state.query && usageQueryOf(view) === state.usage?.query;
+const wantedOf = (view) => view.request || view.conversation;
+const needsLookup = (view, records) =>
+  view.request || (view.conversation && !records?.some(({ id }) => id === view.conversation));
+const isLoaded = (view) =>
+  queryOf(view) === state.query &&
+  usageQueryOf(view) === state.usage?.query &&
+  (!needsLookup(view, state.records) || state.found?.id === wantedOf(view));
+
+/** It reads all of a team's records, so what has been found is read less often. */
+async function loadWanted(view, records) {
+  if (!needsLookup(view, records)) return null;
+  const { found: last } = state;
+  const isFresh = last?.id === wantedOf(view) && last.records.length && Date.now() < last.at + SLOW_REFRESH_MS;
+  return isFresh ? last : lookUp(wantedOf(view));
+}
 
 /** A team can have thousands of users, so those are read less often. */
 async function loadUsage(view) {
   const query = usageQueryOf(view);
   const { usage: last } = state;
-  if (view.by === "user" && last?.query === query && Date.now() < last.at + USERS_REFRESH_MS) return last;
+  if (view.by === "user" && last?.query === query && Date.now() < last.at + SLOW_REFRESH_MS) return last;
   return { query, by: view.by, at: Date.now(), rows: await get(`admin/usage?${query}`) };
 }
 
@@ -47,12 +63,15 @@ async function refresh() {
   const load = ++latestLoad;
   const view = currentView();
   const query = queryOf(view);
-  let next = { ...state, ...(query !== state.query && { records: null, query, loadedAt: null }), needsKey: false };
+  let next = { ...state, ...(query !== state.query && { records: null, refusals: null, query, loadedAt: null }) };
+  next = { ...next, isStale: true, needsKey: false };
   if (usageQueryOf(view) !== state.usage?.query) next.usage = null;
   try {
-    next.fleet = await loadFleet();
+    next = { ...next, fleet: await loadFleet(), isStale: false };
     reasons ??= await get("ui/reasons.json");
-    next.records = await get(`admin/requests?${query}`);
+    next.records = await get(`admin/requests?${query}&limit=${MAX_RECORDS}&fair=true`);
+    next.refusals = await get(`admin/refusals?${query}`);
+    next.found = await loadWanted(view, next.records);
     next.usage = await loadUsage(view);
     next = { ...next, loadedAt: Date.now() / 1000, problem: null };
   } catch (error) {
@@ -60,7 +79,8 @@ async function refresh() {
     if (error.status === 401) next = { ...NOTHING, needsKey: true, problem: hasKey() ? error.message : null };
   }
   if (load !== latestLoad) return;
-  if (query !== queryOf(currentView()) || view.by !== currentView().by) return refresh();
+  const now = currentView();
+  if (query !== queryOf(now) || view.by !== now.by || wantedOf(view) !== wantedOf(now)) return refresh();
   state = next;
   if (state.needsKey) setKey("");
   else timer = setTimeout(refreshIfSeen, REFRESH_MS);
@@ -72,7 +92,7 @@ function refreshIfSeen() {
 }
 
 function render() {
-  const { fleet, records, loadedAt, problem, needsKey } = state;
+  const { fleet, records, refusals, loadedAt, problem, isStale, needsKey } = state;
   byId("sign-in").hidden = !needsKey;
   byId("dashboard").hidden = byId("controls").hidden = !fleet;
   show("key-problem", needsKey && problem);
@@ -87,20 +107,31 @@ function render() {
 
   const view = currentView();
   renderControls(fleet, view);
-  const cutAt = records?.length === MAX_RECORDS && clock(records.at(-1).time);
-  show("coverage", cutAt && `Only the newest ${count(MAX_RECORDS)} requests are counted, from ${cutAt}.`);
+  show("coverage", records?.length === MAX_RECORDS && coverage(records));
   show("summary", summary(records));
-  show("models", models(fleet, records));
-  show("teams", teams(fleet, records, view.team));
+  show("models", models(fleet, records, isStale));
+  show("teams", teams(fleet, records, refusals, view.team));
   show("usage", usage(fleet, state.usage?.rows, state.usage?.by));
   renderConversations(records, view);
+}
+
+/** Each team has an equal share of the list, so it is those with the most that are cut. */
+function coverage(records) {
+  const byTeam = [...Map.groupBy(records, (record) => record.team)];
+  const most = Math.max(...byTeam.map(([, own]) => own.length));
+  const cut = byTeam.filter(([, own]) => own.length >= most - 1);
+  const from = cut.map(([name, own]) => `${teamName(name)} from ${clock(own.at(-1).time)}`).join(", ");
+  return `Only the newest ${count(MAX_RECORDS)} requests are counted, shared equally among teams: ${from}.`;
 }
 
 function renderControls(fleet, view) {
   const option = (value, text) => h("option", { value }, text);
   const names = new Set([...fleet.teams.map((team) => team.name), fleet.caller, view.team].filter(Boolean));
   show("team", option("", "All teams"), [...names].map((name) => option(name, teamName(name))));
-  show("since", [...PERIODS].map(([value, period]) => option(value, `Last ${period}`)));
+  const keptS = Math.max(...fleet.models.map((model) => model.ttl));
+  // A period is offered if the one before it does not cover all that is kept.
+  const periods = [...PERIODS].filter(([value], at, all) => !at || all[at - 1][0] < keptS || value === view.since);
+  show("since", periods.map(([value, period]) => option(value, `Last ${period}`)));
   show("by", USAGE_BY.map((name) => option(name, `By ${name}`)));
   for (const name of ["team", "since", "order", "by"]) {
     if (byId(name).value !== view[name]) byId(name).value = view[name];
@@ -114,18 +145,23 @@ function renderControls(fleet, view) {
 function renderConversations(records, view) {
   const conversations = conversationsOf(records ?? [], view.order);
   const period = `in the last ${PERIODS.get(view.since)}`;
-  const wanted = view.conversation || conversations[0]?.id;
-  const selected = conversations.find(({ id, turns }) => id === wanted || turns.some((turn) => turn.id === wanted));
+  const wanted = wantedOf(view) || conversations[0]?.id;
+  const found = wanted && state.found?.id === wanted ? state.found.records : [];
+  const selected = (found.length ? conversationsOf(merged(records ?? [], found)) : conversations).find(
+    ({ id, turns }) => id === wanted || turns.some((turn) => turn.id === wanted),
+  );
+  const sought = view.request || (wanted !== selected?.id && wanted);
   // Otherwise each newer conversation would take the place of the one that is being read.
-  if (selected && !view.conversation) history.replaceState(null, "", linkTo({ conversation: selected.id }));
+  if (selected && !wantedOf(view)) history.replaceState(null, "", linkTo({ conversation: selected.id }));
 
   if (!records) show("conversations", empty("The requests could not be read"));
   else if (!records.length) show("conversations", empty(`No requests ${period}`, "A request shows here once it ends."));
-  else show("conversations", conversationList(conversations, selected));
+  else show("conversations", conversationList(conversations, conversations.find(({ id }) => id === selected?.id)));
 
-  if (selected) show("timeline", timeline(selected, reasons));
+  if (selected) show("timeline", timeline(selected, reasons, sought));
   else if (!wanted || !records) show("timeline", empty("No timeline", "It shows what each turn waited for."));
-  else show("timeline", empty(`No conversation ${wanted} ${period}`, "Choose another, or a longer period."));
+  else show("timeline", empty(`No record of ${wanted}`, "One is kept from a request's end, for checkpoints.ttl."));
+  if (wanted && records) reveal(`${wanted} ${Boolean(selected)}`, { quietly: !wantedOf(view) });
 }
 
 function useKey(key) {
@@ -139,14 +175,22 @@ byId("sign-in").addEventListener("submit", (event) => {
   useKey(byId("key").value.trim());
   event.target.reset();
 });
+byId("lookup").addEventListener("submit", (event) => {
+  event.preventDefault();
+  reveal(null, { quietly: true });
+  const link = linkTo({ request: byId("request").value.trim(), conversation: "" });
+  if (link === location.hash) render();
+  else location.hash = link;
+});
 byId("forget").addEventListener("click", () => {
   history.replaceState(null, "", location.pathname);
+  byId("lookup").reset();
   useKey("");
   render();
 });
 for (const name of ["team", "since", "order", "by"]) {
   byId(name).addEventListener("change", ({ target }) => {
-    location.hash = linkTo({ [name]: target.value, ...(name === "team" && { conversation: "" }) });
+    location.hash = linkTo({ [name]: target.value, ...(name === "team" && { conversation: "", request: "" }) });
   });
 }
 byId("conversations").addEventListener("keydown", moveByArrows);

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { failed, firstTokenQuantile, missed, partsOf, peakUsage, waitedOverFloor } from "./figures.js";
-import { ADMIN, compact, count, dotted, percent, plural, ratio, seconds, teamName } from "./format.js";
+import { ADMIN, clock, compact, count, dotted, percent, plural, ratio, seconds, teamName } from "./format.js";
 import { badge, empty, meter } from "./widgets.js";
 
 const LIMITS = [
@@ -38,7 +38,8 @@ export function summary(records) {
   ];
 }
 
-export function models({ models, workers, admin }, records) {
+/** `isStale` means that the router no longer answers, so nothing is known to be ready. */
+export function models({ models, workers, admin }, records, isStale) {
   if (!models.length) {
     return admin
       ? empty("No model is served", "Apply a ModelDeployment.")
@@ -51,7 +52,9 @@ export function models({ models, workers, admin }, records) {
         worker.name,
         h("small.quiet", {}, dotted(worker.role, requests((record) => ranOn(record, worker)))),
       ),
-      workerState(worker),
+      isStale ? badge("plain", "Unknown") : workerState(worker),
+      worker.restarts > 0 &&
+        h("p.warn", {}, `${plural(worker.restarts, "restart")}, the last at ${clock(worker.restarted)}`),
       worker.note && h("p.quiet", {}, worker.note),
     );
   const modelRow = (model) =>
@@ -62,7 +65,7 @@ export function models({ models, workers, admin }, records) {
           model.aliases.length > 0 && `also ${model.aliases.join(", ")}`,
           !admin && requests((record) => record.model === model.name),
         )),
-        model.ready ? badge("good", "Serving") : badge("bad", "No ready worker"),
+        isStale ? badge("plain", "Unknown") : modelState(model),
       ),
       h("ul", { "aria-label": "Workers" }, workers.filter((worker) => worker.model === model.name).map(workerRow)),
     );
@@ -71,6 +74,8 @@ export function models({ models, workers, admin }, records) {
 
 const ranOn = (record, { name }) => record.worker === name || record.prefill_worker === name;
 
+const modelState = ({ ready }) => (ready ? badge("good", "Serving") : badge("bad", "No ready worker"));
+
 function workerState({ ready, state, waiting }) {
   if (state === "draining") return badge("plain", "Draining");
   if (!ready) return badge("bad", "Not ready");
@@ -78,23 +83,32 @@ function workerState({ ready, state, waiting }) {
   return waiting ? badge("warn", `${count(waiting)} waiting`) : badge("good", "Ready");
 }
 
-export function teams(fleet, records, only) {
+export function teams(fleet, records, refusals, only) {
   const byTeam = Map.groupBy(records ?? [], (record) => record.team);
-  const admin = byTeam.has(ADMIN) ? [{ name: ADMIN, models: ["*"], limits: {} }] : [];
+  const refused = Map.groupBy(refusals ?? [], (one) => one.team);
+  const admin = byTeam.has(ADMIN) || refused.has(ADMIN) ? [{ name: ADMIN, models: ["*"], limits: {} }] : [];
   const shown = [...fleet.teams, ...admin].filter((team) => !only || team.name === only);
   if (!shown.length) return empty("No team to show", "A Team gives its keys their own models, limits and cache.");
   const row = (team) => {
+    const own = refused.get(team.name) ?? [];
+    const refuses = (name) => own.some(({ limit }) => limit === name);
     const usage = records && peakUsage(byTeam.get(team.name) ?? []);
     const models = team.models.includes("*") ? "all models" : team.models.join(", ") || "no models";
     const keys = "keys" in team ? plural(team.keys, "key") : null;
     return h("tr", { "data-key": team.name },
-      h("th", { scope: "row" }, teamName(team.name), h("small.quiet", {}, dotted(models, keys))),
-      LIMITS.map(([name, title]) => h("td", { "data-title": title }, meter(usage?.[name], team.limits[name]))),
+      h("th", { scope: "row" },
+        teamName(team.name),
+        h("small.quiet", {}, dotted(models, keys)),
+        own.map(({ limit, requests }) => h("small.bad", {}, `${count(requests)} got 429 for ${limit}`)),
+      ),
+      LIMITS.map(([name, title]) =>
+        h("td", { "data-title": title }, meter(usage?.[name], team.limits[name], refuses(name))),
+      ),
     );
   };
   const titles = ["Team", ...LIMITS.map(([, title]) => title)];
   return h("table", {},
     h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
-    h("tbody", {}, shown.map(row)),
+    h("tbody", {}, shown.toSorted((one, other) => refused.has(other.name) - refused.has(one.name)).map(row)),
   );
 }

@@ -17,7 +17,7 @@ const PHASES = {
   total: "Total",
 };
 
-export function timeline({ id, team, model, turns }, reasons) {
+export function timeline({ id, team, model, turns }, reasons, sought) {
   const fullScale = Math.max(1, ...turns.map((record) => record.prompt_tokens ?? 0));
   const legend = PARTS.map(([name, title]) => h("span.number", {}, h(`i.${name}`, {}), title));
   return [
@@ -30,30 +30,30 @@ export function timeline({ id, team, model, turns }, reasons) {
       h("span", {}, "Turn"), h("span", {}, "Prompt tokens"), legend,
       h("span.number", {}, "First token"), h("span", {}, "Cause"),
     ),
-    h("ol", { "data-key": id }, turns.map((record) => turn(record, fullScale, reasons))),
+    h("ol", { "data-key": id }, turns.map((record) => turn(record, fullScale, reasons, record.id === sought))),
   ];
 }
 
-function turn(record, fullScale, reasons) {
+function turn(record, fullScale, reasons, isSought) {
   const [parts, tone, reason] = [partsOf([record]), toneOf(record), reasons[reasonOf(record)]];
   const { prompt_tokens: prompt, seconds: { room, queue, first_token: firstToken } } = record;
   const number = (name, title, text) =>
     h("span.number", {}, h("span.title", {}, `${title} `), h("span", { "data-figure": name }, text));
   const remarks = [
     ending(record),
-    (tone === "warn" || tone === "bad") && inWords(reason, record),
+    !record.limit && !["hit", "first-turn"].includes(reasonOf(record)) && inWords(reason, record),
     ...Object.entries({ room, queue }).map(
       ([name, waited]) => waited >= LONG_QUEUE_S && waited > firstToken / 2 && inWords(reasons[name], record),
     ),
   ].filter(Boolean);
-  return h("li", { "data-key": record.id },
+  return h("li", { "data-key": record.id, "aria-current": isSought },
     h("details", {},
       h("summary", {},
         h("span.when", {}, KINDS[record.turn], h("span.quiet", {}, ` ${clock(record.time)}`)),
         parts ? tokenBar(parts, fullScale) : bar(prompt && fill("uncounted", prompt / fullScale)),
         PARTS.map(([name, title]) => number(name, title, count(parts?.[name]))),
         number("first-token", "First token", seconds(firstToken)),
-        h("span.cause", {}, badge(tone, reason.label)),
+        h("span.cause", {}, badge(tone, record.limit ? "Over a limit" : reason.label)),
         remarks.length > 0 && h("span.remark", {}, remarks.join(" ")),
       ),
       facts(record),
@@ -61,7 +61,8 @@ function turn(record, fullScale, reasons) {
   );
 }
 
-function ending({ status, waited_tokens: waited, seconds: { total } }) {
+function ending({ status, limit, waited_tokens: waited, seconds: { total } }) {
+  if (limit) return `It was refused with status ${status}, by the limit ${limit}.`;
   if (status === 200) return waited === null && "Its engine does not count cached tokens.";
   return `${status === CLIENT_LEFT ? "Its client left" : `It failed with status ${status}`} after ${seconds(total)}.`;
 }
@@ -80,6 +81,9 @@ function facts(record) {
   const phases = Object.entries(PHASES).filter(([name]) => record.seconds[name] !== null);
   const rows = [
     ["Request", h("code", {}, record.id)],
+    ["Caller's id", record.client_request_id],
+    ["Trace", record.trace_id && h("code", {}, record.trace_id)],
+    ["Cause", reasonOf(record) === "new-tokens" && (record.detail ?? record.cause)],
     ["Worker", record.worker],
     ["Prefill worker", record.prefill_worker],
     ["Prompt tokens", count(record.prompt_tokens)],

@@ -7,7 +7,7 @@ export const PERIODS = new Map([
   ["86400", "24 hours"],
 ]);
 export const USAGE_BY = ["model", "key", "user", "day"];
-const DEFAULTS = { team: "", since: "3600", order: "newest", by: "model", conversation: "" };
+const DEFAULTS = { team: "", since: "3600", order: "newest", by: "model", conversation: "", request: "" };
 
 export function currentView() {
   const given = new URLSearchParams(location.hash.slice(1));

@@ -20,9 +20,10 @@ export const bar = (...fills) => h("span.bar", { "aria-hidden": "true" }, fills)
 export const tokenBar = (parts, fullScale) =>
   bar(PARTS.map(([name]) => parts[name] > 0 && fill(name, parts[name] / fullScale)));
 
-export function meter(used, limit) {
+/** Red means that requests are refused. */
+export function meter(used, limit, refuses = used >= limit) {
   if (!limit) return [compact(used), h("small.quiet", {}, "no limit")];
   const share = (used ?? 0) / limit;
-  const kind = share >= 1 ? "full" : share >= NEAR_LIMIT ? "waited" : "reused";
+  const kind = refuses ? "full" : share >= NEAR_LIMIT ? "waited" : "reused";
   return [compact(used), h("span.quiet", {}, ` of ${compact(limit)}`), bar(share > 0 && fill(kind, share))];
 }
