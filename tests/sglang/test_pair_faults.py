@@ -1,13 +1,16 @@
 """Either half of a pair fails. Left alone, the other would wait for it for 300 s."""
 
+import re
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import openai
 import pytest
+import requests
 
 from tests.rigs.agent import Agent, sdk, words
 from tests.rigs.services import eventually
@@ -33,6 +36,12 @@ def is_left_idle(server):
 
 def all_ready(router):
     return eventually(lambda: all(worker["ready"] for worker in router.workers()))
+
+
+def requests_on(router, server):
+    """By the router's count. A server's own is only written between two steps."""
+    gauge = rf'^cairn_worker_active_requests{{.*{server.url[7:]}"}} (.+)'
+    return float(re.search(gauge, requests.get(f"{router.url}/metrics").text, re.MULTILINE)[1])
 
 
 def long_reply(router):
@@ -134,7 +143,7 @@ def test_a_killed_half_is_replaced_by_another_and_the_last_gives_a_clear_error(r
         ):
             is_left_idle(spare)
             answers = [pool.submit(Agent(router.url, words(2500)).say, max_tokens=2) for _ in range(4)]
-            eventually(spare.open_requests)
+            eventually(partial(requests_on, router, spare))
             spare.signal(signal.SIGKILL)
             assert survivor.url[7:] in {getattr(answer.result(), field) for answer in answers}
             assert is_left_idle(pair.prefill)

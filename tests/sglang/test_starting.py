@@ -11,9 +11,10 @@ from cairn_crds.manifest import load_manifest
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_engines.runtime import HEAD_HOST, NODE_RANK
 from tests.integration.bench.test_check import check
+from tests.rigs.agent import sdk
 from tests.rigs.kube import model_deployment
 from tests.rigs.pod_process import pod_process
-from tests.rigs.services import ROOT, cairn_up
+from tests.rigs.services import ROOT, cairn_up, eventually
 from tests.rigs.sglang.servers import BIN, SGLANG, STARTUP_S, sglang_manifest
 
 _PARSE = """
@@ -58,3 +59,10 @@ def test_smollm2_passes_the_check_through_a_pair_that_cairn_up_started(monkeypat
 
         assert {requests.get(f"{worker['url']}/server_info").status_code for worker in up.workers()} == {401}
         assert not any(up.worker_token in " ".join(one.cmdline()) for one in up.process.children(recursive=True))
+
+        # It comes back on the same bootstrap port, sooner than a decode server would by default find it gone.
+        prefill = up.child("--disaggregation-mode=prefill")
+        for process in [*prefill.children(recursive=True), prefill]:
+            process.kill()
+        eventually(lambda: any(worker.get("restarts") and worker["ready"] for worker in up.workers()), STARTUP_S)
+        assert sdk(up.url).completions.create(model="scripted", prompt="Hello", max_tokens=2, timeout=15).choices

@@ -77,6 +77,8 @@ class SglangRuntime(Runtime):
             # Above the router's idle time-out, or a reused connection is reset.
             "SGLANG_TIMEOUT_KEEP_ALIVE": "120",
             "SGLANG_DISAGGREGATION_NIXL_BACKEND": transfer and next(iter(transfer.backends), None),
+            # Its least. A decode server that misses a prefill server's restart waits 300 s for the old one.
+            "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": deployment.spec.prefill and 2,
             "SGLANG_CACHE_DIR": options.compile_dir and options.compile_dir / "sglang",
             "SGLANG_JIT_CACHE_DIR": options.compile_dir and options.compile_dir / "sglang-jit",
             # It would follow the first, and is reported to crash on a shared file system.

@@ -133,9 +133,11 @@ class FleetGauges(Collector):
 
 
 def _readings(worker: Worker) -> tuple[int, ...]:
+    # A pair's requests take their places on its prefill half.
+    is_decode_half = worker.entry.paired and worker.entry.role == "decode"
     return (
         worker.in_service,
-        worker.concurrency.taken,
+        worker.load.active if is_decode_half else worker.concurrency.taken,
         worker.concurrency.waiting,
         worker.status.waiting,
         bool(worker.load.transfer_trouble),
