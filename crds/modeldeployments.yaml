@@ -234,7 +234,7 @@ spec:
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                       - message: 'is refused: it runs code that comes in a request; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus(t(om?)?)?|enable[-_]custom[-_](l[^=]*)?)([=.].*)?)$'')'
                       - message: 'is refused: it would cut a long prompt in silence; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(allow[-_]a(u[^=]*)?)([=.].*)?)$'')'
                     maxItems: 64
@@ -490,7 +490,7 @@ spec:
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                       - message: 'is refused: it runs code that comes in a request; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus(t(om?)?)?|enable[-_]custom[-_](l[^=]*)?)([=.].*)?)$'')'
                       - message: 'is refused: it would cut a long prompt in silence; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(allow[-_]a(u[^=]*)?)([=.].*)?)$'')'
                     maxItems: 64
@@ -735,7 +735,7 @@ spec:
                       - message: 'is refused: set rollout.drainTimeout instead'
                         rule: '!self.matches(r''(?s)^(?:--?(shutdown[-_]timeout)([=.].*)?)$'')'
                       - message: 'is refused: it runs code that comes in a request; remove it'
-                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus[^=]*)([=.].*)?)$'')'
+                        rule: '!self.matches(r''(?s)^(?:--?(enable[-_]cus(t(om?)?)?|enable[-_]custom[-_](l[^=]*)?)([=.].*)?)$'')'
                       - message: 'is refused: it would cut a long prompt in silence; remove it'
                         rule: '!self.matches(r''(?s)^(?:--?(allow[-_]a(u[^=]*)?)([=.].*)?)$'')'
                     maxItems: 64
@@ -1190,17 +1190,17 @@ spec:
               message: has the --disable form of a flag that Cairn sets; remove it
               optionalOldSelf: true
               rule: '(oldSelf.hasValue() && (has(self.engine) && has(self.engine.args) ? has(oldSelf.value().engine) && has(oldSelf.value().engine.args) && self.engine.args == oldSelf.value().engine.args
-                : !(has(oldSelf.value().engine) && has(oldSelf.value().engine.args)))) || !has(self.engine) || !(has(self.engine.args) ? self.engine.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)'')'
+                : !(has(oldSelf.value().engine) && has(oldSelf.value().engine.args)))) || !has(self.engine) || !(has(self.engine.args) ? self.engine.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix|prompt-tokens|scale|tokenizer-i|expert|auto-t)'')'
             - fieldPath: .prefill.args
               message: has the --disable form of a flag that Cairn sets; remove it
               optionalOldSelf: true
               rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args) && self.prefill.args == oldSelf.value().prefill.args
-                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)))) || !has(self.prefill) || !(has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)'')'
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)))) || !has(self.prefill) || !(has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix|prompt-tokens|scale|tokenizer-i|expert|auto-t)'')'
             - fieldPath: .decode.args
               message: has the --disable form of a flag that Cairn sets; remove it
               optionalOldSelf: true
               rule: '(oldSelf.hasValue() && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args
-                : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.decode) || !(has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)'')'
+                : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.decode) || !(has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').matches(r''--disable-(?:prefix|prompt-tokens|scale|tokenizer-i|expert|auto-t)'')'
             - fieldPath: .prefill.parallelism
               message: has pipeline stages, which cannot load transferred KV cache; set parallelism.pipeline to 1, or remove spec.prefill
               optionalOldSelf: true
@@ -1242,11 +1242,11 @@ spec:
             - fieldPath: .accelerator.resource
               message: is a shared card, of which a prefill worker would take all the memory; add vllm's --gpu-memory-utilization or sglang's --mem-fraction-static to engine.args
               rule: '!has(self.accelerator.resource) || !self.accelerator.resource.endsWith(''.shared'') || self.engine.type == ''llamacpp'' || !has(self.prefill) || ((has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
-                ''-'') : '''') + ''='' + (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)'')'
+                ''-'') : '''') + ''='' + (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|mem-fraction-static|max-total-tokens)'')'
             - fieldPath: .accelerator.resource
               message: is a shared card, of which a decode worker would take all the memory; add vllm's --gpu-memory-utilization or sglang's --mem-fraction-static to engine.args
               rule: '!has(self.accelerator.resource) || !self.accelerator.resource.endsWith(''.shared'') || self.engine.type == ''llamacpp'' || !has(self.decode) || ((has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
-                ''-'') : '''') + ''='' + (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)'')'
+                ''-'') : '''') + ''='' + (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|mem-fraction-static|max-total-tokens)'')'
             - fieldPath: .prefill.args
               message: differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache could not move between the pools; put those flags in engine.args
               optionalOldSelf: true
@@ -1257,14 +1257,14 @@ spec:
                 ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'') == (has(self.decode.args)
                 ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*'')'
             - fieldPath: .prefill.args
-              message: differs from decode.args in attention back end or hybrid cache manager, so KV cache could not move between the pools; put those flags in engine.args
+              message: differs from decode.args in attention back end, hybrid cache or speculative settings, so KV cache could not move between the pools; put those flags in engine.args
               optionalOldSelf: true
               rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes) && self.prefill.nodes == oldSelf.value().prefill.nodes
                 : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)
                 && self.prefill.args == oldSelf.value().prefill.args : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args))) && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode)
                 && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.prefill) || self.engine.type
-                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager'')
-                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--attention-(?:config\.)?backend=[^=]*|--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager'')'
+                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?|--attention-backend|--[-.a-z]+-(?:kv|cache)-dtype)=[^=]*'')
+                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?|--attention-backend|--[-.a-z]+-(?:kv|cache)-dtype)=[^=]*'')'
             - fieldPath: .engine.prefixMatchUnit
               message: does not divide --block-size; remove that flag, and Cairn picks a block that it divides
               optionalOldSelf: true

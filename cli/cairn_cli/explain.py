@@ -67,6 +67,8 @@ def _refusal(record: RequestRecord, limit: str) -> str:
             f"{refused} the workers of {record.model} were full, and so was the team {record.team}'s queue for one. "
             "Add decode workers, or have the team's clients send fewer requests at once."
         )
+    if limit == "bodies":
+        return f"{refused} the team {record.team} had too many large requests under way. Send fewer at once."
     otherwise = _LIMIT_ADVICE.get(limit, "have its clients wait as Retry-After says").format(team=record.team)
     return (
         f"{refused} the team {record.team} had reached its limit {limit}. "

@@ -55,7 +55,7 @@ Argument = Annotated[
     _owned("disable-log-stats", "the routers read the engine's load from its metrics; remove it"),
     _owned("worker-cls", "Cairn picks the class, for engine.kernels; remove it"),
     _owned("shutdown-timeout", "set rollout.drainTimeout instead"),
-    _owned("enable-cus[^=]*", "it runs code that comes in a request; remove it"),
+    _owned("enable-cus(t(om?)?)?|enable-custom-(l[^=]*)?", "it runs code that comes in a request; remove it"),
     _owned("allow-a(u[^=]*)?", "it would cut a long prompt in silence; remove it"),
 ]
 Arguments = Annotated[list[Argument], Field(max_length=64)]
@@ -65,11 +65,14 @@ LLAMACPP_ARGUMENTS = r"((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu
 
 # These search what `joined` gives.
 KV_LAYOUT = r"--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*"
-NIXL_LAYOUT = r"--attention-(?:config\.)?backend=[^=]*|--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager"
+NIXL_LAYOUT = (
+    r"--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?"
+    r"|--attention-backend|--[-.a-z]+-(?:kv|cache)-dtype)=[^=]*"
+)
 """What vLLM's handshake compares besides. SGLang's pools may differ in their attention back ends."""
-TURNED_OFF = r"--disable-(?:prefix-caching|prompt-tokens|scale-out|tokenizer-info|expert-parallel|auto-tool)"
+TURNED_OFF = r"--disable-(?:prefix|prompt-tokens|scale|tokenizer-i|expert|auto-t)"
 """vLLM has a --disable form of each --enable flag that Cairn passes."""
-MEMORY_SHARE = r"--(?:gpu-memory-utilization|kv-cache-memory|mem-fraction-static|max-total-tokens)"
+MEMORY_SHARE = r"--(?:gpu-memory-utilization|mem-fraction-static|max-total-tokens)"
 BLOCK_SIZE = r"--block-size=\d{1,9}"
 
 

@@ -163,6 +163,6 @@ SPEC_CHECKS = (
     *map(_whole_gpus, _POOLS),
     *map(_share_of_a_card, _POOLS),
     _same_in_both_pools(KV_LAYOUT, "KV type, block size, speculative settings or transfer back end"),
-    _same_in_both_pools(NIXL_LAYOUT, "attention back end or hybrid cache manager", "vllm"),
+    _same_in_both_pools(NIXL_LAYOUT, "attention back end, hybrid cache or speculative settings", "vllm"),
     _UNIT_DIVIDES_BLOCK,
 )

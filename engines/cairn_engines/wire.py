@@ -52,6 +52,8 @@ class Status(msgspec.Struct, frozen=True):
     """The most that it can keep without computing any again."""
     note: Annotated[str, msgspec.Meta(max_length=1000)] = ""
     """A feature that is off, and why."""
+    run: str = ""
+    """Changes only when it restarts, if `boot` also changes when its cache is flushed."""
 
 
 class PrefillOffer(msgspec.Struct, frozen=True):

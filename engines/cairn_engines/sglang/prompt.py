@@ -75,5 +75,5 @@ def fitted(body: Json, prompt_tokens: int, settings: Settings) -> Json:
         raise ServerError.too_long(prompt_tokens, settings.max_req_input_len)
     room = settings.max_req_input_len - prompt_tokens  # It allows for the tokens that speculation reserves.
     over = [name for name in _LIMIT_FIELDS if isinstance(body.get(name), int) and body[name] > room]
-    # With no limit, a chat goes on to the end of the context. A completion would stop after 16 tokens.
-    return body | dict.fromkeys(over, None if "messages" in body else room)
+    # Media take room that only the server knows. With no limit, a chat goes on to the end of the context.
+    return body | dict.fromkeys(over, None if "messages" in body and not is_exact(body) else room)

@@ -48,6 +48,7 @@ class VllmAdapter:
         return Status(
             model=self._server.model.id,
             boot=self._server.boot,
+            run=str(self._server.runs),
             match_unit=metrics.unit,
             keeps_replies=retention.keeps_replies,
             running=metrics.running,

@@ -11,7 +11,8 @@ from cairn_engines.runtime import STARTUP_S, LaunchOptions, Runtime, as_flags, k
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _SHARED_MEMORY_GIB = 20
-_MIN_BLOCK_TOKENS = 16
+# It picks an attention back end before it rounds the block up, and those for sparse MLA need a multiple of this.
+_MIN_BLOCK_TOKENS = 64
 _API_SERVERS = r"(^|=)(--api-s|-asc\b)"
 # Not FlashInfer's, which is reported to crash on a shared file system.
 _COMPILE_DIRS = {

@@ -92,7 +92,7 @@ class VllmServer(Client):
         self.model = ListedModel("")
         self.seconds_per_transfer: float | None = None
         """The mean of the newest transfers to it."""
-        self._flushed_at = self._runs = 0
+        self._flushed_at = self.runs = 0
         self._version: str | None = None
         self._has_render_route = True
         self._limits_thinking: bool | None = None
@@ -149,13 +149,13 @@ class VllmServer(Client):
             self._flushed_at = time.time_ns() // 10**6
         if was_reset or now.started != before.started:
             self._has_render_route, self._limits_thinking, self._version = True, None, None
-            self._runs += 1
+            self.runs += 1
         elif now.transfers > before.transfers:
             self.seconds_per_transfer = (now.transfer_s - before.transfer_s) / (now.transfers - before.transfers)
         if self._version is None:
             self._version = await self._read_version()
         await self._share_flush()
-        await self.retention.learn(self._runs)
+        await self.retention.learn(self.runs)
 
     async def read_metrics(self) -> Metrics:
         return Metrics.parse((await self.read("/metrics")).decode(), self._rank)

@@ -142,7 +142,7 @@ class Worker:
                 if self.entry.duty == "home":
                     self.learning = True
                     self.probe = await templates.learn(self.deployment, self.entry, self.engine.renderer)
-                if self.boot not in ("", status.boot):
+                if (self.status.run or self.boot) not in ("", status.run or status.boot):
                     self.restarts, self.restarted_at = self.restarts + 1, time.time()
                 self.status, self.ready = status, True
                 self.concurrency.resize(status)

@@ -30,7 +30,7 @@ class BodyBudget:
             own += size
             self._held[caller] += size
             if self._held[caller] > limit and team is not ADMIN:
-                raise over_limit(f"The team {team.name} has {limit // 2**20} MiB of requests under way.", "queue", 1)
+                raise over_limit(f"The team {team.name} has {limit // 2**20} MiB of requests under way.", "bodies", 1)
 
         try:
             charge(_REQUEST_BYTES)

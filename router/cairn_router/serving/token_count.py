@@ -9,6 +9,8 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.protocol.errors import raise_if_client_error, unavailable
 
+_LONG_TEXT_BYTES = 2**20
+
 
 async def count_tokens(fleet: Fleet, turn: Turn) -> int:
     """Under the policy, but with nothing restored. For an engine that cannot render, it is an estimate."""
@@ -25,6 +27,7 @@ async def count_tokens(fleet: Fleet, turn: Turn) -> int:
         except FAILURES as error:
             raise_if_client_error(error)
             cause = f"The worker {worker.name} failed to count the tokens."
-            if isinstance(error, TimeoutError):  # This text may be why, and would then hold up each worker in turn.
+            # A long text may be why, and would then hold up each worker in turn.
+            if isinstance(error, TimeoutError) and turn.chain.tip.size > _LONG_TEXT_BYTES:
                 break
     raise unavailable(cause)

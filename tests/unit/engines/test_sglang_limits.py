@@ -13,7 +13,8 @@ PAIR = PREFILL.within(SPECULATING_DECODE)
 
 @pytest.mark.parametrize(("asked", "sent"), [(3000, 3000), (3095, 3086), (8000, 3086)])
 def test_output_is_fitted_to_the_smaller_half_of_a_pair(asked, sent):
-    assert fitted({"prompt": "a", "max_tokens": asked}, 1000, PAIR)["max_tokens"] == sent
+    for body in ({"prompt": "a"}, {"messages": [{"role": "user", "content": "a"}]}):
+        assert fitted(body | {"max_tokens": asked}, 1000, PAIR)["max_tokens"] == sent
 
 
 def test_a_prompt_must_fit_both_halves():

@@ -22,3 +22,7 @@ def test_a_recipes_scheduling_flags_do_not_undo_those_that_transfers_need():
 def test_a_worker_with_several_api_processes_waits_until_it_is_idle(flag, waits):
     spec = with_flags(flag).spec
     assert bool(runtime_of(spec).before_stop(spec, "decode", 8000)) == waits
+
+
+def test_a_flag_that_starts_like_an_unsafe_one_is_allowed():
+    assert "--enable-custom-all-reduce" in pod_process(with_flags("--enable-custom-all-reduce"), "decode")[0]

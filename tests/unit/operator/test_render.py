@@ -48,7 +48,7 @@ def test_every_field_reaches_a_vllm_pod():
     assert (decode.workload["kind"], decode.workload["spec"]["replicas"]) == ("Deployment", 3)
     assert decode.command[:2] == ["vllm", "serve"]
     assert decode.engine_model.startswith("/models/cairn/org--repo-")
-    assert decode.command[-2:] == ["--block-size", "256"]
+    assert decode.command[-3:] == ["--block-size", "256", "--scheduling-policy=priority"]
     wanted = {
         "--served-model-name": "Flash 2",
         "--max-model-len": "393216",
@@ -99,7 +99,7 @@ def test_a_pool_across_nodes_is_a_stateful_set_behind_the_launcher():
     prefill = Pool("prefill", **EVERY_FIELD)
     assert (prefill.workload["kind"], prefill.workload["spec"]["replicas"]) == ("StatefulSet", 4)
     assert prefill.command[2:4] == ["cairn_worker.launcher", "--nodes=2"]
-    assert prefill.command[-3:] == ["--block-size", "256", "--max-num-seqs=8"]
+    assert prefill.command[-5:-2] == ["--block-size", "256", "--max-num-seqs=8"]
     wanted = {"--tensor-parallel-size": "2", "--pipeline-parallel-size": "1", "--distributed-executor-backend": "ray"}
     wanted |= {"--data-parallel-size": "4", "--data-parallel-size-local": "2", "--data-parallel-backend": "ray"}
     assert wanted.items() <= prefill.flags.items()
@@ -195,7 +195,7 @@ def test_parallelism_uses_every_gpu(pool, split):
     assert (flags["--tensor-parallel-size"], flags["--pipeline-parallel-size"]) == split
 
 
-@pytest.mark.parametrize(("unit", "block"), [(32, "32"), (8, "16"), (24, "48")])
+@pytest.mark.parametrize(("unit", "block"), [(32, "64"), (128, "128"), (24, "192")])
 def test_the_block_is_one_that_the_match_unit_divides(unit, block):
     assert Pool("decode", engine={"prefixMatchUnit": unit}).flags["--block-size"] == block
 
