@@ -252,6 +252,7 @@ def test_an_upgrade_leaves_the_redis_pod_alone(default, tmp_path):
     ("external", "url"),
     [
         ({"url": "rediss://cache:6380/2"}, "rediss://cache:6380/2"),
+        ({"url": "redis+sentinel://one,two/main"}, "redis+sentinel://one,two/main"),
         ({"secretName": "cache"}, {"name": "cache", "key": "url"}),
         ({"secretName": "cache", "secretKey": "uri"}, {"name": "cache", "key": "uri"}),
     ],

@@ -6,6 +6,8 @@ def narrowed(old, new, path=""):
     if isinstance(new.get("default"), dict):
         added = new.get("properties", {}).keys() - old.get("properties", {}).keys()
         new = new | {"default": {name: value for name, value in new["default"].items() if name not in added}}
+    if new.get("pattern", "").startswith(f"{old.get('pattern')}|"):  # One more alternative refuses nothing.
+        new = new | {"pattern": old["pattern"]}
     for word in ("type", "default", "pattern"):
         if old.get(word) != new.get(word) and (word in new or word == "default"):
             yield f"{path}: the {word} was {old.get(word)!r}, and is {new.get(word)!r}"
