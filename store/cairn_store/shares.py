@@ -25,7 +25,7 @@ _BYTES_WITH_NO_MAXMEMORY = 2**30
 _IDLE_REDIS_BYTES = 2 * 2**20
 # What MEMORY USAGE leaves out: the key's expiry, and its two entries here.
 _KEY_OVERHEAD_BYTES = 300
-# Scripts block Redis, so each does a bounded amount of cleaning. It is more than any script adds.
+# Scripts block Redis, so each removes no more keys than this, unless it takes more to free what it added.
 _MAX_REMOVALS = 200
 
 _SHARE = PREFIX + "share:"
@@ -38,7 +38,10 @@ local used_at = clock[1] .. ('00000' .. clock[2]):sub(-6)
 
 local function ledger(team) return share .. ':' .. team .. ':used', share .. ':' .. team .. ':bytes' end
 
+local added = 0
+
 local function charge(team, bytes)
+  added = added + bytes
   if tonumber(redis.call('ZINCRBY', share, bytes, team)) <= 0 then redis.call('ZREM', share, team) end
   redis.call('HINCRBY', '{_SHARE}totals', pool, bytes)
 end
@@ -88,11 +91,12 @@ end
 
 local function make_room(team)
   forget_expired(team)
-  local limit = capacity()
-  for _ = 1, {_MAX_REMOVALS} do
+  local limit, removals = capacity(), 0
+  while removals < {_MAX_REMOVALS} or added > 0 do
     if tonumber(redis.call('HGET', '{_SHARE}totals', pool) or 0) <= limit then return end
     local largest = redis.call('ZRANGE', share, -1, -1)[1]
     forget(largest, oldest(largest))
+    removals = removals + 1
   end
 end
 """

@@ -49,6 +49,11 @@ class Reply:
         self.parse_pending()
         return memory_bytes([self._envelope, self._choices])
 
+    def longest_message(self) -> int:
+        """In characters."""
+        self.parse_pending()
+        return max((_characters(_parts(choice)) for choice in self._choices.values()), default=0)
+
     def _merge(self, chunk: Json) -> None:
         for name, value in chunk.items():
             if value is not None:
@@ -111,6 +116,12 @@ def _joined(value: Any) -> Any:
     if isinstance(value, _Calls):
         return list(map(_joined, value.values()))
     return {name: _joined(inner) for name, inner in value.items()} if isinstance(value, dict) else value
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _merge(into: Json, piece: Json) -> None:

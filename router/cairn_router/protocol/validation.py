@@ -22,6 +22,7 @@ MAX_MESSAGES = 20_000
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024
 MAX_SALT_CHARACTERS = 1024
+MAX_STOP_BYTES = 2**14
 
 # All lists hold for every engine. One that does not know `lora` would ignore it, and answer with the base model.
 RESERVED = reduce(or_, (engine.reserved for engine in ENGINES.values()))
@@ -92,6 +93,7 @@ def check_body(body: Json, *, chat: bool) -> Json:
         if chat:
             _check_messages(body["messages"])
         _check_sequences(body)
+        _check_stop_lists(body)
     except msgspec.ValidationError as error:
         raise ApiError(400, f"The request is not valid: {short_message(error)}.") from error
     except ServerError as error:
@@ -143,6 +145,13 @@ def _check_sequences(body: Json) -> None:
     if sequences > 1 and sequences * len(msgspec.json.encode(settings)) > MAX_BODY_BYTES:
         cause = f"The fields beside the prompt, once for each of {sequences} completions, are over the body's limit."
         raise ApiError(400, f"{cause} Lower `n`, or split the request.")
+
+
+def _check_stop_lists(body: Json) -> None:
+    """An engine goes through these at every token, while the rest of its batch waits."""
+    for name in ("stop", "stop_token_ids", "bad_words"):
+        if name in body and len(msgspec.json.encode(body[name])) > MAX_STOP_BYTES:
+            raise ApiError(400, f"`{name}` is over the limit of {MAX_STOP_BYTES // 2**10} KiB. Shorten it.")
 
 
 def count_sequences(body: Json) -> int:

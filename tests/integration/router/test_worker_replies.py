@@ -61,6 +61,17 @@ def test_an_event_may_be_many_megabytes_long(router):
     assert ask(router).choices[0].message.content == "é" * 2**21
 
 
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_message_longer_than_any_model_writes_is_cut_off(streams):
+    with routed() as router:
+        if streams:
+            answering(router, 200, STREAM, [*[event(choice(MEBIBYTE.decode()))] * 21, *ENDING])
+        else:
+            answering(router, 200, JSON, [whole(MEBIBYTE.decode() * 17)])
+        response = requests.post(f"{router.url}/v1/responses", json={"model": "scripted", "input": "Hello."})
+        assert "over the limit of 16 MiB" in response.text
+
+
 def test_done_with_no_finish_reason_is_a_failure(router):
     answering(router, 200, STREAM, [event(choice("Ye")), DONE])
     with pytest.raises(openai.APIError, match="in the middle of the reply"):
@@ -227,4 +238,4 @@ def test_log_probabilities_that_grow_when_encoded_hide_no_text_from_the_limit():
     with routed() as router:
         answering(router, 200, STREAM, [*[piece] * 300, *ENDING])
         with requests.post(router.url + Chat.path, Chat("scripted").body(stream=True), stream=True) as response:
-            assert b"over the limit of 256 MiB" in b"".join(deque(response.iter_content(2**20), 3))
+            assert b"over the limit of 16 MiB" in b"".join(deque(response.iter_content(2**20), 3))

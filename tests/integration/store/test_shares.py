@@ -15,12 +15,18 @@ from cairn_store.quotas import Quotas
 from cairn_store.replies import Replies, ReplyQuery
 from cairn_store.requests import RequestRecord, count_refusals, list_requests, save_request
 from cairn_store.token_records import TokenRecord, TokenRecords
+from tests.rigs.services import redis_server
+
+
+@pytest.fixture
+def redis_url():
+    """One for each test: the buffers that another has grown would count against so small a limit."""
+    with redis_server() as url:
+        yield url
 
 
 @pytest.fixture
 async def connection(connection):
-    await connection.redis.flushall()
-    await connection.redis.config_resetstat()
     await connection.redis.config_set("maxmemory", "3mb")
     return connection
 
@@ -73,6 +79,16 @@ async def test_a_flood_of_histories_pushes_out_no_reply_and_no_other_teams_histo
         await loud.save(str(number), "", b"a" * 10_000)
     assert (await quiet.find("second"), await has_reply(connection, "loud", 0)) == (["[1]", "[2]"], True)
     assert [len(await loud.find(name)) for name in ("0", "199")] == [0, 1]
+
+
+async def test_large_records_on_top_of_many_small_ones_never_overfill_their_pool(connection):
+    await connection.redis.config_set("maxmemory", "20mb")
+    histories = Histories(connection, "loud", "")
+    for number in range(2000):
+        await histories.save(f"small-{number}", "", b"[]")
+    for number in range(3):
+        await histories.save(f"large-{number}", "", b"a" * 500_000)
+        assert int(await connection.redis.hget("cairn:v1:share:totals", "histories")) <= 0.06 * 18 * 2**20
 
 
 async def test_refusals_push_out_nothing_but_refusals(connection):
