@@ -23,9 +23,10 @@ SNAPSHOT_PATH = "/cairn/snapshot"
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
 
-# A worker's numbers end up in metrics and records that all models share.
+# A worker's values end up in metrics and records that all models share.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
+_Text = Annotated[str, msgspec.Meta(max_length=1000)]
 
 
 def bearer(token: str) -> dict[str, str]:
@@ -33,9 +34,9 @@ def bearer(token: str) -> dict[str, str]:
 
 
 class Status(msgspec.Struct, frozen=True):
-    model: str
-    revision: str = ""
-    boot: str = ""
+    model: _Text
+    revision: _Text = ""
+    boot: _Text = ""
     """Changes when the worker restarts, and so has lost its checkpoints."""
     slots: Count | None = None
     stored_bytes: Count | None = None
@@ -50,9 +51,9 @@ class Status(msgspec.Struct, frozen=True):
     """The room in its cache beside the running requests."""
     cache_tokens: Count | None = None
     """The most that it can keep without computing any again."""
-    note: Annotated[str, msgspec.Meta(max_length=1000)] = ""
+    note: _Text = ""
     """A feature that is off, and why."""
-    run: str = ""
+    run: _Text = ""
     """Changes only when it restarts, if `boot` also changes when its cache is flushed."""
 
 

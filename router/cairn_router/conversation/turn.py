@@ -21,7 +21,7 @@ from cairn_store.catalog import Deployment, TeamEntry
 
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
 _REQUEST_ID_HEADERS = ("x-client-request-id", "x-request-id")
-_MAX_REQUEST_ID_CHARACTERS = 128
+_MAX_ID_CHARACTERS = 128
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -72,8 +72,8 @@ class Turn(msgspec.Struct, frozen=True):
             known = ", ".join(filter(None, revisions)) or "none"
             cause = f"x-cairn-revision is {revision[:200]!r}, but the revisions of {model} are: {known}."
             raise ApiError(404, cause, "revision_not_found")
-        own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_REQUEST_ID_CHARACTERS]
-        tracing = headers.get("traceparent", ""), own_id or None
+        own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_ID_CHARACTERS]
+        tracing = headers.get("traceparent", "")[:_MAX_ID_CHARACTERS], own_id or None
         return cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
 
     def with_fields(self, **fields: object) -> Self:

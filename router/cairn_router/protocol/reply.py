@@ -49,11 +49,6 @@ class Reply:
         self.parse_pending()
         return memory_bytes([self._envelope, self._choices])
 
-    def longest_message(self) -> int:
-        """In characters."""
-        self.parse_pending()
-        return max((_characters(_parts(choice)) for choice in self._choices.values()), default=0)
-
     def _merge(self, chunk: Json) -> None:
         for name, value in chunk.items():
             if value is not None:
@@ -82,7 +77,7 @@ class Reply:
     def computed_tokens(self) -> int:
         """The prompt tokens that were not cached, or 0 if the server does not say."""
         cached = self.cached_tokens
-        return 0 if cached is None else int(self.usage.get("prompt_tokens", cached) - cached)
+        return 0 if cached is None else max(0, (self.usage.get("prompt_tokens") or 0) - cached)
 
     @property
     def messages(self) -> list[Json]:
@@ -116,12 +111,6 @@ def _joined(value: Any) -> Any:
     if isinstance(value, _Calls):
         return list(map(_joined, value.values()))
     return {name: _joined(inner) for name, inner in value.items()} if isinstance(value, dict) else value
-
-
-def _characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
 
 
 def _merge(into: Json, piece: Json) -> None:

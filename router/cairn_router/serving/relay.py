@@ -18,8 +18,6 @@ from cairn_router.serving.reply_stream import ReplyStream
 
 MAX_KEPT_BYTES = 256 * 2**20
 """Of one reply: a million chunks, or 130,000 tokens with twenty log-probabilities each. Streamed ones are not kept."""
-# Four million tokens. On its way to another dialect's events, a message is copied a dozen times.
-_MAX_MESSAGE_CHARACTERS = 16 * 2**20
 _MIN_CHUNK_BYTES = 64
 # Parsed, JSON can take 25 times its size, so a long reply is measured too.
 _MEASURE_EVERY_BYTES = 4 * 2**20
@@ -67,7 +65,6 @@ class Relay:
             self._unstreamed = await self._read_whole(response)
             self._correct_usage(self._unstreamed)
             self.reply.add_whole(self._unstreamed)
-            self._check_messages()
         msgspec.convert(self.reply.usage, _Usage)  # A chunk that was passed on unparsed may have had some.
         if self.reply.aborted:
             raise ServerError(502, "It gave up in the middle of the reply.")
@@ -144,12 +141,6 @@ class Relay:
             if asks_for_logprobs(self._turn.body) and not self._turn.stream:
                 raise _too_many_logprobs()
             raise TooLarge("Its reply", MAX_KEPT_BYTES)
-        if is_due:
-            self._check_messages()
-
-    def _check_messages(self) -> None:
-        if self.reply.longest_message() > _MAX_MESSAGE_CHARACTERS:
-            raise TooLarge("Its reply", _MAX_MESSAGE_CHARACTERS)
 
     def _correct_usage(self, chunk: Json) -> bool:
         """An engine calls cached whatever it found in its slot, even if that was computed while the client waited."""

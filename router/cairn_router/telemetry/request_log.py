@@ -67,7 +67,7 @@ class RequestLog:
             computed = prompt - self.expected_cached_tokens(prompt)
         else:
             prompt = record.prompt_tokens
-            computed = prompt if record.waited_tokens is None else max(0, record.waited_tokens)
+            computed = prompt if record.waited_tokens is None else record.waited_tokens
         tokens = (min(count, _MAX_CHARGED_TOKENS) for count in (prompt - computed, computed, self._output_tokens()))
         return Usage(today(), record.team, turn.key_name, record.model, turn.user, 1, *tokens)
 

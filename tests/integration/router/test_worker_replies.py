@@ -61,15 +61,26 @@ def test_an_event_may_be_many_megabytes_long(router):
     assert ask(router).choices[0].message.content == "é" * 2**21
 
 
-@pytest.mark.parametrize("streams", [True, False])
-def test_a_message_longer_than_any_model_writes_is_cut_off(streams):
-    with routed() as router:
-        if streams:
-            answering(router, 200, STREAM, [*[event(choice(MEBIBYTE.decode()))] * 21, *ENDING])
-        else:
-            answering(router, 200, JSON, [whole(MEBIBYTE.decode() * 17)])
-        response = requests.post(f"{router.url}/v1/responses", json={"model": "scripted", "input": "Hello."})
-        assert "over the limit of 16 MiB" in response.text
+@pytest.mark.parametrize("stream", [True, False])
+def test_more_text_than_any_model_writes_is_not_translated(router, stream):
+    answering(router, 200, STREAM, [event(choice(MEBIBYTE.decode(), "stop", index)) for index in range(8)])
+    body = {"model": "scripted", "input": "Hello.", "stream": stream}
+    assert "over the limit of 8,000,000 characters" in requests.post(f"{router.url}/v1/responses", json=body).text
+
+
+def test_a_worker_cannot_give_quota_back(router):
+    counts = {"prompt_tokens": 1, "prompt_tokens_details": {"cached_tokens": 10**9}}
+    usage = b"data: %s\n\n" % json.dumps({"choices": [], "usage": counts}).encode()
+    answering(router, 200, STREAM, [ENDING[0], usage, DONE])
+    response = requests.post(router.url + Chat.path, Chat("scripted").body())
+    record = requests.get(f"{router.url}/admin/requests/{response.headers['x-request-id']}").json()
+    assert (response.status_code, record["waited_tokens"]) == (200, 0)
+
+
+@pytest.mark.parametrize("field", ["model", "revision", "boot", "run"])
+def test_a_workers_status_has_no_long_text(field):
+    with pytest.raises(msgspec.ValidationError):
+        msgspec.convert({"model": "m", field: "a" * 2000}, Status)
 
 
 def test_done_with_no_finish_reason_is_a_failure(router):
@@ -238,4 +249,4 @@ def test_log_probabilities_that_grow_when_encoded_hide_no_text_from_the_limit():
     with routed() as router:
         answering(router, 200, STREAM, [*[piece] * 300, *ENDING])
         with requests.post(router.url + Chat.path, Chat("scripted").body(stream=True), stream=True) as response:
-            assert b"over the limit of 16 MiB" in b"".join(deque(response.iter_content(2**20), 3))
+            assert b"over the limit of 256 MiB" in b"".join(deque(response.iter_content(2**20), 3))

@@ -17,6 +17,8 @@ from cairn_router.protocol.errors import ApiError, unavailable
 
 Kind = Literal["reasoning", "text", "call"]
 KINDS = get_args(Kind)
+# About two million tokens. On its way into a dialect's last events, the text is copied a dozen times.
+_MAX_CHARACTERS = 8_000_000
 
 
 @dataclass(eq=False)
@@ -42,6 +44,7 @@ class Translation(Dialect, ABC):
         self._waiting: dict[Kind, Block] = {"reasoning": Block("reasoning"), "text": Block("text")}
         self._hidden: Collection[Kind] = ()
         self._begun = False
+        self._characters = 0
         self._events: list[Json] = []
 
     def expect_prompt(self, prompt_tokens: int, cached_tokens: int) -> None:
@@ -143,15 +146,22 @@ class Translation(Dialect, ABC):
         if "call" in self._hidden:
             return
         block, function = self._calls.setdefault(index, Block("call")), call.get("function") or {}
-        block.call_id = block.call_id or call.get("id") or ""
-        block.name = block.name or function.get("name") or ""
+        call_id, name = call.get("id") or "", function.get("name") or ""
+        self._count(f"{call_id}{name}")
+        block.call_id, block.name = block.call_id or call_id, block.name or name
         if arguments := function.get("arguments"):
             self._add(block, arguments)
         is_first = block is next(iter(self._calls.values()))
         if is_first and block is not self._open and block.name and self._streams(block):
             self._move_to(block)
 
+    def _count(self, text: str) -> None:
+        self._characters += len(text)
+        if self._characters > _MAX_CHARACTERS:
+            raise ApiError(502, f"The worker's reply is over the limit of {_MAX_CHARACTERS:,} characters.")
+
     def _add(self, block: Block, piece: str) -> None:
+        self._count(piece)
         block.pieces.append(piece)
         if block is self._open:
             self._on_piece(block, piece)
