@@ -69,7 +69,10 @@ class Model(Section):
     token_secret_ref: SecretKeyRef | None = Field(None, description="A Hugging Face token, for a gated model.")
     cache: Cache | None = Field(None, description="Download the weights once, to a claim, before the workers start.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
-    chat_template: ChatTemplate | None = Field(None, description="A Jinja chat template, in place of the model's own.")
+    chat_template: ChatTemplate | None = Field(
+        None,
+        description="A Jinja chat template, in place of the model's own. Ignored for a model rendered in code.",
+    )
     chat_template_kwargs: OpenSection | None = Field(
         None, description="Variables for the chat template. A request's own chat_template_kwargs override them."
     )

@@ -82,6 +82,12 @@ def cel_has_one_stage(pool: str) -> str:
     )
 
 
+def cel_rank_gpus(pool: str) -> str:
+    """`Pool.processes // Pool.data`."""
+    data = f"(has({pool}.parallelism) && has({pool}.parallelism.data) ? {pool}.parallelism.data : 1)"
+    return f"{_CEL_PROCESSES.replace('self', pool)} / {data}"
+
+
 class PrefillPool(Pool):
     min_tokens: int = Field(
         1024,

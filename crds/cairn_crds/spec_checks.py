@@ -19,7 +19,7 @@ from cairn_crds.flags import (
     cel_joined,
     joined,
 )
-from cairn_crds.pools import cel_has_one_stage
+from cairn_crds.pools import cel_has_one_stage, cel_rank_gpus
 
 _POOLS = ("prefill", "decode")
 _SECTIONS_WITH_ARGS = ("engine", *_POOLS)
@@ -152,6 +152,24 @@ _UNIT_DIVIDES_BLOCK = Check(
     reads=("engine.prefixMatchUnit", "engine.args", "decode.args"),
 )
 
+
+def _ranks_divide(spec: Any) -> bool:
+    small, large = sorted(pool.processes // pool.data for pool in map(spec.pool, _POOLS))
+    return bool(small == 0 or large % small == 0)
+
+
+_RANKS_DIVIDE = Check(
+    field="prefill.gpus",
+    message="gives a tensor size that neither divides decode's nor is a multiple of it, so KV cache could not move "
+    "between the pools",
+    cel="!has(self.prefill) || self.engine.type != 'vllm' || "
+    f"[[{', '.join(cel_rank_gpus(f'self.{p}') for p in _POOLS)}]]"
+    ".all(n, n[0] == 0 || n[1] == 0 || n[0] % n[1] == 0 || n[1] % n[0] == 0)",
+    holds=lambda spec: not spec.prefill or spec.engine.type != "vllm" or _ranks_divide(spec),
+    exempts_stored=True,
+    reads=tuple(f"{pool}.{name}" for pool in _POOLS for name in _SPLIT),
+)
+
 SPEC_CHECKS = (
     *(_refused(field, llamacpp=False) for field in ("model.file", "model.projector")),
     *(_llamacpp_flags(f"{section}.args") for section in _SECTIONS_WITH_ARGS),
@@ -165,4 +183,5 @@ SPEC_CHECKS = (
     _same_in_both_pools(KV_LAYOUT, "KV type, block size, speculative settings or transfer back end"),
     _same_in_both_pools(NIXL_LAYOUT, "attention back end, hybrid cache or speculative settings", "vllm"),
     _UNIT_DIVIDES_BLOCK,
+    _RANKS_DIVIDE,
 )

@@ -83,6 +83,8 @@ BAD_SPECS = [
     ({"decode": {"gpus": 8, "nodes": 3, "parallelism": {"data": 2}}}, "decode.parallelism", "divisor of nodes"),
     ({"prefill": {"nodes": 2}}, "prefill.parallelism", "pipeline stages"),
     ({"prefill": {}, "decode": {"gpus": 4, "parallelism": {"tensor": 2}}}, "decode.parallelism", "pipeline stages"),
+    ({"prefill": {"gpus": 4}, "decode": {"gpus": 6}}, "prefill.gpus", "neither divides"),
+    ({"prefill": {"gpus": 6, "parallelism": {"data": 2}}, "decode": {"gpus": 2}}, "prefill.gpus", "neither divides"),
     ({"prefill": {"args": ["--kv_cache_dtype", "fp8"]}}, "prefill.args", "put those flags in engine.args"),
     ({"prefill": {"args": ["--block-size=32"]}, "decode": {"args": ["--block-size=64"]}}, "prefill.args", "block size"),
     ({"prefill": {}, "decode": {"args": ["--speculative-config.method=mtp"]}}, "prefill.args", "speculative"),

@@ -154,7 +154,7 @@ spec:
                     x-kubernetes-validations:
                     - message: is not a Jinja template; write the template's text, not its path or name
                       rule: self.matches(r'(?s)^(?:.*\{[{%].*)$')
-                    description: A Jinja chat template, in place of the model's own.
+                    description: A Jinja chat template, in place of the model's own. Ignored for a model rendered in code.
                   chatTemplateKwargs:
                     description: Variables for the chat template. A request's own chat_template_kwargs override them.
                     properties: {}
@@ -1275,6 +1275,30 @@ spec:
                 ? has(oldSelf.value().decode) && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args))))
                 || !has(self.engine.prefixMatchUnit) || [((has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''') + ''='' + (has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
                 ''-'') : '''')).find(r''--block-size=\d{1,9}'')].all(flag, flag == '''' || int(flag.substring(13)) % self.engine.prefixMatchUnit == 0)'
+            - fieldPath: .prefill.gpus
+              message: gives a tensor size that neither divides decode's nor is a multiple of it, so KV cache could not move between the pools
+              optionalOldSelf: true
+              rule: '(oldSelf.hasValue() && (has(self.prefill) && has(self.prefill.gpus) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.gpus) && self.prefill.gpus == oldSelf.value().prefill.gpus
+                : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.gpus))) && (has(self.prefill) && has(self.prefill.nodes) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes)
+                && self.prefill.nodes == oldSelf.value().prefill.nodes : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.parallelism) &&
+                has(self.prefill.parallelism.tensor) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.tensor) && self.prefill.parallelism.tensor
+                == oldSelf.value().prefill.parallelism.tensor : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.tensor))) && (has(self.prefill)
+                && has(self.prefill.parallelism) && has(self.prefill.parallelism.pipeline) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.pipeline)
+                && self.prefill.parallelism.pipeline == oldSelf.value().prefill.parallelism.pipeline : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.pipeline)))
+                && (has(self.prefill) && has(self.prefill.parallelism) && has(self.prefill.parallelism.data) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.data)
+                && self.prefill.parallelism.data == oldSelf.value().prefill.parallelism.data : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.parallelism) && has(oldSelf.value().prefill.parallelism.data)))
+                && (has(self.decode) && has(self.decode.gpus) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.gpus) && self.decode.gpus == oldSelf.value().decode.gpus : !(has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.gpus))) && (has(self.decode) && has(self.decode.nodes) ? has(oldSelf.value().decode) && has(oldSelf.value().decode.nodes) && self.decode.nodes == oldSelf.value().decode.nodes
+                : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.nodes))) && (has(self.decode) && has(self.decode.parallelism) && has(self.decode.parallelism.tensor) ? has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.tensor) && self.decode.parallelism.tensor == oldSelf.value().decode.parallelism.tensor : !(has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.tensor))) && (has(self.decode) && has(self.decode.parallelism) && has(self.decode.parallelism.pipeline)
+                ? has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.pipeline) && self.decode.parallelism.pipeline == oldSelf.value().decode.parallelism.pipeline
+                : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.pipeline))) && (has(self.decode) && has(self.decode.parallelism) && has(self.decode.parallelism.data)
+                ? has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.data) && self.decode.parallelism.data == oldSelf.value().decode.parallelism.data
+                : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.parallelism) && has(oldSelf.value().decode.parallelism.data)))) || !has(self.prefill) || self.engine.type != ''vllm'' || [[((has(self.prefill.gpus)
+                && self.prefill.gpus > 0 ? self.prefill.gpus : 1) * self.prefill.nodes) / (has(self.prefill.parallelism) && has(self.prefill.parallelism.data) ? self.prefill.parallelism.data : 1), ((has(self.decode.gpus)
+                && self.decode.gpus > 0 ? self.decode.gpus : 1) * self.decode.nodes) / (has(self.decode.parallelism) && has(self.decode.parallelism.data) ? self.decode.parallelism.data : 1)]].all(n, n[0]
+                == 0 || n[1] == 0 || n[0] % n[1] == 0 || n[1] % n[0] == 0)'
             description: What to serve, and on what.
           status:
             properties:

@@ -122,7 +122,9 @@ class VllmRuntime(Runtime):
         return _SHARED_MEMORY_GIB + math.ceil((spec.checkpoints.capacity_bytes or 0) / 2**30)
 
     def host_memory_bytes(self, spec: ModelDeploymentSpec, role: Role) -> int:
-        return (spec.checkpoints.capacity_bytes or 0) // spec.pool(role).nodes
+        """A rank that spans nodes wants room for all of its share on each of them."""
+        pool = spec.pool(role)
+        return (spec.checkpoints.capacity_bytes or 0) // min(pool.nodes, pool.data)
 
 
 def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | None:
@@ -139,7 +141,8 @@ def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | Non
         connectors.append(nixl | ({"kv_buffer_device": transfer.buffer_device} if transfer.buffer_device else {}))
     if capacity := spec.checkpoints.capacity_bytes:
         # --kv-offloading-size would silently replace NIXL. Each data-parallel rank takes this much.
-        connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=capacity // spec.pool(role).data))
+        share = capacity // spec.pool(role).data
+        connectors.append(connector("OffloadingConnector", cpu_bytes_to_use=share, offload_prompt_only=False))
     if len(connectors) > 1:
         return connector("MultiConnector", connectors=connectors)
     return next(iter(connectors), None)

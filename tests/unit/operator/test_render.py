@@ -89,7 +89,8 @@ def test_offload_stands_beside_nixl_and_has_room_in_shared_memory():
     offload = {"checkpoints": {"capacityPerWorker": "256Gi"}}
     decode = Pool("decode", prefill={}, **offload)
     nixl, host = json.loads(decode.flags["--kv-transfer-config"])["kv_connector_extra_config"]["connectors"]
-    assert (nixl["kv_role"], host["kv_connector_extra_config"]) == ("kv_consumer", {"cpu_bytes_to_use": 256 * 2**30})
+    assert nixl["kv_role"] == "kv_consumer"
+    assert host["kv_connector_extra_config"] == {"cpu_bytes_to_use": 256 * 2**30, "offload_prompt_only": False}
     assert json.loads(Pool("decode", **offload).flags["--kv-transfer-config"]) == host
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "276Gi"}} in decode.pod["volumes"]
     assert revision(parsed(**offload)) != revision(parsed())
