@@ -70,8 +70,16 @@ operator:
 redis:
   image: docker.io/library/redis:8.2.3
   # Cairn keeps within this, and gives 40% of it to replies, which it keeps for 72 hours. When that is full, the team
-  # that holds the most loses those that it used least recently. A change restarts Redis, which empties it.
+  # that holds the most loses those that it used least recently. A change restarts Redis.
   maxMemory: 256mb
+  # A claim, so that a restart loses no usage and no reply. `helm uninstall` leaves it.
+  persistence:
+    # auto gives a new installation one if the cluster has a default storage class. Tools that only render the chart,
+    # such as Argo CD, cannot see that, so set true there. Turning it on restarts Redis, which then starts empty.
+    enabled: auto
+    # Allow four times maxMemory.
+    size: 4Gi
+    storageClassName: ""
   podLabels: {}
   podAnnotations: {}
   resources:

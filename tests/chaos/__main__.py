@@ -4,16 +4,21 @@ import argparse
 import sys
 from collections import Counter
 
-from tests.chaos import failing_parts, noisy_neighbour
+from tests.chaos import failing_parts, noisy_neighbour, usage
 
-SCENARIOS = {"failing-parts": failing_parts.run, "noisy-neighbour": noisy_neighbour.run}
+SCENARIOS = {"failing-parts": failing_parts.run, "noisy-neighbour": noisy_neighbour.run, "usage": usage.run}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SCENARIOS, help="run one scenario")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=100, help="in failing-parts, beside the clients that leave")
+    parser.add_argument(
+        "--faults",
+        type=int,
+        default=100,
+        help="in failing-parts, beside the clients that leave; a quarter of it in usage",
+    )
     parser.add_argument("--requests", type=int, default=2000, help="in failing-parts, at least")
     arguments = parser.parse_args()
     broken = Counter()

@@ -25,14 +25,18 @@ class Outcome:
     finish_reason: str | None = None
     message: dict = field(default_factory=lambda: {"role": "assistant", "content": "", "reasoning_content": ""})
     logprobs: list = field(default_factory=list)
+    prompt_tokens: int = 0
     cached_tokens: int = 0
+    output_tokens: int = 0
     started_at: float = field(default_factory=time.monotonic)
     ended_at: float = 0
 
     def take(self, chunk):
         if chunk.get("error"):
             self.ending, self.status = "error", chunk["error"]["code"]
-        self.cached_tokens = (chunk.get("usage") or {}).get("prompt_tokens_details", {}).get("cached_tokens", 0)
+        usage = chunk.get("usage") or {}
+        self.prompt_tokens, self.output_tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+        self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
         for choice in chunk.get("choices") or ():
             said = choice.get("delta") or choice.get("message") or {}
             for name in ("content", "reasoning_content"):
@@ -72,7 +76,7 @@ def _read_stream(response, outcome, leave):
             return
 
 
-def converse(seed, urls, key, outcomes, done):
+def converse(seed, urls, key, outcomes, done, users=None):
     """Like an SDK, it asks again after a failure. Now and then it edits its history, or walks away."""
     chance, words = random.Random(seed), Workload(seed=seed)
     script = scripted_model(attentive=True).script
@@ -89,7 +93,8 @@ def converse(seed, urls, key, outcomes, done):
             body["logit_bias"] = {str(token): -100 for token in chance.sample(list(script.values()), len(script) - 1)}
             body |= {"stream_options": {"include_usage": True}} if body["stream"] else {}
             while not done.is_set():
-                outcomes.append(outcome := ask(chance.choice(urls), body, bearer(key), leave=chance.random() < 0.04))
+                sent = body | {"user": next(users)} if users else body
+                outcomes.append(outcome := ask(chance.choice(urls), sent, bearer(key), leave=chance.random() < 0.04))
                 if outcome.ending == "whole":
                     messages = [*messages, outcome.message]
                     break

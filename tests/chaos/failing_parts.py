@@ -26,9 +26,9 @@ A distance is over 64 log-probabilities at most, so no single one can be more th
 """
 
 
-def inject(cluster, seed, count, outages):
+def inject(cluster, seed, count, outages, of_kind=faults.OF_KIND):
     chance, locks = random.Random(seed), defaultdict(threading.Lock)
-    menu = [(part, fault) for part in cluster.parts for fault in faults.OF_KIND[part.kind]]
+    menu = [(part, fault) for part in cluster.parts for fault in of_kind[part.kind]]
     plan = chance.sample(menu * math.ceil(count / len(menu)), count)
 
     def one(number):
@@ -129,9 +129,13 @@ def _run(cluster, arguments):
     return [*stuck, *crashes, *judge(cluster, outcomes, outages)]
 
 
-def run(arguments):
-    """Returns each broken promise."""
+def chaos_stack():
     spec = {"prefill": {"replicas": 1, "minTokens": 100}, "decode": {"replicas": 3}, "reasoning": {"history": "strip"}}
     spec["model"] = {"source": f"file://{scripted_model(attentive=True).path}", "contextLength": 4096}
-    with stack(manifest(**spec), *team("chaos", KEY, concurrentRequests=100), routers=2) as cluster:
+    return stack(manifest(**spec), *team("chaos", KEY, concurrentRequests=100), routers=2)
+
+
+def run(arguments):
+    """Returns each broken promise."""
+    with chaos_stack() as cluster:
         return _run(cluster, arguments)

@@ -100,25 +100,28 @@ def gpus(node):
 class Team(Namespace):
     node: str
 
-    def claim(self, name, folder=None):
-        """Returns the folder behind a new claim, which is a new one unless it is given."""
+    def volume(self, storage_class="", size="1Gi", folder=None):
+        """Returns a new volume's name and its folder, which is a new one unless it is given."""
         if folder is None:
             folder = Path(tempfile.mkdtemp(dir=os.environ["CAIRN_TEST_VOLUMES"]))
             folder.chmod(0o777)
-        volume, size = f"test-{uuid.uuid4().hex[:8]}", {"storage": "1Gi"}
         here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [self.node]}]}
-        common = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
-        local = {
-            "capacity": size,
+        spec = {
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": storage_class,
+            "capacity": {"storage": size},
             "local": {"path": str(folder)},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
         }
-        self.apply(
-            resource("PersistentVolume", volume, spec=common | local),
-            resource(
-                "PersistentVolumeClaim", name, spec=common | {"volumeName": volume, "resources": {"requests": size}}
-            ),
-        )
+        self.apply(resource("PersistentVolume", name := f"test-{uuid.uuid4().hex[:8]}", spec=spec))
+        return name, folder
+
+    def claim(self, name, folder=None):
+        """Returns the folder behind a new claim."""
+        volume, folder = self.volume(folder=folder)
+        spec = {"accessModes": ["ReadWriteOnce"], "storageClassName": "", "volumeName": volume}
+        spec["resources"] = {"requests": {"storage": "1Gi"}}
+        self.apply(resource("PersistentVolumeClaim", name, spec=spec))
         return folder
 
     def deploy(self, name="scripted", **spec):

@@ -104,3 +104,27 @@ def test_redis_is_emptied_and_then_lost(cairn, team):
         cairn.system.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=redis")
         cairn.rolled_out("redis")
         soon(refuses_until_the_catalog_is_back, timeout_s=30)
+
+
+def test_with_a_claim_redis_keeps_usage_and_replies_across_a_restart(cairn, team):
+    team.deploy()
+    team.ready()
+    team.volume("cairn-redis", "4Gi")
+    try:
+        cairn.upgrade("--set=redis.persistence.enabled=true,redis.persistence.storageClassName=cairn-redis")
+        responses = sdk(cairn.url, cairn.key).responses
+
+        def stored():
+            first = responses.create(model="scripted", input="Hello", max_output_tokens=2)
+            return cairn.get(f"/admin/requests/req_{first.id.removeprefix('resp_')}").ok and first
+
+        first, usage = soon(stored), cairn.get("/admin/usage").json()
+        cairn.system.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=redis")
+        cairn.rolled_out("redis")
+        soon(lambda: cairn.get("/admin/usage").ok)
+        assert cairn.get("/admin/usage").json()[-1]["requests"] >= usage[-1]["requests"] > 0
+        assert responses.create(model="scripted", input="Go on", previous_response_id=first.id, max_output_tokens=2)
+    finally:
+        cairn.upgrade("--set=redis.persistence.enabled=false")
+        cairn.system.kubectl("delete", "pvc", "cairn-redis", "--ignore-not-found")
+        cairn.upgrade("--reset-values")

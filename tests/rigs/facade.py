@@ -45,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving(handler, **attributes):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        vars(server).update(attributes, url=f"http://127.0.0.1:{server.server_port}")
+        vars(server).update(attributes, headers=[], url=f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         try:
             yield server
@@ -54,4 +54,4 @@ def serving(handler, **attributes):
 
 
 def facade(upstream):
-    return serving(Handler, upstream=upstream, fault=None, bodies=[], headers=[])
+    return serving(Handler, upstream=upstream, fault=None, bodies=[])

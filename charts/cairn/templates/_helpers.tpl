@@ -106,3 +106,18 @@ seccompProfile: {type: RuntimeDefault}
 {{- define "cairn.stem" -}}
 {{ ternary (print (trunc 27 .) (toJson . | sha256sum | trunc 6)) . (gt (len .) 33) }}
 {{- end }}
+
+{{/* Whether the chart's Redis has a claim. Left to itself, it gives none to one that runs, which that would empty. */}}
+{{- define "cairn.redisPersists" -}}
+{{- $given := dig "persistence" "enabled" "auto" .Values.redis -}}
+{{- $name := printf "%s-redis" (include "cairn.name" .) -}}
+{{- if kindIs "bool" $given -}}
+  {{- if $given }}true{{ end -}}
+{{- else if lookup "v1" "PersistentVolumeClaim" .Release.Namespace $name -}}
+  true
+{{- else if not (lookup "apps/v1" "Deployment" .Release.Namespace $name) -}}
+  {{- range (lookup "storage.k8s.io/v1" "StorageClass" "" "").items -}}
+    {{- if eq (dig "metadata" "annotations" "storageclass.kubernetes.io/is-default-class" "" .) "true" }}true{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}

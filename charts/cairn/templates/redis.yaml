@@ -1,6 +1,26 @@
 {{- if not (include "cairn.externalRedisEnv" .) }}
 {{- $name := include "cairn.name" . }}
 {{- $redis := list . "redis" }}
+{{- $persists := include "cairn.redisPersists" . }}
+{{- if $persists }}
+{{- $claim := .Values.redis.persistence | default dict }}
+{{- $kept := merge (dict "helm.sh/resource-policy" "keep") (.Values.commonAnnotations | default dict) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}-redis
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cairn.labels" $redis | nindent 4 }}
+  annotations: {{- toYaml $kept | nindent 4 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $claim.storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ $claim.size | default "4Gi" | quote }}}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,13 +33,19 @@ spec:
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "cairn.selector" $redis | nindent 6 }}
-  # Nothing here may change with Cairn's version: a new pod starts empty.
+  # Nothing here may change with Cairn's version: with no claim, a new pod starts empty.
   template:
     metadata:
       {{- include "cairn.podMetadata" $redis | nindent 6 }}
     spec:
       {{- include "cairn.podSettings" . | nindent 6 }}
       automountServiceAccountToken: false
+      {{- if $persists }}
+      securityContext: {fsGroup: 999}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: {{ $name }}-redis}
+      {{- end }}
       containers:
         - name: redis
           image: {{ quote .Values.redis.image }}
@@ -34,6 +60,14 @@ spec:
             # Only the catalog has no expiry, so it is never evicted.
             - --maxmemory-policy
             - volatile-lru
+            {{- if $persists }}
+            - --appendonly
+            - "yes"
+            - --dir
+            - /data
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            {{- end }}
           env: {{- include "cairn.redisPasswordEnv" . | nindent 12 }}
           ports:
             - {name: redis, containerPort: 6379}
