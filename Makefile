@@ -26,6 +26,8 @@ test-cluster: .venv/dev
 	PATH="$(RIG)/env/bin:$$PATH" $(BIN)/pytest tests/chart tests/api_server $(ARGS)
 	$(BIN)/python -m tests.rigs.scripted_model >/dev/null
 	$(BIN)/python -m tests.rigs.smollm2 >/dev/null
+	$(BIN)/python -m tests.rigs.encoders >/dev/null
+	$(BIN)/python -m tests.rigs.s3 >/dev/null
 	tests/rigs/sglang/install.sh
 	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
 

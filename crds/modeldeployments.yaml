@@ -71,14 +71,23 @@ spec:
               model:
                 properties:
                   source:
-                    description: 'Where the weights are: hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///PATH.'
+                    description: 'Where the weights are: hf://OWNER/REPOSITORY, s3://BUCKET/PATH, oci://REGISTRY/IMAGE:TAG, pvc://CLAIM/PATH or file:///PATH.'
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: is not a source; write hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH (a repository's file or quantisation goes in model.file)
-                      rule: self.matches(r'(?s)^(?:hf://\w[\w.-]*/[\w.-]+|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\n]*)?|file:///[^\n]+)$')
-                    - message: leaves its claim; write a path with no '..'
-                      rule: '!self.matches(r''(?s)^(?:pvc:.*/\.\.(/.*)?)$'')'
+                    - message: is not a source; write hf://OWNER/REPOSITORY, s3://BUCKET/PATH, oci://REGISTRY/IMAGE:TAG, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH (a repository's file or quantisation goes
+                        in model.file)
+                      rule: self.matches(r'(?s)^(?:hf://\w[\w.-]*/[\w.-]+|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\n]*)?|file:///[^\n]+|s3://[a-z0-9][-.a-z0-9]*(/[^\n]*)?|oci://\w[-.:@/\w]*)$')
+                    - message: leaves its claim or image; write a path with no '..'
+                      rule: '!self.matches(r''(?s)^(?:(pvc|oci):.*/\.\.(/.*)?)$'')'
+                  task:
+                    description: generate, embed (/v1/embeddings) or rerank (/v1/rerank).
+                    enum:
+                    - generate
+                    - embed
+                    - rerank
+                    type: string
+                    default: generate
                   revision:
                     minLength: 1
                     type: string
@@ -104,6 +113,46 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                  adapters:
+                    items:
+                      properties:
+                        name:
+                          description: The name that clients ask for, unique in the cluster.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        source:
+                          description: 'Where its adapter_config.json and weights are: an hf://, s3://, pvc:// or file:// source.'
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: is not a source; write hf://OWNER/REPOSITORY, s3://BUCKET/PATH, oci://REGISTRY/IMAGE:TAG, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH (a repository's file or quantisation
+                              goes in model.file)
+                            rule: self.matches(r'(?s)^(?:hf://\w[\w.-]*/[\w.-]+|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\n]*)?|file:///[^\n]+|s3://[a-z0-9][-.a-z0-9]*(/[^\n]*)?|oci://\w[-.:@/\w]*)$')
+                          - message: leaves its claim or image; write a path with no '..'
+                            rule: '!self.matches(r''(?s)^(?:(pvc|oci):.*/\.\.(/.*)?)$'')'
+                          - message: is an image, which a running worker cannot mount
+                            rule: '!self.matches(r''(?s)^(?:oci:.*)$'')'
+                        revision:
+                          minLength: 1
+                          type: string
+                          description: The branch, tag or commit of an hf:// source.
+                      required:
+                      - name
+                      - source
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .revision
+                        message: is only for an hf:// source; remove it
+                        rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
+                    maxItems: 64
+                    type: array
+                    description: For vllm, LoRA adapters. Once there is a list, even an empty one, changes restart no worker.
+                  fallback:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The model that answers while this one has no worker, for teams that may use both.
                   contextLength:
                     maximum: 1000000000
                     minimum: 256
@@ -130,6 +179,19 @@ spec:
                     - key
                     type: object
                     description: A Hugging Face token, for a gated model.
+                  credentialsSecretRef:
+                    properties:
+                      name:
+                        description: The Secret's name, in this namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not an object's name; write lower-case letters, digits, hyphens and dots
+                          rule: self.matches(r'(?s)^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                    required:
+                    - name
+                    type: object
+                    description: For s3://, a Secret of variables such as AWS_ACCESS_KEY_ID. Only the download gets them.
                   cache:
                     properties:
                       claimName:
@@ -167,8 +229,11 @@ spec:
                   message: is only for an hf:// source; remove it
                   rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
                 - fieldPath: .cache
-                  message: is only for an hf:// source; remove it
-                  rule: '!has(self.cache) || self.source.startsWith(''hf://'')'
+                  message: is only for an hf:// or s3:// source; remove it
+                  rule: '!has(self.cache) || self.source.startsWith(''hf://'') || self.source.startsWith(''s3://'')'
+                - fieldPath: .fallback
+                  message: is not for an embedding model, since another's vectors cannot be compared with its own; remove it
+                  rule: self.task != 'embed' || !has(self.fallback)
                 description: The weights, and the names that they are served under.
               engine:
                 properties:
@@ -1132,6 +1197,17 @@ spec:
                       enabled: false
                       tokenLimit: 30000
                       timeout: 1h
+                  canary:
+                    properties:
+                      percent:
+                        description: The share of new conversations, and of workers. 100 ends the rollout.
+                        maximum: 100
+                        minimum: 1
+                        type: integer
+                    required:
+                    - percent
+                    type: object
+                    description: Hold a new revision at a share, beside the one before it.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .maxSurge
@@ -1298,6 +1374,22 @@ spec:
                 && self.prefill.gpus > 0 ? self.prefill.gpus : 1) * self.prefill.nodes) / (has(self.prefill.parallelism) && has(self.prefill.parallelism.data) ? self.prefill.parallelism.data : 1), ((has(self.decode.gpus)
                 && self.decode.gpus > 0 ? self.decode.gpus : 1) * self.decode.nodes) / (has(self.decode.parallelism) && has(self.decode.parallelism.data) ? self.decode.parallelism.data : 1)]].all(n, n[0]
                 == 0 || n[1] == 0 || n[0] % n[1] == 0 || n[1] % n[0] == 0)'
+            - fieldPath: .model.adapters
+              message: 'needs engine.type vllm, with no parallelism.data: only that loads an adapter while it runs'
+              rule: '!has(self.model.adapters) || (self.engine.type == ''vllm'' && (!has(self.prefill) || !has(self.prefill.parallelism) || !has(self.prefill.parallelism.data) || self.prefill.parallelism.data
+                == 1) && (!has(self.decode) || !has(self.decode.parallelism) || !has(self.decode.parallelism.data) || self.decode.parallelism.data == 1))'
+            - fieldPath: .prefill
+              message: is only for model.task generate; remove it
+              rule: self.model.task == 'generate' || !(has(self.prefill))
+            - fieldPath: .model.adapters
+              message: is only for model.task generate; remove it
+              rule: self.model.task == 'generate' || !(has(self.model.adapters))
+            - fieldPath: .rollout.check
+              message: is only for model.task generate; remove it
+              rule: self.model.task == 'generate' || !(self.rollout.check.enabled)
+            - fieldPath: .checkpoints.capacityPerWorker
+              message: is only for model.task generate; remove it
+              rule: self.model.task == 'generate' || !(has(self.checkpoints.capacityPerWorker))
             description: What to serve, and on what.
           status:
             properties:
@@ -1382,6 +1474,89 @@ spec:
                 - message
                 type: object
                 description: What a router's probe of the spec's revision found.
+              adapters:
+                description: The adapters whose names it holds.
+                items:
+                  properties:
+                    name:
+                      description: Its served name.
+                      type: string
+                    path:
+                      description: Where the workers find it. Empty until it is there.
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
+              canary:
+                properties:
+                  stable:
+                    properties:
+                      revision:
+                        description: The revision.
+                        type: string
+                      requests:
+                        description: The requests that it has answered or failed since the canary began.
+                        type: integer
+                        default: 0
+                      errors:
+                        description: Those that it failed, even if another worker then answered.
+                        type: integer
+                        default: 0
+                      meanFirstTokenMs:
+                        type: integer
+                        description: The mean time to first token of the others.
+                    required:
+                    - revision
+                    type: object
+                    description: The revision that served before.
+                  canary:
+                    properties:
+                      revision:
+                        description: The revision.
+                        type: string
+                      requests:
+                        description: The requests that it has answered or failed since the canary began.
+                        type: integer
+                        default: 0
+                      errors:
+                        description: Those that it failed, even if another worker then answered.
+                        type: integer
+                        default: 0
+                      meanFirstTokenMs:
+                        type: integer
+                        description: The mean time to first token of the others.
+                    required:
+                    - revision
+                    type: object
+                    description: The new revision.
+                  time:
+                    description: When these were counted.
+                    type: string
+                required:
+                - stable
+                - canary
+                - time
+                type: object
+                description: While a canary serves, it beside the stable revision.
+              history:
+                description: What a rollback restores of the last ten revisions, the newest last.
+                items:
+                  properties:
+                    revision:
+                      description: A revision that has had a ready worker.
+                      type: string
+                    image:
+                      description: Its workers' image.
+                      type: string
+                    modelCommit:
+                      description: The commit that they loaded, if Cairn resolved a branch for them.
+                      type: string
+                  required:
+                  - revision
+                  - image
+                  type: object
+                type: array
               kernels:
                 description: Cairn's kernels that are in use.
                 items:
@@ -1440,3 +1615,7 @@ spec:
         x-kubernetes-validations:
         - rule: self.metadata.name.matches(r'(?s)^(?:[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)$')
           message: metadata.name must be at most 63 lower-case letters, digits and inner hyphens
+        - fieldPath: .spec.model.adapters
+          message: has a name twice, or one of the model's own; give each adapter another
+          rule: '!has(self.spec.model.adapters) || [self.spec.model].all(m, m.adapters.all(a, a.name != (has(m.servedName) ? m.servedName : self.metadata.name) && !(has(m.aliases) && a.name in m.aliases)
+            && m.adapters.exists_one(b, a.name == b.name)))'

@@ -1,12 +1,15 @@
 """ModelDeployments and Teams as `cairn up` runs them: the manifest's own Secrets stand in for the cluster's."""
 
+import logging
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
+import platformdirs
 
 from cairn_cli.processes import PYTHON
 from cairn_crds.engine import EnvVar
@@ -14,11 +17,16 @@ from cairn_crds.manifest import Manifest, ManifestError, load_manifest
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import SecretKeyRef
 from cairn_engines.registry import runtime_of
+from cairn_engines.revision import digest
 from cairn_engines.weights import Weights
 from cairn_operator.team_keys import check_teams
-from cairn_store.catalog import TeamEntry
+from cairn_store.catalog import Lora, TeamEntry
 from cairn_worker.weights.gguf_file import find_gguf, find_projector
 from cairn_worker.weights.sources import SourceError
+
+log = logging.getLogger(__name__)
+
+_CLUSTER_SOURCES = {"pvc": "a claim", "oci": "an image volume"}
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,16 @@ class LocalDeployment:
     environment: dict[str, str]
     hub_token: str | None
     """None leaves it to HF_TOKEN, or to the token that `hf auth login` saved."""
+    credentials: dict[str, str] = field(default_factory=dict)
+    """For downloads from S3."""
 
     def fetch_weights(self) -> Weights:
         """The weights that every worker loads, whenever it starts: local files, or one commit."""
         spec = self.resource.spec
         weights = Weights.of(spec.model)
+        if spec.model.location.scheme == "s3":
+            folder = self._download(weights, *(["--gguf"] if runtime_of(spec).loads_gguf else []))
+            weights = replace(weights, source=f"file://{folder}")
         if not runtime_of(spec).loads_gguf:  # The engine fetches them itself.
             return replace(weights, revision=self._commit(weights)) if spec.model.location.scheme == "hf" else weights
         try:
@@ -40,13 +53,33 @@ class LocalDeployment:
         except SourceError as error:
             raise click.ClickException(str(error)) from error
 
+    def fetch_adapters(self) -> Iterator[Lora]:
+        for adapter in self.resource.spec.model.adapters or ():
+            scheme, path = adapter.location
+            if scheme != "file":
+                path = str(self._download(Weights(adapter.source, adapter.revision), "--adapter"))
+            elif not Path(path, "adapter_config.json").is_file():
+                raise click.ClickException(f"The adapter {adapter.name}: {path} has no adapter_config.json.")
+            yield Lora(adapter.name, path)
+
     @property
     def hub_environment(self) -> dict[str, str]:
         """The environment for a process that fetches the weights itself."""
         return ({"HF_TOKEN": self.hub_token} if self.hub_token else {}) | self.environment
 
     def _commit(self, weights: Weights) -> str:
-        command, environment = [*PYTHON, "cairn_worker.weights.pin", *weights.flags], os.environ | self.hub_environment
+        return self._run("pin", *weights.flags)
+
+    def _download(self, weights: Weights, *flags: str) -> Path:
+        """As on a cluster's claim, a folder never changes once it is whole."""
+        folder = platformdirs.user_cache_path("cairn") / digest([weights.flags, flags])
+        log.info("Fetching %s, to %s", weights.source, folder)
+        self._run("download", *weights.flags, *flags, f"--folder={folder}", f"--report={os.devnull}")
+        return folder
+
+    def _run(self, module: str, *flags: str) -> str:
+        command = [*PYTHON, f"cairn_worker.weights.{module}", *flags]
+        environment = os.environ | self.hub_environment | self.credentials
         result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if result.returncode:
             raise click.ClickException(result.stderr.strip())
@@ -86,12 +119,18 @@ def _to_local(deployment: ModelDeployment, manifest: Manifest) -> LocalDeploymen
     for role in spec.roles:
         if spec.pool(role).nodes > 1:
             raise ValueError(f"spec.{role}.nodes is above 1, which needs a cluster. Give the pool more gpus instead.")
-    if spec.model.location.scheme == "pvc":
-        raise ValueError("spec.model.source is a claim, which only a cluster has. Write a file:// or hf:// source.")
+    adapters = (("adapters", adapter.location) for adapter in spec.model.adapters or ())
+    for place, source in (("source", spec.model.location), *adapters):
+        if kind := _CLUSTER_SOURCES.get(source.scheme):
+            cause = f"spec.model.{place} is {kind}, which only a cluster has."
+            raise ValueError(f"{cause} Write a file://, hf:// or s3:// source.")
     values = {variable.name: _value(variable, manifest) for variable in spec.engine.env}
     environment = {name: value for name, value in values.items() if value is not None}
     reference = spec.model.token_secret_ref
-    return LocalDeployment(deployment, environment, _secret_text(reference, manifest) if reference else None)
+    hub_token = _secret_text(reference, manifest) if reference else None
+    # If the file lacks the Secret, the user's own AWS settings apply.
+    secret = manifest.secrets.get(spec.model.credentials_secret_ref.name) if spec.model.credentials_secret_ref else None
+    return LocalDeployment(deployment, environment, hub_token, secret.values if secret else {})
 
 
 def _value(variable: EnvVar, manifest: Manifest) -> str | None:

@@ -63,8 +63,10 @@ class Machine:
             has_children=bool(runtime.executable),
         )
         kind, paired = BY_TYPE[runtime.type].kind, runtime.is_paired(deployment.spec)
-        entry = WorkerEntry(name, f"http://{_HOST}:{port}", role, options.revision, kind, paired=paired)
-        return program, entry.each_rank(deployment.spec.pool(role).data)
+        entry = WorkerEntry(
+            name, f"http://{_HOST}:{port}", role, options.revision, kind, paired=paired, task=deployment.spec.model.task
+        )
+        return program, entry.each_rank(deployment.spec.ranks(role))
 
     def _take_gpus(self, name: str, wanted: int) -> str:
         taken = list(islice(self._gpus, wanted))

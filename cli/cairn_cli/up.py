@@ -47,7 +47,7 @@ def _run(deployments: Sequence[LocalDeployment], teams: Sequence[TeamEntry], end
             program, ranks = machine.worker(local, its_weights, name, role, token)
             programs.append(program)
             workers += ranks
-        entries.append(Deployment.of(deployment, deployment.served_names, workers, token))
+        entries.append(Deployment.of(deployment, deployment.own_names, workers, token, local.fetch_adapters()))
     programs.append(_router(endpoint, redis.url))
 
     names = ", ".join(program.name for program in (redis.program, *programs))

@@ -90,7 +90,7 @@ def definition(plural: str) -> Schema:
                 {"status": _schema(kind.status) | {"description": "What the operator has seen."}} if kind.status else {}
             ),
         },
-        "x-kubernetes-validations": [name_rule],
+        "x-kubernetes-validations": [name_rule, *resource.get("x-kubernetes-validations", ())],
     }
     subresources: Schema = {"status": {}, **({"scale": kind.scale} if kind.scale else {})}
     version = {

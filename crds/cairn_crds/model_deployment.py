@@ -85,6 +85,12 @@ class RolloutCheck(Section):
         return round(to_seconds(self.timeout))
 
 
+class Canary(Section):
+    percent: int = Field(
+        ge=1, le=100, description="The share of new conversations, and of workers. 100 ends the rollout."
+    )
+
+
 class Rollout(Section):
     max_surge: int = Field(1, ge=0, le=1000, description="Workers that a pool may have above its replicas.")
     max_unavailable: int = Field(
@@ -92,6 +98,7 @@ class Rollout(Section):
     )
     drain_timeout: Duration = Field("10m", description="How long a stopping worker may take to finish its streams.")
     check: RolloutCheck = Field(RolloutCheck.default(), description="A Job that probes a revision for lost context.")
+    canary: Canary | None = Field(None, description="Hold a new revision at a share, beside the one before it.")
 
     checks = (
         Check(
@@ -131,6 +138,10 @@ class ModelDeploymentSpec(Section):
     def replicas(self, role: Role) -> int:
         return self.pool(role).replicas
 
+    def ranks(self, role: Role) -> int:
+        """The KV caches of each worker. An engine that keeps none balances its ranks itself."""
+        return self.pool(role).data if self.model.generates else 1
+
     def gpus(self, role: Role) -> int:
         """The GPUs of each pod."""
         given = self.pool(role).gpus
@@ -149,12 +160,27 @@ class ModelDeployment(Section):
     spec: ModelDeploymentSpec = Field(description="What to serve, and on what.")
 
     ignored_fields = ("status",)
+    checks = (
+        Check(
+            field="spec.model.adapters",
+            message="has a name twice, or one of the model's own; give each adapter another",
+            cel="!has(self.spec.model.adapters) || [self.spec.model].all(m, m.adapters.all(a, "
+            "a.name != (has(m.servedName) ? m.servedName : self.metadata.name) && "
+            "!(has(m.aliases) && a.name in m.aliases) && m.adapters.exists_one(b, a.name == b.name)))",
+            holds=lambda one: len(one.served_names) == len(one.own_names) + len(one.spec.model.adapters or ()),
+        ),
+    )
 
     @property
     def served_name(self) -> str:
         return self.spec.model.served_name or self.metadata.name
 
     @property
-    def served_names(self) -> list[str]:
+    def own_names(self) -> list[str]:
         """The served name, and then the aliases."""
         return list(dict.fromkeys([self.served_name, *self.spec.model.aliases]))
+
+    @property
+    def served_names(self) -> list[str]:
+        """With those of its adapters."""
+        return list(dict.fromkeys([*self.own_names, *(adapter.name for adapter in self.spec.model.adapters or ())]))

@@ -170,6 +170,30 @@ _RANKS_DIVIDE = Check(
     reads=tuple(f"{pool}.{name}" for pool in _POOLS for name in _SPLIT),
 )
 
+
+def _only_to_generate(field: str, cel: str, is_set: Callable[[Any], object]) -> Check:
+    return Check(
+        field=field,
+        message="is only for model.task generate; remove it",
+        cel=f"self.model.task == 'generate' || !({cel})",
+        holds=lambda spec: spec.model.generates or not is_set(spec),
+    )
+
+
+def _cel_has_one_rank(pool: str) -> str:
+    split = f"self.{pool}.parallelism"
+    return f"(!has(self.{pool}) || !has({split}) || !has({split}.data) || {split}.data == 1)"
+
+
+_TAKES_ADAPTERS = Check(
+    field="model.adapters",
+    message="needs engine.type vllm, with no parallelism.data: only that loads an adapter while it runs",
+    cel=f"!has(self.model.adapters) || (self.engine.type == 'vllm' && {' && '.join(map(_cel_has_one_rank, _POOLS))})",
+    holds=lambda spec: (
+        spec.model.adapters is None or (spec.engine.type == "vllm" and all(spec.pool(p).data == 1 for p in _POOLS))
+    ),
+)
+
 SPEC_CHECKS = (
     *(_refused(field, llamacpp=False) for field in ("model.file", "model.projector")),
     *(_llamacpp_flags(f"{section}.args") for section in _SECTIONS_WITH_ARGS),
@@ -184,4 +208,13 @@ SPEC_CHECKS = (
     _same_in_both_pools(NIXL_LAYOUT, "attention back end, hybrid cache or speculative settings", "vllm"),
     _UNIT_DIVIDES_BLOCK,
     _RANKS_DIVIDE,
+    _TAKES_ADAPTERS,
+    _only_to_generate("prefill", "has(self.prefill)", attrgetter("prefill")),
+    _only_to_generate("model.adapters", "has(self.model.adapters)", lambda spec: spec.model.adapters is not None),
+    _only_to_generate("rollout.check", "self.rollout.check.enabled", attrgetter("rollout.check.enabled")),
+    _only_to_generate(
+        "checkpoints.capacityPerWorker",
+        "has(self.checkpoints.capacityPerWorker)",
+        attrgetter("checkpoints.capacity_per_worker"),
+    ),
 )

@@ -48,6 +48,30 @@ class ReasoningStatus(_StatusSection):
     switches: list[str] = Field(default_factory=list, description="What the router sets, like preserve_thinking=false.")
 
 
+class AdapterStatus(_StatusSection):
+    name: str = Field(description="Its served name.")
+    path: str = Field("", description="Where the workers find it. Empty until it is there.")
+
+
+class RevisionStatus(_StatusSection):
+    revision: str = Field(description="A revision that has had a ready worker.")
+    image: str = Field(description="Its workers' image.")
+    model_commit: str = Field("", description="The commit that they loaded, if Cairn resolved a branch for them.")
+
+
+class SideStatus(_StatusSection):
+    revision: str = Field(description="The revision.")
+    requests: int = Field(0, description="The requests that it has answered or failed since the canary began.")
+    errors: int = Field(0, description="Those that it failed, even if another worker then answered.")
+    mean_first_token_ms: int | None = Field(None, description="The mean time to first token of the others.")
+
+
+class CanaryStatus(_StatusSection):
+    stable: SideStatus = Field(description="The revision that served before.")
+    canary: SideStatus = Field(description="The new revision.")
+    time: str = Field(description="When these were counted.")
+
+
 def _conditions(description: str) -> Any:
     by_type: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     return Field(default_factory=list, description=description, json_schema_extra=by_type)
@@ -67,6 +91,11 @@ class Status(_StatusSection):
     served_names: list[str] = Field(default_factory=list, description="The names that this resource holds.")
     model_commit: str = Field("", description="The commit of model.revision that the spec's workers load.")
     reasoning: ReasoningStatus | None = Field(None, description="What a router's probe of the spec's revision found.")
+    adapters: list[AdapterStatus] = Field(default_factory=list, description="The adapters whose names it holds.")
+    canary: CanaryStatus | None = Field(None, description="While a canary serves, it beside the stable revision.")
+    history: list[RevisionStatus] = Field(
+        default_factory=list, description="What a rollback restores of the last ten revisions, the newest last."
+    )
     kernels: list[KernelStatus] = Field(default_factory=list, description="Cairn's kernels that are in use.")
     prefill: PoolStatus | None = Field(None, description="The prefill pool.")
     decode: PoolStatus | None = Field(None, description="The decode pool.")

@@ -9,6 +9,7 @@ import msgspec
 from cairn_engines.client import Response
 from cairn_engines.wire import Plan, PrefillResult, Report, Status
 from cairn_prompt import Json
+from cairn_store.catalog import Lora
 
 OnProgress = Callable[[int], Awaitable[bool]]
 """Records how many tokens a prefill-ahead job holds so far. If it returns False, the job should stop."""
@@ -38,6 +39,8 @@ class EngineRequest(msgspec.Struct, frozen=True):
     """The prefill-ahead job is for the user's turn after this tool loop. Only for an engine with `cache_tokens`."""
     thinking_budget: int | None = None
     """The most tokens of reasoning, for a server that can limit them."""
+    lora: Lora | None = None
+    """Only for an engine with `loads_adapters`."""
     on_count: OnCount = _ignore
     """Takes the prompt's tokens before they are computed. An engine with `cache_tokens` must call it."""
     on_decode_failure: Callable[[], None] = lambda: None

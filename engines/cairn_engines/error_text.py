@@ -10,7 +10,7 @@ _SOURCE_FILE = r"(?<![\w./-])[\w.-]*/(?!/)[\w./-]*\.(?:py|c|cc|cpp|cu|h|hpp|rs|s
 _PATH = re.compile(rf"(?:{_ABSOLUTE_PATH}|(?<!:){_SOURCE_FILE})(?::\d+)*")
 _TOO_LONG = re.compile(
     r"context length|maximum model length|prompt is too long|exceeds the maximum number of tokens"
-    r"|(?:input|prompt)[^.]{0,80} the maximum allowed length",
+    r"|(?:input|prompt)[^.]{0,80} the maximum allowed length|tokens\) is too large to process",
     re.IGNORECASE,
 )
 

@@ -10,7 +10,7 @@ from cairn_engines.registry import runtime_of
 
 # Some of these come back below, in a form that does not depend on their spelling.
 _LEFT_OUT: dict[str, Any] = {
-    "model": {"aliases", "served_name", "chat_template_kwargs"},
+    "model": {"aliases", "served_name", "chat_template_kwargs", "adapters", "fallback"},
     "prefill": {"replicas", "min_tokens"},
     "decode": {"replicas"},
     "reasoning": True,

@@ -14,7 +14,7 @@ class Weights:
     """Where one process finds them."""
 
     source: str
-    """An hf:// or file:// URL."""
+    """An hf://, s3:// or file:// URL."""
     revision: str | None = None
     file: str | None = None
     projector: str | None = None

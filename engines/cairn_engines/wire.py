@@ -22,6 +22,8 @@ SNAPSHOT_PATH = "/cairn/snapshot"
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
+EMBEDDINGS_PATH = "/v1/embeddings"
+RERANK_PATH = "/v1/rerank"
 
 # A worker's values end up in metrics and records that all models share.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

@@ -5,14 +5,17 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from cairn_crds.status import CanaryStatus, SideStatus
 from cairn_operator.kube import ApiError
 from cairn_operator.name_owners import NameOwners
 from cairn_prompt.policy import Policy
+from cairn_store.canaries import Tally, read_tally
 from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry, publish_catalog, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable, UnsuitableRedis
 from cairn_store.findings import Findings, read_findings
@@ -26,10 +29,18 @@ API_TIMEOUT_S = 15
 # Every router reads all the chatTemplateKwargs twice a second. Small ones are bounded by a namespace's names.
 _MAX_NAMESPACE_KWARGS_BYTES, _SMALL_KWARGS_BYTES = 2**20, 512
 
+COMPARE_S = 15
+
 _CHECK_S = 1
 # Routers read the catalog twice a second, and then probe its new workers.
 _UPTAKE_S = 1
 _NO_ANSWER = "Redis does not answer, or takes no writes."
+
+
+def _side(revision: str, tally: Tally) -> SideStatus:
+    answered = tally.requests - tally.errors
+    mean_ms = round(1000 * tally.first_token_s / answered) if answered else None
+    return SideStatus(revision=revision, requests=tally.requests, errors=tally.errors, mean_first_token_ms=mean_ms)
 
 
 class NoRoom(Exception):
@@ -120,7 +131,7 @@ class CatalogPublisher:
         """Takes the entry's names before it waits for anything. True once the routers have had time to see it."""
         changed = entry != self._entries.get(key)
         if entry:
-            self._entries[key], self._names[key] = entry, (entry.model, *entry.aliases)
+            self._entries[key], self._names[key] = entry, entry.names
         else:
             self._entries.pop(key, None)
             self._names.pop(key, None)
@@ -154,6 +165,19 @@ class CatalogPublisher:
             if entry:
                 return await read_findings(self._connection, entry.model, revision)
         return Findings()
+
+    async def compare(self, entry: Deployment | None, before: CanaryStatus | None) -> CanaryStatus | None:
+        """A change of status causes another pass, so under traffic the counts are not read at each."""
+        if not (entry and (canary := entry.canary)):
+            return None
+        sides, now = (canary.stable, canary.revision), datetime.now(UTC).replace(microsecond=0)
+        before = before if before and (before.stable.revision, before.canary.revision) == sides else None
+        if before and (now - datetime.fromisoformat(before.time)).total_seconds() < COMPARE_S:
+            return before
+        with suppress(StoreUnavailable):
+            stable, new = [_side(one, await read_tally(self._connection, entry.model, canary, one)) for one in sides]
+            return CanaryStatus(stable=stable, canary=new, time=now.isoformat())
+        return before
 
     async def keep_published(self) -> None:
         """Redis keeps nothing across a restart, and may lose the last write in a failover."""
@@ -209,6 +233,7 @@ class CatalogPublisher:
         free = dict(self._owners.by_name)
         for key, entry in sorted(self._entries.items()):
             if names := [name for name in (entry.model, *entry.aliases) if free.get(name) == key.namespace]:
-                for name in names:
+                adapters = tuple(lora for lora in entry.adapters if free.get(lora.name) == key.namespace)
+                yield (owned := replace(entry, model=names[0], aliases=tuple(names[1:]), adapters=adapters))
+                for name in owned.names:
                     del free[name]
-                yield replace(entry, model=names[0], aliases=tuple(names[1:]))

@@ -5,21 +5,19 @@ from collections.abc import Iterable
 from functools import reduce
 
 from cairn_crds.model_deployment import ModelDeployment
-from cairn_engines.registry import runtime_of
 from cairn_engines.revision import digest, revision
 from cairn_engines.weights import Weights
 from cairn_operator import naming
 from cairn_operator.base_pod import (
-    MOUNT,
     USER,
-    base_pod,
-    cache_folder,
-    compile_folder,
+    download_flags,
+    downloading_pod,
     literal,
     restricted_pod,
     token_variable,
 )
 from cairn_operator.engine_container import engine_pod
+from cairn_operator.history import remembered
 from cairn_operator.installation import Installation
 from cairn_operator.merge import merge
 from cairn_operator.naming import Object
@@ -41,28 +39,23 @@ _RETRY_S = 300
 
 def download_job(deployment: ModelDeployment, installation: Installation) -> Object | None:
     """Downloads the weights to `model.cache`."""
-    spec = deployment.spec
-    if spec.model.cache is None:
-        return None
-    command = [
-        *("python3", "-m", "cairn_worker.weights.download"),
-        *Weights.of(spec.model).flags,
-        *(["--gguf"] if runtime_of(spec).loads_gguf else []),
-        f"--folder={cache_folder(deployment)}",
-        *([f"--compile-folder={MOUNT}/{compiled}"] if (compiled := compile_folder(deployment)) else []),
-        "--report=/dev/termination-log",
-    ]
-    env = [variable.as_written() for variable in spec.engine.env]
+    return fetching_job(deployment, installation, download_flags(deployment)) if deployment.spec.model.cache else None
+
+
+def fetching_job(deployment: ModelDeployment, installation: Installation, flags: list[str]) -> Object:
+    """Runs the downloader on `model.cache`."""
+    spec, pod = deployment.spec, downloading_pod(deployment, installation, flags)
     # The first pod to use a claim may decide which node it is on, so the Job goes where the workers go.
     inherited = _pick(worker_pod(deployment, "decode", installation)["spec"], (*_PLACEMENT, *_ACCESS))
     layers = [
-        base_pod(deployment, "download", installation.downloader_image, installation.image_pull_policy, writes=True),
-        _run_once("download", command, memory="256Mi", env=env),
-        {"securityContext": {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}},
+        pod,
+        {"restartPolicy": "Never", "securityContext": {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}},
         inherited,
     ]
     # A Job cannot be changed, so another one takes over. It finds a finished download, and ends at once.
-    identity = digest([command, spec.model.model_dump(include={"cache", "token_secret_ref"}), env, inherited])
+    [container], env = pod["containers"], [variable.as_written() for variable in spec.engine.env]
+    inputs = spec.model.model_dump(include={"cache", "token_secret_ref"})
+    identity = digest([container["command"], inputs, env, inherited, *container.get("envFrom", ())])
     job = naming.new_object("batch/v1", "Job", naming.name_of(deployment, "download", identity), deployment)
     return job | {"spec": {"backoffLimit": 4, "template": _template(naming.labels(deployment), layers)}}
 
@@ -149,8 +142,9 @@ def pinned_commit(deployment: ModelDeployment, observed: Observed, job: Object |
     if workloads := [one for one in observed.workloads if pool_of(one)[1] == target]:
         found = [one["spec"]["template"]["metadata"]["annotations"].get(naming.COMMIT, "") for one in workloads]
     else:
-        remembered = observed.status.model_commit if observed.status.revision == target else ""
-        found = [remembered, reported_commit(observed, job)]
+        current = observed.status.model_commit if observed.status.revision == target else ""
+        earlier = remembered(observed, target)
+        found = [earlier.model_commit if earlier else "", current, reported_commit(observed, job)]
     return next(filter(_COMMIT.fullmatch, found), None)
 
 
@@ -171,9 +165,9 @@ def probe_failed(job: Object) -> bool:
     return has_condition(job, "Failed") and condition(job, "Failed").get("reason") == "PodFailurePolicy"
 
 
-def _run_once(name: str, command: list[str], memory: str = "128Mi", **fields: object) -> Object:
+def _run_once(name: str, command: list[str], **fields: object) -> Object:
     # A quota on requests refuses a pod that has none.
-    resources = {"requests": {"cpu": "100m", "memory": memory}}
+    resources = {"requests": {"cpu": "100m", "memory": "128Mi"}}
     container = {"name": name, "command": literal(command), **fields, "resources": resources}
     return {"containers": [container], "restartPolicy": "Never"}
 

@@ -31,6 +31,8 @@ def _of_spec(deployment: ModelDeployment) -> Iterator[str]:
     spec = deployment.spec
     if spec.model.token_secret_ref:
         yield "model.tokenSecretRef"
+    if spec.model.credentials_secret_ref:
+        yield "model.credentialsSecretRef"
     # A claim here may be that of a Redis.
     if spec.model.cache:
         yield "model.cache"

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import SecretKeyRef
-from cairn_crds.status import Status
+from cairn_crds.status import CanaryStatus, Status
 from cairn_operator.naming import Object
 from cairn_operator.workers import Worker, condition, has_condition, is_pooled, read_workers
 from cairn_prompt.policy import Policy
@@ -37,6 +37,7 @@ class Observed:
     slow_transfers: bool = False
     worker_note: str = ""
     """A feature that the routers have found to be off."""
+    canary: CanaryStatus | None = None
     warnings: Sequence[Object] = ()
     """The namespace's Events. They are read only while something is stalled."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
@@ -70,7 +71,9 @@ class Observed:
 
     @cached_property
     def workloads(self) -> list[Object]:
-        return [one for one in self.objects if one["kind"] in ("Deployment", "StatefulSet") and is_pooled(one)]
+        """The oldest first."""
+        found = [one for one in self.objects if one["kind"] in ("Deployment", "StatefulSet") and is_pooled(one)]
+        return sorted(found, key=lambda one: one["metadata"].get("creationTimestamp", ""))
 
     def find(self, wanted: Object) -> Object | None:
         return next((one for one in self.objects if identity(one) == identity(wanted)), None)

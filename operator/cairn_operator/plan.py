@@ -4,9 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from cairn_crds.model_deployment import ROLES, ModelDeployment
 from cairn_engines.revision import revision
 from cairn_operator import objects
+from cairn_operator.adapters import PlannedAdapter, plan_adapters
+from cairn_operator.history import remembered
 from cairn_operator.installation import Installation
 from cairn_operator.jobs import check_job, download_job, pinned_commit, resolve_job
 from cairn_operator.naming import Object
@@ -14,7 +18,7 @@ from cairn_operator.observed import Observed, identity
 from cairn_operator.rollout import PoolId, RolloutState, Step, next_step
 from cairn_operator.rollout_state import read_rollout_state
 from cairn_operator.workers import has_condition, nodes_of, pool_of
-from cairn_store.catalog import Deployment
+from cairn_store.catalog import Canary, Deployment
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Plan:
     """The spec's revision cannot start yet."""
     check: Object | None
     """The Job that the spec's revision has yet to pass, as it is in the cluster or else as it will be."""
+    adapters: Sequence[PlannedAdapter] = ()
 
     @property
     def scales_down(self) -> bool:
@@ -74,14 +79,16 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
     kept = [workload for workload in observed.workloads if _is_needed(workload, deployment, observed, step)]
     supporting = supporting_objects(deployment, [*kept, *created], installation)
     secret = None if observed.foreign_token else objects.token_secret(deployment, token)
-    once = list(filter(None, [secret, None if lacks_input else job, pending_check]))
+    adapters = [] if refused else list(plan_adapters(deployment, observed, installation))
+    downloads = list({identity(one): one for one in (job, *(adapter.job for adapter in adapters)) if one}.values())
+    once = list(filter(None, [secret, *([] if lacks_input else downloads), pending_check]))
     # A check that has passed stays, for its log.
     passed = check if check and has_condition(check, "Complete") else None
-    wanted = {identity(one) for one in (*once, *supporting, *kept, *filter(None, [job, passed]))}
+    wanted = {identity(one) for one in (*once, *supporting, *kept, *downloads, *filter(None, [passed]))}
     pods = [(workload, step.sizes[pool_of(workload)] * nodes_of(workload)) for workload in kept]
 
     names = _names(deployment, observed)
-    entries = (entry for worker in observed.workers for entry in worker.entries(step.serving))
+    adapters = adapters if names else []
     return Plan(
         apply=[
             *(one for one in once if observed.find(one) is None),
@@ -91,15 +98,32 @@ def make_plan(deployment: ModelDeployment, observed: Observed, installation: Ins
         scale=[(workload, count) for workload, count in pods if count != workload["spec"]["replicas"]],
         resume=[pending_check] if pending_check and step.awaits_check and pending_check["spec"]["suspend"] else [],
         delete=[one for one in observed.objects if identity(one) not in wanted],
-        names=names,
-        catalog_entry=Deployment.of(deployment, names, entries, token) if names else None,
+        names=[*names, *(adapter.lora.name for adapter in adapters)],
+        catalog_entry=_entry(deployment, observed, step, names, adapters, token) if names else None,
         state=state,
         step=step,
         job=job,
         commit=commit,
         held=held,
         check=pending_check,
+        adapters=adapters,
     )
+
+
+def _entry(
+    deployment: ModelDeployment,
+    observed: Observed,
+    step: Step,
+    names: Sequence[str],
+    adapters: Sequence[PlannedAdapter],
+    token: str,
+) -> Deployment:
+    workers = (entry for worker in observed.workers for entry in worker.entries(step.serving))
+    entry = Deployment.of(deployment, names, workers, token, (adapter.lora for adapter in adapters))
+    if step.canary and (canary := deployment.spec.rollout.canary):
+        stable, new = step.canary
+        return msgspec.structs.replace(entry, canary=Canary(new, stable, canary.percent))
+    return entry
 
 
 def supporting_objects(
@@ -121,7 +145,7 @@ def _while_held(deployment: ModelDeployment, state: RolloutState) -> Step:
     step = next_step(deployment.spec, newest, state)
     least = {key: len(pool.ready) for key, pool in state.pools.items() if key[1] == newest}
     kept = {key: max(size, step.sizes[key]) for key, size in least.items() if deployment.spec.decode.replicas}
-    return Step({**step.sizes, **kept}, step.serving)
+    return Step({**step.sizes, **kept}, step.serving, canary=step.canary)
 
 
 def _new_workloads(
@@ -133,6 +157,8 @@ def _new_workloads(
 ) -> Iterator[Object]:
     target = revision(deployment)
     siblings = {role: one for one in observed.workloads for role in ROLES if pool_of(one) == (role, target)}
+    if earlier := remembered(observed, target):
+        installation = replace(installation, worker_image=earlier.image)
     for sibling in siblings.values():
         # The workers of a revision exchange state, so they run one image, whatever Cairn was upgraded to since.
         image = sibling["spec"]["template"]["spec"]["containers"][0]["image"]
@@ -157,9 +183,11 @@ def _is_needed(workload: Object, deployment: ModelDeployment, observed: Observed
 
 
 def _names(deployment: ModelDeployment, observed: Observed) -> Sequence[str]:
-    """A change to a served name that is taken leaves the old names answering."""
-    is_taken = deployment.served_name in observed.taken_names
-    names = observed.status.served_names if is_taken else deployment.served_names
+    """The model's own. A change to a served name that is taken leaves the old names answering."""
+    status, names = observed.status, deployment.own_names
+    if deployment.served_name in observed.taken_names:
+        of_adapters = {one.name for one in (*status.adapters, *(deployment.spec.model.adapters or ()))}
+        names = [name for name in status.served_names if name not in of_adapters]
     return [name for name in dict.fromkeys(names) if name not in observed.taken_names]
 
 

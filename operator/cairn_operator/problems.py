@@ -18,7 +18,16 @@ from cairn_operator.workers import Worker, condition, has_condition, terminated_
 _CRASHES = 2
 _MAX_LISTED = 5
 # None of these keeps a worker from coming.
-_TRANSIENT = ("Crashed", "CapacityTooSmall", "FeaturesOff", "Unsupported", "PodStuck", "NameTaken", "TooManyNames")
+_TRANSIENT = (
+    "Crashed",
+    "CapacityTooSmall",
+    "FeaturesOff",
+    "Unsupported",
+    "PodStuck",
+    "NameTaken",
+    "TooManyNames",
+    "AdapterUnavailable",
+)
 _CANNOT_START = {
     "ErrImagePull": "ImageUnavailable",
     "ImagePullBackOff": "ImageUnavailable",
@@ -55,6 +64,7 @@ def find_problems(deployment: ModelDeployment, observed: Observed, plan: Plan) -
         *_of_stalls(observed),
         *(problem for pod in pods for problem in _of_containers(pod)),
         *([_SLOW_TRANSFERS] if observed.slow_transfers else []),
+        *_of_adapters(observed, plan),
         *_of_stored_spec(deployment),
         *(Problem("FeaturesOff", f"About a worker: {note}") for note in filter(None, [observed.worker_note])),
     ]
@@ -99,7 +109,7 @@ def _of_permission(deployment: ModelDeployment, observed: Observed) -> Iterator[
 def _of_names(deployment: ModelDeployment, observed: Observed) -> Iterator[Problem]:
     wanted = {name: observed.taken_names[name] for name in deployment.served_names if name in observed.taken_names}
     if taken := [f"The name {name!r} belongs to {holder}." for name, holder in wanted.items() if holder]:
-        advice = "Change model.servedName or model.aliases. A name moves to another namespace only by its ServedName."
+        advice = "Choose another served name or alias. A name moves to another namespace only by its ServedName."
         yield Problem("NameTaken", " ".join([*taken[:_MAX_LISTED], advice]))
     if not observed.forbidden_fields and (free := [name for name, holder in wanted.items() if not holder]):
         yield Problem(
@@ -142,6 +152,15 @@ def _of_download(job: Object | None, pods: list[Object]) -> Iterator[Problem]:
         cause = message[-1].rstrip(".") if message and message[-1] else "The download failed"
         advice = "Delete the Job {} to try again." if has_condition(job, "Failed") else "The Job {} is trying again."
         yield Problem("DownloadFailed", f"{cause}. {advice.format(job['metadata']['name'])}")
+
+
+def _of_adapters(observed: Observed, plan: Plan) -> Iterator[Problem]:
+    for lora, job, obstacle in plan.adapters:
+        if obstacle:
+            yield Problem("AdapterUnavailable", obstacle)
+        elif job and observed.find(job) and not lora.path:
+            for problem in _of_download(job, observed.pods_of(job)):
+                yield Problem("AdapterUnavailable", f"The adapter {lora.name}: {problem.message}")
 
 
 def _of_check(job: Object | None, pods: list[Object]) -> Iterator[Problem]:

@@ -13,7 +13,7 @@ from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.status import Condition, Problem, Status
 from cairn_engines.revision import revision
 from cairn_operator import naming
-from cairn_operator.catalog_publisher import API_TIMEOUT_S, CatalogPublisher, NoRoom, ObjectKey
+from cairn_operator.catalog_publisher import API_TIMEOUT_S, COMPARE_S, CatalogPublisher, NoRoom, ObjectKey
 from cairn_operator.installation import Installation
 from cairn_operator.kube import ApiError, Kube
 from cairn_operator.name_owners import NameOwners
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 # The scheduler waits up to ten seconds before it tries a pod again.
 _QUIET_S = 12
 # Secrets, claims, nodes, Events and Redis are not watched, so a deployment that waits on one of them looks again.
-_SOON_S, _FOR_TRANSFERS_S, _LATER_S = 5, 60, 300
+_SOON_S, _FOR_FINDINGS_S, _LATER_S = 5, 60, 300
 _REFUSALS = (400, 403, 422, 500)
 
 
@@ -96,7 +96,8 @@ class Reconciler:
 
         policy = await self._publisher.policy(plan.catalog_entry, revision(deployment))
         slow_transfers, note = await self._publisher.findings(plan.catalog_entry, revision(deployment))
-        observed = replace(observed, policy=policy, slow_transfers=slow_transfers, worker_note=note)
+        canary = await self._publisher.compare(plan.catalog_entry, before.canary)
+        observed = replace(observed, policy=policy, slow_transfers=slow_transfers, worker_note=note, canary=canary)
         problems = [*find_problems(deployment, observed, plan), *refusals]
         if not published:
             effect = "Routers keep the workers that they know, and no worker is replaced."
@@ -105,9 +106,13 @@ class Reconciler:
             resource, before, derive_status(deployment, observed, plan, problems, generation, timestamp())
         )
         lacks_room = any(pool.lacks_room for pool in plan.state.pools.values())
-        unprobed = observed.policy is None and any(one.ready and one.role == "decode" for one in observed.workers)
+        is_up = any(one.ready and one.role == "decode" for one in observed.workers)
+        unprobed = is_up and deployment.spec.model.generates and observed.policy is None
         waits = lacks_room or unprobed or observed.stalled or any(worker.draining for worker in observed.workers)
-        return _SOON_S if problems or waits else _FOR_TRANSFERS_S if deployment.spec.prefill else _LATER_S
+        if problems or waits:
+            return _SOON_S
+        has_findings = deployment.spec.prefill or deployment.spec.model.adapters
+        return COMPARE_S if plan.step.canary else _FOR_FINDINGS_S if has_findings else _LATER_S
 
     def _entry(self, key: ObjectKey, deployment: ModelDeployment, observed: Observed, plan: Plan) -> Deployment | None:
         if plan.catalog_entry is None:

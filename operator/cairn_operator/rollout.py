@@ -3,8 +3,9 @@
 A step reads only what the cluster shows, so a rollout goes on after a restart, and a revert is just a rollout.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cairn_crds.model_deployment import ROLES, ModelDeploymentSpec, Role
 
@@ -40,10 +41,29 @@ class Step:
     serving: Sequence[str]
     awaits_check: bool = False
     """The target would serve now, if it had passed the check."""
+    canary: tuple[str, str] | None = None
+    """The stable revision, and the one that is held at a share beside it."""
 
 
 def next_step(spec: ModelDeploymentSpec, target: str, state: RolloutState) -> Step:
-    return _Rollout(spec, target, state).step()
+    step = _Rollout(spec, target, state).step()
+    canary = spec.rollout.canary
+    # The oldest that serves is the stable one, so a revert to it is a plain rollout.
+    stable = next((one for one in step.serving if state.pools.get(("decode", one), Pool()).ready), target)
+    if canary is None or canary.percent == 100 or stable == target or not spec.decode.replicas:
+        return step
+    sizes = dict(step.sizes)
+    for role in spec.roles:
+        share = math.ceil(spec.replicas(role) * canary.percent / 100)
+        sizes[role, target] = min(sizes[role, target], share)
+        if share and (pool := state.pools.get((role, stable))):
+            rest = max(1, spec.replicas(role) - share)
+            sizes[role, stable] = max(sizes[role, stable], rest)
+            if len(pool.ready) <= rest:  # No more room will be made, so a pool of one surges whatever maxSurge is.
+                sizes[role, target] = share
+            if sum(pool.ready) >= rest:  # An earlier canary is needed no more.
+                sizes |= {key: 0 for key in sizes if key[0] == role and key[1] not in (stable, target)}
+    return replace(step, sizes=sizes, canary=(stable, target) if target in step.serving else None)
 
 
 class _Rollout:

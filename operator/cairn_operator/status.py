@@ -8,11 +8,21 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cairn_crds.model_deployment import ModelDeployment, Role
-from cairn_crds.status import Condition, KernelStatus, PoolStatus, Problem, ReasoningStatus, Status, TeamStatus
+from cairn_crds.status import (
+    AdapterStatus,
+    Condition,
+    KernelStatus,
+    PoolStatus,
+    Problem,
+    ReasoningStatus,
+    Status,
+    TeamStatus,
+)
 from cairn_engines.registry import runtime_of
 from cairn_engines.revision import revision
 from cairn_engines.runtime import KERNELS_VARIABLE
 from cairn_operator import naming
+from cairn_operator.history import history
 from cairn_operator.jobs import is_unpinned, reported_commit
 from cairn_operator.observed import Observed
 from cairn_operator.plan import Plan
@@ -56,6 +66,9 @@ def derive_status(
         served_names=list(plan.names),
         model_commit=_commit(deployment, observed, plan),
         reasoning=_reasoning(observed, generation),
+        adapters=[AdapterStatus(name=one.lora.name, path=one.lora.path) for one in plan.adapters],
+        canary=observed.canary,
+        history=history(observed),
         kernels=_kernels_in_use(workers),
         prefill=_pool(deployment, "prefill", workers) if deployment.spec.prefill else None,
         decode=_pool(deployment, "decode", workers),
@@ -116,7 +129,8 @@ def _ready(
     was_ready = any((one.type, one.status) == ("Ready", "True") for one in observed.status.conditions)
     complete = all(_count(serving, role) >= spec.replicas(role) for role in spec.roles)
     tally = f"Ready workers: {_tally(deployment, serving)}."
-    if complete and not (was_ready or problems or observed.policy) and spec.reasoning.history == "preserve":
+    preserves = spec.model.generates and spec.reasoning.history == "preserve"
+    if complete and not (was_ready or problems or observed.policy) and preserves:
         return ConditionState(
             False, "Probing", "No router has found out yet whether the template can preserve reasoning."
         )
@@ -173,6 +187,9 @@ def _progressing(
         return ConditionState(
             True, "Checking", f"The Job {plan.check['metadata']['name']} is checking revision {target}."
         )
+    if plan.step.canary and (canary := spec.rollout.canary):
+        share = f"It gets {canary.percent}% of new conversations, until rollout.canary is 100 or removed."
+        return ConditionState(True, "Canary", f"{tally} {share} See status.canary.")
     if any(revision != target for _, revision in plan.state.pools):
         return ConditionState(True, "RollingOut", tally)
     wanted = sum(spec.replicas(role) for role in spec.roles)

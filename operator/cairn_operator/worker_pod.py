@@ -8,7 +8,7 @@ from cairn_crds.pod_template import WORKER_CONTAINER
 from cairn_engines.registry import runtime_of
 from cairn_engines.revision import revision
 from cairn_operator import naming
-from cairn_operator.base_pod import base_pod, weights_in_pod
+from cairn_operator.base_pod import base_pod, download_flags, downloading_pod, weights_in_pod
 from cairn_operator.engine_container import engine_pod
 from cairn_operator.installation import Installation
 from cairn_operator.merge import merge
@@ -37,6 +37,7 @@ def worker_pod(
         _lifecycle(deployment, role),
         _placement(deployment, role),
         _rdma(deployment),
+        _own_download(deployment, installation),
         _container({"env": [variable.as_written() for variable in spec.engine.env]}),
     ]
     users = [template.as_written() for template in (spec.pod_template, pool.pod_template) if template]
@@ -70,6 +71,14 @@ def _default_requests(deployment: ModelDeployment, role: Role) -> dict[str, str]
         return {"cpu": _MIN_CPU}
     memory_gib = _BASE_GIB + _GIB_PER_GPU * gpus + math.ceil(runtime.host_memory_bytes(spec, role) / 2**30)
     return {"cpu": str(_BASE_CORES + _CORES_PER_GPU * gpus), "memory": f"{memory_gib}Gi"}
+
+
+def _own_download(deployment: ModelDeployment, installation: Installation) -> Object:
+    """No engine reads every bucket, so with no cache each pod downloads the weights before its engine starts."""
+    model = deployment.spec.model
+    if model.location.scheme != "s3" or model.cache:
+        return {}
+    return {"initContainers": downloading_pod(deployment, installation, download_flags(deployment))["containers"]}
 
 
 def _rdma(deployment: ModelDeployment) -> Object:
@@ -109,12 +118,13 @@ def _placement(deployment: ModelDeployment, role: Role) -> Object:
 
 
 def _identity(deployment: ModelDeployment, role: Role, commit: str | None) -> Object:
-    ranks = deployment.spec.pool(role).data
+    ranks, model = deployment.spec.ranks(role), deployment.spec.model
     annotations = {
         naming.ENGINE: deployment.spec.engine.type,
         naming.NODES: str(deployment.spec.pool(role).nodes),
         naming.SERVED_NAME: deployment.served_name,
         naming.COMMIT: commit,
+        naming.TASK: None if model.generates else model.task,
         naming.RANKS: str(ranks) if ranks > 1 else None,
         naming.PAIRED: "true" if runtime_of(deployment.spec).is_paired(deployment.spec) else None,
     }

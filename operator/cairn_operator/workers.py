@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv6Address, ip_address
+from typing import get_args
 
+from cairn_crds.model import Task
 from cairn_crds.model_deployment import ROLES, Role
 from cairn_crds.quantities import to_number
 from cairn_engines.registry import BY_TYPE
@@ -61,6 +63,7 @@ class Worker:
             state="draining" if self.draining else "serving" if self.revision in serving_revisions else "candidate",
             model=annotations[naming.SERVED_NAME][:_MAX_SERVED_NAME],
             paired=self.paired,
+            task=next((task for task in get_args(Task) if task == annotations.get(naming.TASK)), "generate"),
         )
         ranks = annotations.get(naming.RANKS, "")
         # Each rank costs every router a probe, so there are no more than the GPUs that its pods really have.

@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeVar
 
 import msgspec
 
+from cairn_crds.model import Task
 from cairn_crds.model_deployment import ModelDeployment, Role
 from cairn_crds.quantities import to_seconds
 from cairn_prompt.policy import Rules
@@ -38,6 +39,8 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     """It serves only together with a worker of the other role, and the prefill worker has the only prefix cache."""
     rank: int | None = None
     """Each data-parallel rank has a KV cache of its own, and so counts as a worker."""
+    task: Task = "generate"
+    """What it was started for, which a rollout may be changing."""
 
     @property
     def duty(self) -> Duty:
@@ -54,6 +57,23 @@ class WorkerEntry(msgspec.Struct, frozen=True):
         return [msgspec.structs.replace(self, name=f"{self.name}#{rank}", rank=rank) for rank in range(ranks)]
 
 
+class Lora(msgspec.Struct, frozen=True):
+    name: str
+    path: str
+    """Where the workers find it. Empty until it is there."""
+
+    @property
+    def id(self) -> str:
+        """Its name in an engine. Another source under the same served name shares no cache with it."""
+        return "lora-" + hashlib.sha256(f"{self.name} {self.path}".encode()).hexdigest()[:16]
+
+
+class Canary(msgspec.Struct, frozen=True):
+    revision: str
+    stable: str
+    percent: int
+
+
 class Deployment(msgspec.Struct, frozen=True):
     model: str
     workers: tuple[WorkerEntry, ...]
@@ -66,13 +86,31 @@ class Deployment(msgspec.Struct, frozen=True):
     expects_workers: bool = True
     """False while no decode worker is ready or on its way."""
     max_wait_for_room_s: float = 120
+    task: Task = "generate"
+    adapters: tuple[Lora, ...] = ()
+    fallback: str | None = None
+    canary: Canary | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.model, *self.aliases, *(lora.name for lora in self.adapters))
+
+    def adapter(self, name: str) -> Lora | None:
+        return next((lora for lora in self.adapters if lora.name == name), None)
 
     @property
     def home_count(self) -> int:
         return sum(entry.duty == "home" for entry in self.workers)
 
     @classmethod
-    def of(cls, resource: ModelDeployment, names: Sequence[str], workers: Iterable[WorkerEntry], token: str) -> Self:
+    def of(
+        cls,
+        resource: ModelDeployment,
+        names: Sequence[str],
+        workers: Iterable[WorkerEntry],
+        token: str,
+        adapters: Iterable[Lora] = (),
+    ) -> Self:
         spec = resource.spec
         return cls(
             model=names[0],
@@ -84,6 +122,9 @@ class Deployment(msgspec.Struct, frozen=True):
             ttl_s=math.ceil(spec.checkpoints.ttl_s),
             rules=Rules(**spec.reasoning.model_dump(), template_kwargs=spec.model.template_kwargs),
             max_wait_for_room_s=to_seconds(spec.checkpoints.max_wait_for_room),
+            task=spec.model.task,
+            adapters=tuple(adapters),
+            fallback=spec.model.fallback,
         )
 
 
@@ -103,8 +144,17 @@ class TeamEntry(msgspec.Struct, frozen=True):
     key_names: tuple[str, ...] = ()
     """In the order of `key_digests`. A catalog of 0.1.0 has none."""
 
+    def is_granted(self, *names: str) -> bool:
+        return not {"*", *names}.isdisjoint(self.models)
+
+    def usable_names(self, deployment: Deployment) -> list[str]:
+        """Any of a model's names grants them all. An adapter is granted by its own alone."""
+        own = [deployment.model, *deployment.aliases]
+        return own * self.is_granted(*own) + [lora.name for lora in deployment.adapters if self.is_granted(lora.name)]
+
     def may_use(self, deployment: Deployment) -> bool:
-        return not {"*", deployment.model, *deployment.aliases}.isdisjoint(self.models)
+        """The model, or one of its adapters."""
+        return self.is_granted(*deployment.names)
 
 
 ADMIN = TeamEntry("_admin", models=("*",))

@@ -87,6 +87,8 @@ class RequestRecord(msgspec.Struct):
     completion_tokens: int | None = None
     client_request_id: str | None = None
     trace_id: str | None = None
+    fallback_for: str | None = None
+    """The model that was asked for, and had no worker."""
     seconds: Phases = msgspec.field(default_factory=Phases)
 
 

@@ -1,8 +1,11 @@
 """Replacing workers, on real pods and under traffic."""
 
+from collections import Counter
+
 import openai
 import pytest
 
+from tests.rigs.agent import Agent, words
 from tests.rigs.kube import names, pod_of, soon
 from tests.rigs.traffic import steady_traffic
 
@@ -64,6 +67,39 @@ def test_a_candidate_gets_only_the_requests_that_name_it_and_a_revert_ends_it(ca
         assert team.settled("scripted") == first
     assert names(team.pods("scripted")) == pods
     assert {pod_of(decode) for decode, _ in traffic.served} <= set(pods)
+
+
+def test_a_canary_gets_its_share_of_new_conversations_until_it_is_reverted_or_promoted(cairn, team):
+    def converse():
+        agent = Agent(cairn.url, words(5), {"authorization": f"Bearer {cairn.key}"})
+        [revision] = {revision_of(agent.say(5).worker) for _ in range(2)}
+        return revision
+
+    def start_canary():
+        team.patch("scripted", engine={"args": ["--parallel", "3"]})
+        team.condition("scripted", "Progressing", reason="Canary")
+        soon(lambda: len(cairn.workers()) == len(cairn.workers(ready=True, state="serving")) == 3)
+        return team.status("scripted")["revision"]
+
+    team.deploy(decode={"replicas": 3}, rollout={"canary": {"percent": 25}})
+    team.ready()
+    first = team.settled("scripted")
+    second = start_canary()
+    served = Counter(converse() for _ in range(80))
+    assert (6 <= served[second] <= 36, len(cairn.workers(revision=second))) == (True, 1)
+
+    def compared():
+        sides = [team.status("scripted")["canary"][side] for side in ("stable", "canary")]
+        return {one["revision"]: (one["requests"], one["errors"], "meanFirstTokenMs" in one) for one in sides}
+
+    soon(lambda: compared() == {revision: (2 * count, 0, True) for revision, count in served.items()})
+    with steady_traffic(cairn.url, cairn.key):
+        team.patch("scripted", engine={"args": None})
+        assert team.settled("scripted") == first
+        start_canary()
+        team.patch("scripted", rollout={"canary": None})
+        assert team.settled("scripted") == second
+    assert "canary" not in team.status("scripted")
 
 
 def test_an_operator_that_is_killed_in_the_middle_finishes_the_rollout(cairn, team):

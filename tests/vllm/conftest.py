@@ -1,5 +1,6 @@
 """A test that asks for `pair` runs on the dense and the hybrid model. A pair takes a minute or two to start."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +9,7 @@ import pytest
 
 from tests.rigs.agent import words
 from tests.rigs.vllm.agent import AGENTS, ROUNDING, distance, from_nothing
-from tests.rigs.vllm.servers import Server, route_over, settled, vllm_servers
+from tests.rigs.vllm.servers import BIN, Server, route_over, settled, vllm_servers
 
 MIN_TOKENS = 512
 
@@ -59,6 +60,13 @@ def pair(request, running, kind):
     for server in (pair.prefill, pair.decode):
         assert server.post("/reset_prefix_cache").ok
     return pair
+
+
+@pytest.fixture(scope="module")
+def vllm_on_path():
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("PATH", str(BIN), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The command line, `cairn up`, and servers that someone else started."""
 
 import json
-import os
 import subprocess
 
 import psutil
@@ -44,11 +43,6 @@ def test_vllms_classes_keep_nixl_beside_offload():
         [["NixlConnector", "kv_consumer", None], offload],
         [offload],
     ]
-
-
-@pytest.fixture
-def vllm_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
 
 
 @pytest.mark.usefixtures("vllm_on_path")

@@ -16,12 +16,13 @@ from aiohttp import web
 
 from cairn_engines.client import new_session
 from cairn_engines.llamacpp.server import LlamaCpp
-from cairn_engines.wire import TOKEN_VARIABLE
+from cairn_engines.wire import EMBEDDINGS_PATH, RERANK_PATH, TOKEN_VARIABLE
 from cairn_logs import log_as_json
 from cairn_worker.peers import Peers
 from cairn_worker.prefill import BATCH_TOKENS
 from cairn_worker.prompts import Prompts
 from cairn_worker.server import Worker
+from cairn_worker.service import Service
 from cairn_worker.settings import Settings, parse_settings
 from cairn_worker.snapshot_store import SnapshotStore
 from cairn_worker.tokenizer import Tokenizer
@@ -33,6 +34,7 @@ log = logging.getLogger("cairn_worker")
 
 _SWEEP_S = 5
 _SHUTDOWN_S = 0.1
+_ENCODER_ROUTES = {EMBEDDINGS_PATH: "POST", RERANK_PATH: "POST", "/v1/models": "GET", "/metrics": "GET"}
 
 
 def start_server(settings: Settings, gguf: Path, projector: Path | None, key: str) -> Any:
@@ -48,10 +50,15 @@ def start_server(settings: Settings, gguf: Path, projector: Path | None, key: st
     params.n_batch = BATCH_TOKENS
     params.n_gpu_layers = settings.gpu_layers
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings.threads
-    params.slot_save_path = f"{settings.store_dir}/"
+    params.slot_save_path = f"{settings.store_dir}/" if settings.task == "generate" else ""
     # The worker owns the slots. The server's own caches would change them behind its back, and across teams.
     params.cache_ram_mib, params.cache_idle_slots, params.n_ctx_checkpoints = 0, False, 0
     params.endpoint_metrics, params.ui, params.verbosity = True, False, _ERRORS_ONLY
+    if settings.task != "generate":
+        # An encoder computes each text in one piece.
+        params.embedding, params.n_batch, params.n_ubatch = True, settings.context_length, settings.context_length
+    if settings.task == "rerank":
+        params.pooling_type = xllamacpp.llama_pooling_type.LLAMA_POOLING_TYPE_RANK
     return xllamacpp.Server(params)
 
 
@@ -61,25 +68,32 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         context_tokens = (await engine.call("/props"))["default_generation_settings"]["n_ctx"]
         if context_tokens < settings.context_length:
             log.warning("the model was trained on %d tokens, so that is its context length", context_tokens)
+        if settings.task != "generate":
+            await _listen(Service(token, engine, _ENCODER_ROUTES), settings)
+            return
         store = SnapshotStore(settings.store_dir, settings.capacity_bytes, settings.ttl_s)
         prompts = Prompts(engine, await Tokenizer.learn(engine), store, context_tokens)
         worker = Worker(settings, token, engine, store, prompts, Peers(session, store, token, settings.revision))
-        runner = web.AppRunner(
-            worker.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_S
-        )
-        terminated = asyncio.Event()
-        if settings.drain_s:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-        await runner.setup()
-        await web.TCPSite(runner, settings.host, settings.port).start()
         sweeping = asyncio.create_task(_keep_swept(store))
-        await terminated.wait()
-        log.info("finishing the open requests")
-        with suppress(TimeoutError):
-            async with asyncio.timeout(settings.drain_s):
-                await worker.until_idle()
-        await runner.cleanup()
+        await _listen(worker, settings)
         sweeping.cancel()
+
+
+async def _listen(service: Service, settings: Settings) -> None:
+    runner = web.AppRunner(
+        service.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_S
+    )
+    terminated = asyncio.Event()
+    if settings.drain_s:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    await runner.setup()
+    await web.TCPSite(runner, settings.host, settings.port).start()
+    await terminated.wait()
+    log.info("finishing the open requests")
+    with suppress(TimeoutError):
+        async with asyncio.timeout(settings.drain_s):
+            await service.until_idle()
+    await runner.cleanup()
 
 
 async def _keep_swept(store: SnapshotStore) -> None:

@@ -1,10 +1,6 @@
-"""The worker's HTTP routes. All of them need the deployment's token."""
+"""The HTTP routes of a worker that generates. All of them need the deployment's token."""
 
-import asyncio
-import hmac
-import time
 import uuid
-from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
@@ -20,40 +16,29 @@ from cairn_worker.metrics import WorkerMetrics
 from cairn_worker.peers import Peers
 from cairn_worker.prefill import Prefiller
 from cairn_worker.prompts import Prompts
+from cairn_worker.service import Service
 from cairn_worker.settings import Settings
 from cairn_worker.slots import Slot, Slots
 from cairn_worker.snapshot import Snapshot, pack
 from cairn_worker.snapshot_store import SnapshotStore
 
 T = TypeVar("T")
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-# Above the router's limit on a body, which it may have spelled longer.
-_MAX_BODY_BYTES = 128 * 2**20
-_QUIET_S = 3
 
 
-class Worker:
+class Worker(Service):
     def __init__(
         self, settings: Settings, token: str, engine: LlamaCpp, store: SnapshotStore, prompts: Prompts, peers: Peers
     ) -> None:
-        self._settings, self._engine, self._store, self._prompts = settings, engine, store, prompts
-        self._authorization = wire.bearer(token)["Authorization"].encode()
+        super().__init__(token, engine, RENDERER_ROUTES)
+        self._settings, self._store, self._prompts = settings, store, prompts
         self._boot = uuid.uuid4().hex[:12]
         self._slots = Slots(engine, store, settings.parallel)
         self._prefiller = Prefiller(engine, store, self._slots, peers)
         self._metrics = WorkerMetrics(store, self._slots, peers)
         self._rendering_ahead: set[str] = set()
-        self._working, self._worked_at = 0, 0.0
-
-    async def until_idle(self) -> None:
-        """Peers come for a conversation's snapshots only once its last stream here has ended."""
-        self._worked_at = time.monotonic()
-        while self._working or time.monotonic() < self._worked_at + _QUIET_S:
-            await asyncio.sleep(0.1)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._authenticate, self._count_work], client_max_size=_MAX_BODY_BYTES)
+        app = super().application()
         app.router.add_post(wire.CHAT_PATH, self._infer)
         app.router.add_post(wire.COMPLETIONS_PATH, self._infer)
         app.router.add_post(wire.AHEAD_PATH, self._prefill_ahead)
@@ -61,33 +46,7 @@ class Worker:
         app.router.add_post(wire.SNAPSHOT_PATH, self._snapshot)
         app.router.add_get(wire.STATUS_PATH, self._status)
         app.router.add_get("/metrics", self._metrics_page)
-        for path, method in RENDERER_ROUTES.items():
-            app.router.add_route(method, path, self._proxy)
         return app
-
-    @web.middleware
-    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, self._authorization):
-                raise ServerError(401, "This worker answers only to its deployment's token.")
-            return await handler(request)
-        except ServerError as error:
-            return web.json_response({"error": {"message": error.message, "code": error.code}}, status=error.status)
-
-    @web.middleware
-    async def _count_work(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method == "GET":
-            return await handler(request)
-        self._working += 1
-        try:
-            response = await handler(request)
-        finally:
-            self._working -= 1
-        # Peers go on asking for snapshots for as long as this worker answers, so only one that is given counts.
-        if response.status == 200:
-            self._worked_at = time.monotonic()
-        return response
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         arrival = self._prefiller.jobs.arrive()
@@ -172,11 +131,6 @@ class Worker:
 
     async def _metrics_page(self, _: web.Request) -> web.Response:
         return web.Response(body=await self._engine.read("/metrics") + self._metrics.page(), content_type="text/plain")
-
-    async def _proxy(self, request: web.Request) -> web.Response:
-        body = msgspec.Raw(await request.read()) if request.method == "POST" else None
-        async with await self._engine.open(request.path, body) as reply:
-            return web.Response(body=await reply.read(), content_type=reply.content_type)
 
     def _check_revision(self, revision: str) -> None:
         if revision != self._settings.revision:

@@ -22,6 +22,7 @@ class Settings:
     capacity_bytes: int
     ttl_s: float
     chat_template: str
+    task: str
     parallel: int
     gpu_layers: int
 
@@ -32,6 +33,7 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     for flag in ("--served-name", "--revision", "--host"):
         parser.add_argument(flag, required=True)
     parser.add_argument("--chat-template", default="")
+    parser.add_argument("--task", default="generate")
     for flag in ("--port", "--context-length", "--capacity-bytes", "--drain-s"):
         parser.add_argument(flag, required=True, type=int)
     parser.add_argument("--store-dir", required=True, type=Path)

@@ -74,9 +74,12 @@ def _before_deploying(report: Report, site: Site, manifest: Manifest, pools: Seq
 def _after_deploying(report: Report, site: Site, manifest: Manifest, url: str, model: str | None, limit: int) -> None:
     namespaces = {one.served_name: one.metadata.namespace for one in manifest.deployments}
     wanted: list[str | None] = [model] if model or not namespaces else [*namespaces]
+    encoders = {one.served_name for one in manifest.deployments if not one.spec.model.generates}
     for name in wanted:
         report.section(f"{name or 'The first model'}, running")
-        if served := asyncio.run(try_model(url, name, limit, report.add)):
+        if name in encoders:
+            report.add(Finding("check", "unknown", "Only a model that generates is tried."))
+        elif served := asyncio.run(try_model(url, name, limit, report.add)):
             try:
                 report.add(time_kernels(site.kernels_command(served, namespaces.get(served))))
             except CannotTell as error:

@@ -4,6 +4,8 @@ from cairn_crds.model_deployment import ModelDeployment, ModelDeploymentSpec, Ro
 from cairn_engines.runtime import LaunchOptions, Runtime
 
 DEFAULT_CONTEXT_TOKENS = 32768
+# An encoder's memory grows with the square of this.
+_DEFAULT_ENCODER_TOKENS = 2048
 DEFAULT_CAPACITY_BYTES = 4 * 2**30
 
 
@@ -14,12 +16,14 @@ class LlamaCppRuntime(Runtime):
     def command(self, deployment: ModelDeployment, role: Role, options: LaunchOptions) -> list[str]:
         spec = deployment.spec
         capacity = spec.checkpoints.capacity_bytes
+        default_tokens = DEFAULT_CONTEXT_TOKENS if spec.model.generates else _DEFAULT_ENCODER_TOKENS
         return [
             *("python3", "-m", "cairn_worker"),
             *options.weights.flags,
             f"--served-name={deployment.served_name}",
             f"--revision={options.revision}",
-            f"--context-length={spec.model.context_length or DEFAULT_CONTEXT_TOKENS}",
+            f"--context-length={spec.model.context_length or default_tokens}",
+            *([] if spec.model.generates else [f"--task={spec.model.task}"]),
             f"--capacity-bytes={DEFAULT_CAPACITY_BYTES if capacity is None else capacity}",
             f"--ttl-s={spec.checkpoints.ttl_s}",
             *([f"--chat-template={spec.model.chat_template}"] if spec.model.chat_template else []),

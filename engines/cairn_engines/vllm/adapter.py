@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import msgspec
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress, streamed
+from cairn_engines.client import FAILURES
 from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
@@ -61,7 +62,7 @@ class VllmAdapter:
     @allowing_no_output
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
-        server, plan, request = self._server, request.plan, _as_vllm_takes_it(request)
+        server, plan, request = self._server, request.plan, await self._with_lora(_as_vllm_takes_it(request))
         if request.thinking_budget is not None and await server.limits_thinking():
             budget = {"thinking_token_budget": request.thinking_budget}
             request = msgspec.structs.replace(request, body=budget | request.body)
@@ -91,7 +92,7 @@ class VllmAdapter:
             await self._turns.save(request, TokenRecord(transfer.marks, splices, sampled))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
-        server, plan, request = self._server, request.plan, _as_vllm_takes_it(request)
+        server, plan, request = self._server, request.plan, await self._with_lora(_as_vllm_takes_it(request))
         if _needs_one_server(request.body):
             return PrefillResult()
         record, job, after_loop = await self._turns.read(plan.conversation)
@@ -124,6 +125,20 @@ class VllmAdapter:
         if request.after_loop:
             await self._turns.save(request, AfterLoop([mark for mark in transfer.marks if mark not in known]))
         return PrefillResult(count, max(0, count - reused), reused - from_turns)
+
+    async def _with_lora(self, request: EngineRequest) -> EngineRequest:
+        """vLLM keys its cache by the adapter. A helper that lacks it refuses its part, and the turn does without."""
+        if (lora := request.lora) is None:
+            return request
+        await self._server.loras.load(lora)
+        plan = request.plan
+        for helper in filter(
+            None, map(self._peer, [*plan.peers, *([plan.handover.prefill_url] if plan.handover else [])])
+        ):
+            with suppress(*FAILURES):
+                async with helper.while_answering():
+                    await helper.loras.load(lora)
+        return msgspec.structs.replace(request, body=request.body | {"model": lora.id})
 
     def _transfer(self, prompt: Prompt, plan: Plan) -> KvTransfer:
         prefill = self._peer(plan.handover.prefill_url) if plan.handover else None

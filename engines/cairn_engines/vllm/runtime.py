@@ -31,6 +31,19 @@ while time.time() < deadline:
         break
     time.sleep(1)
 """
+_TO_GENERATE = dict.fromkeys(
+    (
+        "--enable-prefix-caching",
+        "--enable-prompt-tokens-details",
+        "--enable-scale-out",
+        "--enable-tokenizer-info-endpoint",
+    ),
+    True,
+)
+# With no cache, no team can tell what another has sent.
+_TO_ENCODE = {"--runner": "pooling", "--no-enable-prefix-caching": True}
+# vLLM's own defaults refuse a rank above 16, and let one adapter's requests hold up all others'.
+_FOR_ADAPTERS = {"--enable-lora": True, "--max-lora-rank": 64, "--max-loras": 4}
 
 
 class VllmRuntime(Runtime):
@@ -55,10 +68,8 @@ class VllmRuntime(Runtime):
             "--max-model-len": spec.model.context_length,
             "--trust-remote-code": spec.model.trust_remote_code,
             "--chat-template": spec.model.chat_template,
-            "--enable-prefix-caching": True,
-            "--enable-prompt-tokens-details": True,
-            "--enable-scale-out": True,
-            "--enable-tokenizer-info-endpoint": True,
+            **(_TO_GENERATE if spec.model.generates else _TO_ENCODE),
+            **({} if spec.model.adapters is None else _FOR_ADAPTERS),
             "--prefix-match-unit": unit,
             # A hybrid model's block is rounded up to a multiple of this, so the unit then divides it.
             "--block-size": unit and not block_size(pool.args, engine.args) and math.lcm(unit, _MIN_BLOCK_TOKENS),
@@ -96,6 +107,8 @@ class VllmRuntime(Runtime):
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "120",
         }
         environment |= kernels_environment(deployment.spec)
+        if deployment.spec.model.adapters is not None:
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if options.compile_dir:
             environment |= {name: str(options.compile_dir / folder) for name, folder in _COMPILE_DIRS.items()}
         if 1 < (pool := deployment.spec.pool(role)).data < pool.nodes:
@@ -115,7 +128,10 @@ class VllmRuntime(Runtime):
         return _UNTIL_IDLE.format(drain_s=spec.rollout.drain_s, port=port) if has_several else ""
 
     def restart_settings(self, spec: ModelDeploymentSpec) -> list[object]:
-        return [spec.prefill is not None, *filter(None, [spec.checkpoints.capacity_bytes])]
+        return [
+            spec.prefill is not None,
+            *filter(None, [spec.checkpoints.capacity_bytes, spec.model.adapters is not None]),
+        ]
 
     def shared_memory_gib(self, spec: ModelDeploymentSpec) -> int:
         """It keeps the KV cache that it offloads in /dev/shm."""

@@ -18,6 +18,7 @@ from cairn_engines.pending_calls import PendingCalls
 from cairn_engines.releases import Supported
 from cairn_engines.retention import CacheTest, Retention
 from cairn_engines.tokens import Tokens, split_tokens
+from cairn_engines.vllm.lora import Loras
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
 from cairn_engines.watchdog import Watchdog
@@ -89,7 +90,7 @@ class VllmServer(Client):
         self._address = target.url if target.rank is None else f"{target.url}#{target.rank}"
         self._page = _PAGES.setdefault(target.url, _Page())
         self.metrics, self.retention = Metrics(), Retention(target.name, self._keeps_replies)
-        self.model = ListedModel("")
+        self.model, self.loras = ListedModel(""), Loras(self)
         self.seconds_per_transfer: float | None = None
         """The mean of the newest transfers to it."""
         self._flushed_at = self.runs = 0
@@ -104,6 +105,7 @@ class VllmServer(Client):
         notes = {
             _SUPPORTED.note(self._version or ""): True,
             self.retention.note: True,
+            self.loras.note: True,
             _NO_RENDER_ROUTE: not self._has_render_route,
             _NO_CACHE_SIZE: self.metrics.cache_tokens is None,
         }
@@ -138,7 +140,8 @@ class VllmServer(Client):
 
     async def refresh(self) -> None:
         try:
-            [self.model, *_], now = await listed_models(self), await self._recent_metrics()
+            [self.model, *loras], now = await listed_models(self), await self._recent_metrics()
+            self.loras.listed(lora.id for lora in loras)
             self._watchdog.check(now.progress, now.busy, self._compute_a_token)
         except BaseException:  # A probe that times out is cancelled.
             self._pending.give_up()

@@ -49,14 +49,17 @@ def admin_routes(
 
     @routes.get("/models")
     async def models(request: Request) -> list[Json]:
+        team = auth.admit(request.headers, fleet)
         return [
             {
-                "name": deployment.model,
-                "aliases": deployment.aliases,
+                "name": name,
+                "aliases": deployment.aliases if name == deployment.model else (),
                 "ready": bool(fleet.pool(deployment, "home")),
                 "ttl": deployment.ttl_s,
             }
-            for deployment in filter(auth.admit(request.headers, fleet).may_use, fleet.deployments)
+            for deployment in fleet.deployments
+            for name in team.usable_names(deployment)
+            if name not in deployment.aliases
         ]
 
     @routes.get("/teams")

@@ -46,8 +46,8 @@ def build_app(auth: Authenticator, fleet: Fleet, inference: Inference) -> FastAP
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
-        usable = filter(auth.admit(request.headers, fleet).may_use, fleet.deployments)
-        names = [name for one in usable if _can_answer(one) for name in (one.model, *one.aliases)]
+        team = auth.admit(request.headers, fleet)
+        names = [name for one in fleet.deployments if _can_answer(one) for name in team.usable_names(one)]
         data = [described(request, name) for name in dict.fromkeys(names)]
         if _speaks_messages(request):
             first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)

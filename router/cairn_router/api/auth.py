@@ -13,7 +13,7 @@ from cairn_router.api.listener import is_on_loopback
 from cairn_router.api.origins import foreign_header
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_store.catalog import ADMIN, Deployment, TeamEntry, key_digest
+from cairn_store.catalog import ADMIN, TeamEntry, key_digest
 
 ADMIN_KEY_FILE_VARIABLE = "CAIRN_ADMIN_KEY_FILE"
 METRICS_KEY_FILE_VARIABLE = "CAIRN_METRICS_KEY_FILE"
@@ -25,9 +25,9 @@ _ADMIN_HEADERS = ("x-cairn-cold", "x-cairn-revision")
 class _Checker(TeamEntry, frozen=True):
     """A rollout's check. The admin key must not reach a user's namespace, so its key is the workers' token."""
 
-    def may_use(self, deployment: Deployment) -> bool:
+    def is_granted(self, *names: str) -> bool:
         """Here "*" is no wildcard, even if a model has that name."""
-        return deployment.model in self.models
+        return not set(names).isdisjoint(self.models)
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,18 @@ from starlette.types import Receive, Scope, Send
 
 import cairn_logs as logs
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
+from cairn_prompt import Json
 from cairn_router.api.auth import Authenticator, key_name
 from cairn_router.api.exchange import Exchange
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
+from cairn_router.protocol.encodings import ENCODINGS, read_encoding
 from cairn_router.protocol.end_user import end_user
 from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
+from cairn_router.serving.fallback import find_fallback
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.serving.reply_stream import ClientLeft, ReplyStream
 from cairn_router.serving.stored_histories import recall_history, store_history_at_end
@@ -30,7 +33,7 @@ from cairn_store.connection import Connection
 
 log = logging.getLogger(__name__)
 
-INFERENCE_PATHS = (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH, COUNT_PATH)
+INFERENCE_PATHS = (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH, COUNT_PATH, *ENCODINGS)
 
 _FINAL_ERROR_S = 1
 _COUNTS_AT_ONCE = 4
@@ -63,12 +66,9 @@ class Inference:
     async def _answer(self, http: Exchange, client: ReplyStream) -> None:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""
         try:
-            team, counts = self._auth.admit(http.headers, self._fleet), http.path == COUNT_PATH
+            team = self._auth.admit(http.headers, self._fleet)
             with self._budget.request_of(team) as charge:
-                turn = await self._read_turn(http, client, team, charge)
-                store_history_at_end(self._connection, turn, client)
-                async with client.until_client_leaves(stream=turn.stream and not counts):
-                    await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, charge))
+                await (self._encode if http.path in ENCODINGS else self._generate)(http, client, team, charge)
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
@@ -77,6 +77,19 @@ class Inference:
             log.exception("the request failed")
             cause = f"The router failed. Its log has the cause, under {client.request_id}."
             await client.send_error(ApiError(500, cause, 503))
+
+    async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> None:
+        turn, counts = await self._read_turn(http, client, team, charge), http.path == COUNT_PATH
+        store_history_at_end(self._connection, turn, client)
+        async with client.until_client_leaves(stream=turn.stream and not counts):
+            await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, charge))
+
+    async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> None:
+        request = read_encoding(http.path, decode_charged(await http.upload.read(charge), charge))
+        turn = await self._turn(http, http.path, client, team, {"model": request.model})
+        turn = replace(turn, cold=True, user=end_user({"user": request.user}))
+        async with client.until_client_leaves(stream=False):
+            await self._pipeline.encode(turn, request, client, charge)
 
     async def _count(self, turn: Turn, client: ReplyStream) -> None:
         async with self._counting[turn.team.name, turn.deployment.model]:
@@ -89,6 +102,13 @@ class Inference:
         await recall_responses(self._connection, team.name, client.dialect, document, charge)
         await recall_history(self._connection, self._fleet, team, client.dialect, document, charge)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
-        deployment = self._fleet.deployment(body["model"], team)
-        turn = Turn.read(client.request_id, path, http.headers, body, team, deployment)
-        return replace(turn, key_name=key_name(team, http.headers), user=end_user(document))
+        return replace(await self._turn(http, path, client, team, body), user=end_user(document))
+
+    async def _turn(self, http: Exchange, path: str, client: ReplyStream, team: TeamEntry, body: Json) -> Turn:
+        asked = self._fleet.deployment(body["model"], team)
+        turn = Turn.read(client.request_id, path, http.headers, body, team, asked)
+        if other := await find_fallback(self._fleet, turn):
+            turn = Turn.read(client.request_id, path, http.headers, body | {"model": asked.fallback}, team, other)
+            turn = replace(turn, fallback_for=asked.model)
+            client.dialect.answered_by(turn.model)
+        return replace(turn, key_name=key_name(team, http.headers))

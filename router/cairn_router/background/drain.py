@@ -49,15 +49,16 @@ class Drain:
     def _take_due(self, moving: Counter[str]) -> CompletedTurn | None:
         """With nowhere to go, as in a rollout with no spare GPUs, a conversation waits."""
         for completed in self._recent.live():
-            if completed.worker.entry.state != "draining" or completed.turn.revision:
+            if completed.worker.entry.state != "draining" or completed.turn.pinned:
                 continue
             if moving[completed.turn.deployment.model] >= _MAX_AT_ONCE:
                 continue
             with suppress(ApiError):
-                deployment = self._fleet.deployment(completed.turn.deployment.model, completed.turn.team)
-                if self._fleet.pool(deployment, "home"):
+                deployment = self._fleet.deployment(completed.turn.model, completed.turn.team)
+                revision = deployment.canary.stable if deployment.canary else None
+                if self._fleet.pool(deployment, "home", revision):
                     self._recent.forget(completed.conversation.id)
-                    return replace(completed, turn=replace(completed.turn, deployment=deployment))
+                    return replace(completed, turn=replace(completed.turn, deployment=deployment, revision=revision))
         return None
 
     async def _try_moving(self, completed: CompletedTurn) -> None:

@@ -145,7 +145,13 @@ class PrefillAhead:
         kept = conversation.tokens if worker.status.keeps_replies else conversation.held_tokens
         held = kept if _same_reasoning(conversation, following) else conversation.anchor_tokens
         return EngineRequest(
-            turn.path, following.request, plan, resumes=True, ttl_s=turn.deployment.ttl_s, held_tokens=held
+            turn.path,
+            following.request,
+            plan,
+            resumes=True,
+            ttl_s=turn.deployment.ttl_s,
+            held_tokens=held,
+            lora=turn.lora,
         )
 
 

@@ -27,7 +27,7 @@ async def expects_another_turn(follow_ups: FollowUps, turn: Turn, match: Match) 
     if turn.cold or not turn.chat:
         return False
     team = turn.team.name
-    callers = [turn.chain.system.digest, digest(f"{team} {turn.deployment.model}".encode())]
+    callers = [turn.chain.system.digest, digest(f"{team} {turn.model}".encode())]
     with suppress(StoreUnavailable):
         if turn.one_off:
             return is_likely(*await follow_ups.count_first_turn(team, callers))

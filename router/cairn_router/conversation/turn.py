@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from cairn_engines.wire import CHAT_PATH
+from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, RERANK_PATH
 from cairn_prompt import Json
 from cairn_prompt.arguments import with_readable_calls
 from cairn_prompt.canonical import digest
@@ -15,13 +15,14 @@ from cairn_prompt.chain import Chain, chat_chain, text_chain
 from cairn_prompt.restoration import StoredReply
 from cairn_prompt.scope import CacheScope
 from cairn_prompt.system_messages import without_billing_line
-from cairn_router.protocol.errors import ApiError
+from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import count_sequences
-from cairn_store.catalog import Deployment, TeamEntry
+from cairn_store.catalog import Deployment, Lora, TeamEntry
 
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
 _REQUEST_ID_HEADERS = ("x-client-request-id", "x-request-id")
 _MAX_ID_CHARACTERS = 128
+_PATHS = {"generate": (CHAT_PATH, COMPLETIONS_PATH), "embed": (EMBEDDINGS_PATH,), "rerank": (RERANK_PATH,)}
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -44,25 +45,30 @@ class Turn(msgspec.Struct, frozen=True):
     cold: bool
     """From the header x-cairn-cold: it may use no cache."""
     revision: str | None
-    """From the header x-cairn-revision."""
+    """From the header x-cairn-revision, or else the side of a canary that it should go to."""
     traceparent: str = ""
     client_request_id: str | None = None
     time: float = msgspec.field(default_factory=time.time)
     key_name: str = ""
     user: str = ""
+    pinned: bool = False
+    """No other revision may serve it."""
+    lora: Lora | None = None
+    fallback_for: str | None = None
 
     @classmethod
     def read(
         cls, request_id: str, path: str, headers: Mapping[str, str], body: Json, team: TeamEntry, deployment: Deployment
     ) -> Self:
-        model = deployment.model
+        _check_task(deployment, path)
+        model, lora = deployment.model, _adapter(deployment, body.get("model", ""))
         body = body | {"model": model}
-        scope = CacheScope(team.name, model, salt_digest(body.pop("cache_salt", None)))
+        scope = CacheScope(team.name, lora.name if lora else model, salt_digest(body.pop("cache_salt", None)))
         if path == CHAT_PATH:
             body["messages"] = without_billing_line(body["messages"])
             chain = chat_chain(scope, body)
         else:
-            chain = text_chain(scope, body["prompt"])
+            chain = text_chain(scope, body.get("prompt"))
         session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
         session = chain.session(str(session_id)) if session_id else None
         cold = headers.get("x-cairn-cold", "").lower() in ("1", "true")
@@ -74,7 +80,8 @@ class Turn(msgspec.Struct, frozen=True):
             raise ApiError(404, cause, "revision_not_found")
         own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_ID_CHARACTERS]
         tracing = headers.get("traceparent", "")[:_MAX_ID_CHARACTERS], own_id or None
-        return cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
+        turn = cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
+        return replace(turn, pinned=revision is not None, lora=lora)
 
     def with_fields(self, **fields: object) -> Self:
         """The same chat turn, with these in its body."""
@@ -84,6 +91,11 @@ class Turn(msgspec.Struct, frozen=True):
     def answers(self, messages: list[Json]) -> list[Choice]:
         readable = map(with_readable_calls, messages)
         return [Choice(message, StoredReply.of(message), self.chain.after(message)) for message in readable]
+
+    @property
+    def model(self) -> str:
+        """The served name of the model, or of its adapter."""
+        return self.scope.model
 
     @property
     def chat(self) -> bool:
@@ -114,6 +126,18 @@ class Turn(msgspec.Struct, frozen=True):
     def one_off(self) -> bool:
         """Nothing in it suggests that another turn will follow."""
         return self.is_plain and not self.chain.replies
+
+
+def _check_task(deployment: Deployment, path: str) -> None:
+    if path not in (paths := _PATHS[deployment.task]):
+        cause = f"The task of {deployment.model} is `{deployment.task}`."
+        raise ApiError(400, f"{cause} Send its requests to {paths[0]}, or name another model.", "wrong_task")
+
+
+def _adapter(deployment: Deployment, name: str) -> Lora | None:
+    if (lora := deployment.adapter(name)) and not lora.path:
+        raise unavailable(f"The adapter {name} has not been downloaded. Its ModelDeployment's status says why.")
+    return lora
 
 
 def salt_digest(cache_salt: str | None) -> str:

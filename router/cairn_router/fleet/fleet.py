@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from cairn_engines.adapter import Adapter
 from cairn_engines.client import Session
+from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.interface import Target
 from cairn_engines.registry import ENGINES
 from cairn_router.fleet.templates import Templates
@@ -46,7 +47,7 @@ class Fleet:
                     log.error("%s gets no work, because this router does not know %r", entry.name, entry.kind)
                     continue
                 worker = self._workers.get(entry.name)
-                if worker and (worker.entry.address, worker.deployment.token) == (entry.address, deployment.token):
+                if worker and _reach(worker.entry, worker.deployment) == _reach(entry, deployment):
                     worker.entry, worker.deployment = entry, deployment
                 else:
                     worker = Worker(entry, deployment, self._connect(entry, deployment.token))
@@ -78,13 +79,13 @@ class Fleet:
 
     def deployment(self, model: str, team: TeamEntry) -> Deployment:
         """To a team, a model that is not its own does not exist."""
-        usable = list(filter(team.may_use, self.deployments))
-        for deployment in usable:
-            if model == deployment.model or model in deployment.aliases:
+        for deployment in self.deployments:
+            if model in deployment.names and model in team.usable_names(deployment):
                 return deployment
         if not self.deployments and (self.catalog is None or self.awaited):
             raise unavailable(f"The router is not ready: {self.not_ready()}.")
-        served = ", ".join(deployment.model for deployment in usable) or "none"
+        usable = (name for one in self.deployments for name in team.usable_names(one) if name not in one.aliases)
+        served = ", ".join(usable) or "none"
         raise ApiError(
             404, f"The model {model[:200]!r} is not served for this key. These are: {served}.", "model_not_found"
         )
@@ -142,12 +143,23 @@ class Fleet:
         workers = filter(None, (self.worker(entry.name) for entry in deployment.workers))
         # A turn that has waited comes with an old catalog's deployment, whose worker may serve another model by now.
         own = (one for one in workers if deployment.model in (one.deployment.model, *one.deployment.aliases))
-        return [worker for worker in own if worker.entry.duty == duty and wanted(worker.entry)]
+        return [
+            worker
+            for worker in own
+            if (worker.entry.duty, worker.entry.task) == (duty, deployment.task) and wanted(worker.entry)
+        ]
 
     def _connect(self, entry: WorkerEntry, token: str) -> Adapter:
         target = Target(entry.name, entry.url, token, self._session, self._connection, self._adapters, entry.rank)
+        if entry.task != "generate":
+            return EncoderAdapter(target.client(), reranks=entry.task == "rerank")
         adapter = self._adapters[entry.address] = ENGINES[entry.kind].connect(target)
         return adapter
+
+
+def _reach(entry: WorkerEntry, deployment: Deployment) -> object:
+    """What a worker's adapter was made from."""
+    return entry.address, entry.task, deployment.token
 
 
 def none_ready(deployment: Deployment) -> str:

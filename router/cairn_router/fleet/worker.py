@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 
 from cairn_engines.adapter import Adapter
 from cairn_engines.client import FAILURES
+from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.pending_calls import is_silence
 from cairn_engines.wire import Status
 from cairn_prompt.policy import Policy
-from cairn_router.fleet.canary import send_canary
 from cairn_router.fleet.concurrency import Concurrency
 from cairn_router.fleet.health import Health
 from cairn_router.fleet.load import Load
 from cairn_router.fleet.templates import TemplateProbe, Templates
+from cairn_router.fleet.trial import send_trial
 from cairn_store.catalog import Deployment, WorkerEntry
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.findings import Findings, publish_findings
@@ -63,6 +64,10 @@ class Worker:
     @property
     def boot(self) -> str:
         return self.status.boot
+
+    @property
+    def encoder(self) -> EncoderAdapter | None:
+        return self.engine if isinstance(self.engine, EncoderAdapter) else None
 
     @property
     def able(self) -> bool:
@@ -121,7 +126,7 @@ class Worker:
         try:
             async with home.health.pending.unless_hung(), decode.health.pending.unless_hung():
                 model, partner = self.entry.model or self.deployment.model, decode.entry.address
-                await send_canary(
+                await send_trial(
                     home.engine, model, partner if self.entry.paired else None, lambda: suspects.append(decode)
                 )
         except FAILURES as error:
@@ -139,7 +144,7 @@ class Worker:
                 self.health.heard()
                 if not self.ready and not self.entry.revision:
                     self.probe = None
-                if self.entry.duty == "home":
+                if self.entry.duty == "home" and not self.encoder:
                     self.learning = True
                     self.probe = await templates.learn(self.deployment, self.entry, self.engine.renderer)
                 if (self.status.run or self.boot) not in ("", status.run or status.boot):

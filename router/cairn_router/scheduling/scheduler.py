@@ -19,12 +19,15 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import Worker
 from cairn_router.scheduling import placement
+from cairn_router.scheduling.canary import choose_revision
 from cairn_router.scheduling.fair_queue import FairQueue, Reservation
 from cairn_router.scheduling.placement import Candidate, Demand
 from cairn_router.scheduling.shortlist import LENGTH, Shortlists
 from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations, TurnStart, WorkerOption
+
+_Timer = Callable[[], AbstractContextManager[None]]
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -45,17 +48,34 @@ class Scheduler:
         self._shortlists, self._clock = Shortlists(fleet), clock
         self._queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
 
+    def beside_canary(self, turn: Turn, match: Match | None) -> Turn:
+        """While a canary runs, the turn with the revision that it should go to."""
+        if turn.pinned or not (canary := turn.deployment.canary):
+            return turn
+        last = match and match.relation is not Relation.NEW and match.previous
+        holder = self._fleet.recorded(last.worker, turn.deployment) if last else None
+        return replace(turn, revision=choose_revision(canary, turn.id, holder.entry.revision if holder else None))
+
     async def queue(
-        self,
-        turn: Turn,
-        match: Match,
-        roomy: Sequence[Worker],
-        failed: Collection[Worker],
-        timer: Callable[[], AbstractContextManager[None]],
+        self, turn: Turn, match: Match, roomy: Sequence[Worker], failed: Collection[Worker], timer: _Timer
     ) -> Reservation | None:
         """Waits until a home worker can take one more request. None if no worker is left to try.
 
-        A conversation waits for the worker that has its KV cache, unless it would get its first token sooner elsewhere.
+        Beside a canary, a failure sends it to the stable revision, and it takes any revision rather than none.
+        """
+        canary = None if turn.pinned else turn.deployment.canary
+        if canary and failed:
+            turn = replace(turn, revision=canary.stable)
+        reservation = await self._queue(turn, match, roomy, failed, timer)
+        if canary and not reservation:
+            return await self._queue(replace(turn, revision=None), match, (), failed, timer)
+        return reservation
+
+    async def _queue(
+        self, turn: Turn, match: Match, roomy: Sequence[Worker], failed: Collection[Worker], timer: _Timer
+    ) -> Reservation | None:
+        """A conversation waits for the worker with its KV cache, unless it would get its first token sooner elsewhere.
+
         Nobody knows when a reply will end, so it also moves once it has waited for as long as the move takes.
         It keeps to the `roomy` workers, which had room for it, for as long as one of those serves.
         """

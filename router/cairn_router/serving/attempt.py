@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnCount
+from cairn_engines.client import ServerError
+from cairn_engines.registry import ENGINES
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.tracker import ConversationTracker
@@ -67,6 +69,8 @@ class Attempt:
             await on_count(tokens)
 
         turn, route, deployment = self._turn, self._route, self._turn.deployment
+        if turn.lora and not ENGINES[self.worker.entry.kind].loads_adapters:
+            raise ServerError(503, "Its engine takes no adapter.")
         resumes = route.plan.parent is not None and route.affinity == "same"
         request = EngineRequest(
             turn.path,
@@ -76,6 +80,7 @@ class Attempt:
             deployment.ttl_s,
             deployment.rules.restore,
             thinking_budget=self._client.dialect.thinking_budget,
+            lora=turn.lora,
             on_count=counted,
             on_decode_failure=self._blame_decode,
         )

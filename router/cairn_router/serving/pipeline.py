@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -16,11 +16,13 @@ from cairn_router.conversation.matching import Match
 from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
+from cairn_router.protocol.encodings import Encoding
 from cairn_router.protocol.validation import Charge
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
 from cairn_router.serving.attempt import Attempt
+from cairn_router.serving.batches import encode_batch
 from cairn_router.serving.reply_stream import ReplyStream
 from cairn_router.serving.retries import Retries
 from cairn_router.serving.stored_responses import store_response
@@ -28,7 +30,8 @@ from cairn_router.telemetry.metrics import count_request
 from cairn_router.telemetry.request_log import RequestLog
 from cairn_router.telemetry.tracing import Tracing
 from cairn_router.telemetry.usage_ledger import UsageLedger
-from cairn_store.connection import Connection
+from cairn_store.canaries import add_tally
+from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.conversations import Conversation
 from cairn_store.follow_ups import FollowUps
 from cairn_store.quotas import Quotas
@@ -73,9 +76,10 @@ class Pipeline:
 
     async def serve(self, turn: Turn, client: ReplyStream, charge: Charge) -> None:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
-        scheduler, retries = self._scheduler, Retries(turn.deployment, client)
+        scheduler = self._scheduler
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
             turn, match = await self._recognise(turn, client, log, charge)
+            turn, retries = scheduler.beside_canary(turn, match), Retries(turn.deployment, client, log)
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
                 while reservation := await scheduler.queue(turn, match, room.workers, retries.failed, log.queueing):
                     with reservation:
@@ -94,6 +98,19 @@ class Pipeline:
         # The end of the reply goes out last, so that any router knows of this turn when the next one comes.
         await attempt.finish()
 
+    async def encode(self, turn: Turn, request: Encoding, client: ReplyStream, charge: Charge) -> None:
+        """Embeds or ranks. There is no conversation, so each batch goes by load alone."""
+        results = []
+        async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
+            turn = self._scheduler.beside_canary(turn, None)
+            for batch in request.batches():
+                kept = list(map(request.keep, await encode_batch(self._scheduler, turn, batch, client, log)))
+                charge(sum(map(len, kept)))
+                results += kept
+            log.encoded()
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), log.record.prompt_tokens)
+        await client.send_json(200, request.reply(turn.id, results) | {"model": turn.model, "usage": usage})
+
     @asynccontextmanager
     async def _logging(self, turn: Turn, client: ReplyStream) -> AsyncIterator[RequestLog]:
         log = RequestLog(turn, client.dialect.lost_replies)
@@ -106,6 +123,10 @@ class Pipeline:
             count_request(record)
             logger.info("request ended", extra={"fields": {name: getattr(record, name) for name in _LOGGED}})
             await self._ledger.save(record, turn.deployment.ttl_s, log.bill())
+            if canary := turn.deployment.canary:
+                with suppress(StoreUnavailable):
+                    for revision, tally in log.tallies().items():
+                        await add_tally(self._connection, turn.deployment.model, canary, revision, tally)
 
     async def _recognise(self, turn: Turn, client: ReplyStream, log: RequestLog, charge: Charge) -> tuple[Turn, Match]:
         match = await self._tracker.recognise(turn)

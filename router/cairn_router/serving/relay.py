@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from cairn_engines import sse
 from cairn_engines.adapter import EngineReply
@@ -57,6 +59,8 @@ class Relay:
         self, answer: EngineReply, on_first_output: Callable[[], None], on_output: Callable[[], None]
     ) -> None:
         response = answer.response
+        if self._turn.lora:
+            answer = replace(answer, amend=partial(self._rename, answer.amend))
         if response.content_type == "text/event-stream":
             await self._receive_stream(answer, on_first_output, on_output)
         elif self._turn.stream:
@@ -64,6 +68,8 @@ class Relay:
         else:
             self._unstreamed = await self._read_whole(response)
             self._correct_usage(self._unstreamed)
+            if self._turn.lora:
+                self._rename(None, self._unstreamed)
             self.reply.add_whole(self._unstreamed)
         msgspec.convert(self.reply.usage, _Usage)  # A chunk that was passed on unparsed may have had some.
         if self.reply.aborted:
@@ -74,6 +80,12 @@ class Relay:
             await self._client.end_events(self._ending)
         else:
             await self._client.send_reply(self._unstreamed or self.reply.whole())
+
+    def _rename(self, amend: Callable[[Json], None] | None, chunk: Json) -> None:
+        """An engine knows an adapter by another name."""
+        if amend:
+            amend(chunk)
+        chunk["model"] = self._turn.model
 
     async def _read_whole(self, response: Response) -> Json:
         if not asks_for_logprobs(self._turn.body):

@@ -4,23 +4,32 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from operator import attrgetter
+from typing import Protocol
 
 from cairn_engines.client import FAILURES, ServerError, Unreachable
 from cairn_router.fleet.fleet import none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, raise_if_client_error, unavailable, worker_busy
-from cairn_router.serving.attempt import Attempt
 from cairn_router.serving.reply_stream import ReplyStream
+from cairn_router.telemetry.request_log import RequestLog
 from cairn_store.catalog import Deployment
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 3
 
 
+class _Attempt(Protocol):
+    @property
+    def culprit(self) -> Worker: ...
+
+    @property
+    def workers(self) -> list[Worker]: ...
+
+
 class Retries:
-    def __init__(self, deployment: Deployment, client: ReplyStream) -> None:
-        self._client = client
+    def __init__(self, deployment: Deployment, client: ReplyStream, log: RequestLog) -> None:
+        self._client, self._log = client, log
         self._culprits: list[Worker] = []
         self.failed: list[Worker] = []
         """Those not to try again: the culprits, and the halves of pairs that they leave with no other half."""
@@ -28,7 +37,7 @@ class Retries:
         self._cause = none_ready(deployment)
 
     @asynccontextmanager
-    async def on_failure_of(self, attempt: Attempt) -> AsyncIterator[None]:
+    async def on_failure_of(self, attempt: _Attempt) -> AsyncIterator[None]:
         """Swallows the worker's failure if another worker may be tried. Otherwise raises the client's error."""
         try:
             yield
@@ -39,8 +48,9 @@ class Retries:
 
     def _note_failure(self, worker: Worker, error: Exception) -> None:
         raise_if_client_error(error)
-        log.warning("the request failed on %s: %r", worker.name, error)
+        logger.warning("the request failed on %s: %r", worker.name, error)
         self._culprits.append(worker)
+        self._log.failed_revisions.add(worker.entry.revision)
         self.failed.append(worker)
         if not any(other.ready and other not in self.failed for one in worker.partners[:1] for other in one.partners):
             self.failed += worker.partners
@@ -56,6 +66,7 @@ class Retries:
 
     def _note_success(self, workers: list[Worker]) -> None:
         """Only now is it known that the request was not to blame for its failures."""
+        self._log.served_by = workers[0].entry.revision
         for worker in workers:
             worker.health.served()
         for failed in set(self._culprits) - self._busy.keys():

@@ -35,6 +35,7 @@ _waited = _counter("cairn_waited_tokens", "Prompt tokens computed while a client
 _floor = _counter("cairn_floor_tokens", "Prompt tokens that were new in their request.", _BY_TURN)
 _output = _counter("cairn_output_tokens", "Tokens generated.", _USAGE)
 _lost = _counter("cairn_reasoning_lost", "Requests with a reply whose reasoning could not be restored.", _USAGE)
+_fallbacks = _counter("cairn_fallbacks", "Requests for this model that went to its fallback.", _USAGE)
 _ahead = _counter("cairn_ahead_computed_tokens", "Tokens that prefill ahead computed.", ["model"])
 _ahead_used = _counter("cairn_ahead_used_tokens", "Those that a turn then reused. The rest were wasted.", ["model"])
 _transferred = _counter("cairn_transferred_tokens", "Tokens whose state moved while a client waited.", ["model"])
@@ -65,6 +66,8 @@ def count_request(record: RequestRecord) -> None:
         _series(_floor, *by_turn).inc(record.floor_tokens or 0)
     if record.lost_messages:
         _series(_lost, *usage).inc()
+    if record.fallback_for:
+        _series(_fallbacks, record.fallback_for, record.team).inc()
     if record.ahead_tokens:
         _series(_ahead_used, model).inc(record.ahead_tokens)
     if record.transferred_tokens:
@@ -92,7 +95,7 @@ def _start_at_zero(model: str, team: str) -> None:
     for counter, values in {_requests: _STATUSES, _refusals: _LIMITS, _causes: get_args(Cause), **by_turn}.items():
         for value in values:
             counter.labels(model, team, value)
-    for counter in (_output, _lost, _room):
+    for counter in (_output, _lost, _room, _fallbacks):
         counter.labels(model, team)
     for metric in (_ahead, _ahead_used, _transferred, _transfer):
         metric.labels(model)
@@ -111,8 +114,8 @@ class FleetGauges(Collector):
         for deployment in self._fleet.deployments:
             wanted.add_metric([deployment.model], self._waiting_tokens.get(deployment.model, 0))
             for team in (ADMIN, *self._fleet.teams):
-                if team.may_use(deployment):
-                    _start_at_zero(deployment.model, team.name)
+                for name in set(team.usable_names(deployment)) - set(deployment.aliases):
+                    _start_at_zero(name, team.name)
         yield wanted
         yield from _OWN.collect()
         yield from foreign_blocks.COUNTER.collect()

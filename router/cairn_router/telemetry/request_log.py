@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import msgspec
 
@@ -11,8 +12,10 @@ from cairn_router.conversation.cache_misses import Diagnosis, unchanged_tokens
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match, Relation
 from cairn_router.conversation.turn import Turn
+from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.reply import Reply
+from cairn_store.canaries import Tally
 from cairn_store.requests import CLIENT_LEFT, Change, RequestRecord, TurnKind
 from cairn_store.usage import Usage, today
 
@@ -25,8 +28,12 @@ class RequestLog:
     def __init__(self, turn: Turn, lost_replies: int = 0) -> None:
         self._turn, self._lost_replies = turn, lost_replies
         kind: TurnKind = "first" if not turn.chain.replies else "tool" if turn.last_role == "tool" else "user"
-        self.record = RequestRecord(turn.id, turn.time, turn.team.name, turn.deployment.model, CLIENT_LEFT, kind)
+        self.record = RequestRecord(turn.id, turn.time, turn.team.name, turn.model, CLIENT_LEFT, kind)
         self.record.lost_messages, self.record.client_request_id = lost_replies, turn.client_request_id
+        self.record.fallback_for = turn.fallback_for
+        self.served_by: str | None = None
+        """A revision."""
+        self.failed_revisions: set[str] = set()
         self._match: Match | None = None
         self._unchanged_tokens: int | None = None
         self._reply: Reply | None = None
@@ -45,6 +52,7 @@ class RequestLog:
             "x-cairn-worker": record.worker,
             "x-cairn-prefill-worker": record.prefill_worker,
             "x-cairn-cache": cause,
+            "x-cairn-fallback": quote(record.model) if record.fallback_for else None,
             "x-cairn-reasoning-lost": str(record.lost_messages or ""),
         }
         return {name: value for name, value in named.items() if value}
@@ -70,6 +78,12 @@ class RequestLog:
             computed = prompt if record.waited_tokens is None else record.waited_tokens
         tokens = (min(count, _MAX_CHARGED_TOKENS) for count in (prompt - computed, computed, self._output_tokens()))
         return Usage(today(), record.team, turn.key_name, record.model, turn.user, 1, *tokens)
+
+    def tallies(self) -> dict[str, Tally]:
+        """What it adds to a canary's comparison, by revision."""
+        first_token_s = self.record.seconds.first_token or 0
+        served = {} if self.served_by is None else {self.served_by: Tally(1, 0, first_token_s)}
+        return served | dict.fromkeys(self.failed_revisions, Tally(1, 1))
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
@@ -99,6 +113,18 @@ class RequestLog:
         record.seconds.routing, record.seconds.first_token = _rounded(self._elapsed_s() - self._waited_s), None
         self._diagnosis, self._report, self._chargeable = diagnosis, None, True
         self._match, self._unchanged_tokens = match, unchanged_tokens(match, prepared)
+
+    def add_input(self, worker: Worker, match: Match, tokens: int) -> None:
+        """For a batch to embed or rank. All of its tokens are computed."""
+        record = self.record
+        record.prompt_tokens = record.waited_tokens = record.floor_tokens = (record.prompt_tokens or 0) + tokens
+        record.worker, record.cause = worker.name, "first-turn"
+        self._match, self._chargeable = match, record.prompt_tokens > 0
+
+    def encoded(self) -> None:
+        seconds, self.record.status = self.record.seconds, 200
+        seconds.first_token = self._elapsed_s()
+        seconds.prefill = _rounded(max(0, seconds.first_token - self._queue_s))
 
     def unserved(self, *, offered_prefill: bool) -> None:
         """An attempt has failed. The team pays for it only if it had output."""

@@ -8,6 +8,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from cairn_engines.client import trace_headers
+from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, RERANK_PATH
 from cairn_router.conversation.turn import Turn
 from cairn_store.requests import CLIENT_LEFT, RequestRecord
 
@@ -15,6 +16,12 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT
 _PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _PROTOCOL = "http/protobuf"
 _PHASES = ("room", "routing", "queue", "prefill", "transfer", "decode")
+_OPERATIONS = {
+    CHAT_PATH: "chat",
+    COMPLETIONS_PATH: "text_completion",
+    EMBEDDINGS_PATH: "embeddings",
+    RERANK_PATH: "rerank",
+}
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -49,7 +56,7 @@ class Tracing:
         if self._provider is None:
             yield
             return
-        tracer, operation = self._provider.get_tracer("cairn"), "chat" if turn.chat else "text_completion"
+        tracer, operation = self._provider.get_tracer("cairn"), _OPERATIONS[turn.path]
         caller = _W3C.extract({"traceparent": turn.traceparent})
         span = tracer.start_span(
             f"{operation} {record.model}", caller, trace.SpanKind.SERVER, start_time=_ns(turn.time)

@@ -69,7 +69,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, text, encoding):
         (LEAST + "  checkpoints: {ttl: 60}", "'60' is not a duration"),
         (LEAST + "  podTemplate: {spec: &a {affinity: *a}}", "recursive"),
         (LEAST + "\tdecode: {}", "line 6: not valid YAML"),
-        (LEAST.replace("hf://", "s3://"), "write hf://OWNER/REPOSITORY, pvc://CLAIM/PATH or file:///ABSOLUTE/PATH"),
+        (LEAST.replace("hf://", "gs://"), "write hf://OWNER/REPOSITORY, s3://BUCKET/PATH, oci://"),
         (
             LEAST.replace("'hf://org/repo'", "'file:///m', revision: main"),
             "spec.model.revision: is only for an hf:// source",

@@ -378,3 +378,10 @@ def test_long_lists_are_merged_in_linear_time():
     """Otherwise this would take ten minutes, and so meet the test's timeout."""
     base, overlay = ([{"name": f"{prefix}{number}"} for number in range(200_000)] for prefix in "ab")
     assert merge(base, overlay, "env") == base + overlay
+
+
+def test_an_image_is_mounted_as_the_weights():
+    resource = model_deployment("m", model={"source": "oci://example.com/coder:1//models"})
+    pod = render(ModelDeployment.model_validate(resource), Installation())[-1]["spec"]["template"]["spec"]
+    assert {"name": "models", "image": {"reference": "example.com/coder:1"}} in pod["volumes"]
+    assert pod["containers"][0]["command"][:3] == ["vllm", "serve", "/models/models"]

@@ -1,5 +1,6 @@
 """Rollouts, played to their end in a model of a cluster."""
 
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -223,3 +224,32 @@ def test_fewer_replicas_take_nothing_from_the_old_revision_until_the_new_one_ser
     assert old_sizes(Pool([True], placed=1)) == ((4, 2) if unchecked else (0, 0))
     assert old_sizes(Pool([False], lacks_room=True))[0] == 3
     assert old_sizes(Pool(), decode=0) == (0, 0)
+
+
+def with_canary(spec, percent):
+    rollout = spec.rollout.as_written() | {"canary": {"percent": percent}}
+    return ModelDeploymentSpec.model_validate(spec.as_written() | {"rollout": rollout})
+
+
+@settings(max_examples=200)
+@given(specs, randoms, st.lists(st.integers(1, 99), min_size=1, max_size=3), st.sampled_from(["", "ab"]))
+def test_a_canary_holds_its_share_of_each_pool_until_it_is_promoted_or_reverted(spec, random, percents, paired):
+    cluster = Cluster(spec, 100, random, paired=paired if spec.replicas("prefill") else "")
+    for percent in percents:
+        cluster.spec = with_canary(spec, percent)
+        cluster.run("b")
+        for role in filter(spec.replicas, ROLES):
+            share = math.ceil(spec.replicas(role) * percent / 100)
+            assert [len(cluster.live(role, one)) for one in "ab"] == [max(1, spec.replicas(role) - share), share]
+    assert (cluster.serving, cluster.was_down) == (["a", "b"], False)
+    if random.random() < 0.5:
+        assert cluster.run("a").runs("a")
+    else:
+        cluster.spec = with_canary(spec, 100)
+        assert cluster.run("b").runs("b")
+
+
+@given(specs, randoms)
+def test_a_second_canary_takes_the_place_of_the_first(spec, random):
+    cluster = Cluster(with_canary(spec, 30), 100, random).run("b").run("c")
+    assert {worker.revision for worker in cluster.workers} == {"a", "c"}

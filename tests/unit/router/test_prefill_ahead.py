@@ -26,7 +26,7 @@ def worker(*, busy):
 
 def finished(conversation, on):
     deployment = Stub(prefill_ahead=True, model="m", ttl_s=60)
-    turn = Stub(id="r", path="", deployment=deployment, last_role="user", scope=CacheScope("t", "m"))
+    turn = Stub(id="r", path="", deployment=deployment, last_role="user", scope=CacheScope("t", "m"), lora=None)
     return CompletedTurn(turn, None, {}, Conversation(conversation, "w", "tip"), on, one_off=False)
 
 

@@ -20,8 +20,8 @@ from cairn_store.conversations import Conversation
 from tests.rigs.messages import answer, user
 
 
-def turn_of(messages, team=ADMIN):
-    return Turn.read("id", CHAT_PATH, {}, {"model": "m", "messages": messages}, team, Deployment("m", (), ""))
+def turn_of(messages, team=ADMIN, model="m"):
+    return Turn.read("id", CHAT_PATH, {}, {"model": model, "messages": messages}, team, Deployment(model, (), ""))
 
 
 def finished(name, turn, worker=None, **record):
@@ -118,8 +118,7 @@ async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monk
     recent, started = RecentTurns([].append), []
     worker = SimpleNamespace(entry=SimpleNamespace(state="draining"))
     for name in ["quick", *(f"slow {number}" for number in range(9))]:
-        turn = replace(turn_of(history(name)), deployment=Deployment(name.split()[0], (), ""))
-        recent.keep(finished(name, turn, worker))
+        recent.keep(finished(name, turn_of(history(name), model=name.split()[0]), worker))
 
     async def move(_, completed):
         started.append(completed.turn.deployment.model)

@@ -32,6 +32,9 @@ class Dialect:
         """The result is still to be checked, as any chat request is."""
         return document
 
+    def answered_by(self, model: str) -> None:
+        """For a dialect whose reply repeats the request's model, when another one answers."""
+
     def expect_prompt(self, prompt_tokens: int, cached_tokens: int) -> None:
         """For a dialect that states the prompt's size before the engine does. The last call counts."""
 

@@ -49,6 +49,9 @@ class Messages(Translation):
             self._edits = {"context_management": {"applied_edits": []}}
         return chat
 
+    def answered_by(self, model: str) -> None:
+        self._chat = self._chat | {"model": model}
+
     def error_body(self, error: ApiError) -> Json:
         """In a stream, Claude Code retries only `overloaded_error`. It compacts on "prompt is too long"."""
         other = "api_error" if error.status >= 500 else "invalid_request_error"

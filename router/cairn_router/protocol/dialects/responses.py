@@ -64,6 +64,9 @@ class Responses(Translation):
             self._hidden = KINDS
         return chat
 
+    def answered_by(self, model: str) -> None:
+        self._echo = self._echo | {"model": model}
+
     def history_record(self) -> tuple[str, str, bytes]:
         """This response's id, that of the one before it, and the items that a client would resend for it."""
         items = msgspec.json.decode(self.own_input, type=list[msgspec.Raw])

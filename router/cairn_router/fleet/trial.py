@@ -8,22 +8,26 @@ import msgspec
 from cairn_engines import sse
 from cairn_engines.adapter import Adapter, EngineRequest
 from cairn_engines.client import ServerError, TooLarge
+from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.wire import CHAT_PATH, Plan
 from cairn_prompt import Json
 from cairn_router.protocol.reply import Reply
 
-_SCOPE = "_canary"
+_SCOPE = "_trial"
 _MAX_REPLY_BYTES = 2**20
 _REQUEST = {"messages": [{"role": "user", "content": "Count to twenty."}], "max_tokens": 16, "stream": True}
 
 
-async def send_canary(
+async def send_trial(
     engine: Adapter, model: str, decode_url: str | None = None, on_decode: Callable[[], None] = lambda: None
 ) -> None:
     """Raises one of `FAILURES` unless the worker gives a whole reply, or refuses the request as a sound one may.
 
     In a pair, `on_decode` is called once any failure would be the decode half's.
     """
+    if isinstance(engine, EncoderAdapter):
+        await engine.test(model)
+        return
     plan, reply = Plan(_SCOPE, uuid.uuid4().hex, cold=True, one_off=True, decode_url=decode_url), Reply(chat=True)
     room = _MAX_REPLY_BYTES
     try:

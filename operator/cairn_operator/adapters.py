@@ -1,0 +1,59 @@
+"""A ModelDeployment's LoRA adapters: where its workers find each, and the Job that puts it there."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cairn_crds.model import Adapter
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_crds.status import AdapterStatus
+from cairn_engines.revision import digest
+from cairn_engines.weights import Weights
+from cairn_operator.base_pod import MOUNT, claim_name
+from cairn_operator.installation import Installation
+from cairn_operator.jobs import fetching_job
+from cairn_operator.naming import Object
+from cairn_operator.observed import Observed
+from cairn_operator.workers import has_condition
+from cairn_store.catalog import Lora
+
+
+class PlannedAdapter(NamedTuple):
+    lora: Lora
+    job: Object | None = None
+    """Its download, as it is in the cluster or else as it will be."""
+    obstacle: str = ""
+    """Why the workers cannot reach it."""
+
+
+def plan_adapters(
+    deployment: ModelDeployment, observed: Observed, installation: Installation
+) -> Iterator[PlannedAdapter]:
+    """A running worker sees new files on the claim that it has, but can mount no other."""
+    for adapter in deployment.spec.model.adapters or ():
+        if adapter.name in observed.taken_names:
+            continue
+        scheme, place = adapter.location
+        claim, _, path = place.partition("/")
+        if scheme == "file":
+            yield PlannedAdapter(Lora(adapter.name, place))
+        elif scheme == "pvc" and claim == claim_name(deployment):
+            yield PlannedAdapter(Lora(adapter.name, f"{MOUNT}/{path}"))
+        elif scheme != "pvc" and deployment.spec.model.cache:
+            yield _downloaded(adapter, deployment, observed, installation)
+        else:
+            need = "must be on the model's own claim" if scheme == "pvc" else "needs model.cache, to be downloaded to"
+            yield PlannedAdapter(Lora(adapter.name, ""), obstacle=f"The adapter {adapter.name} {need}.")
+
+
+def _downloaded(
+    adapter: Adapter, deployment: ModelDeployment, observed: Observed, installation: Installation
+) -> PlannedAdapter:
+    folder = f"{MOUNT}/cairn/adapter-{digest([adapter.source, adapter.revision, claim_name(deployment)])}"
+    flags = [*Weights(adapter.source, adapter.revision).flags, "--adapter", f"--folder={folder}"]
+    wanted = fetching_job(deployment, installation, flags)
+    job = observed.find(wanted) or wanted
+    # Another Job takes over when the pods' placement changes, and the adapter must not go missing meanwhile.
+    is_there = (
+        has_condition(job, "Complete") or AdapterStatus(name=adapter.name, path=folder) in observed.status.adapters
+    )
+    return PlannedAdapter(Lora(adapter.name, folder if is_there else ""), job)

@@ -1,0 +1,91 @@
+"""LoRA adapters of the dense model, on a prefill and a decode worker that were started with none."""
+
+import json
+
+import numpy as np
+import openai
+import pytest
+import requests
+import safetensors.numpy
+
+from tests.rigs.agent import FRAME, Agent, sdk, words
+from tests.rigs.services import cairn_up, eventually, key_of, team
+from tests.rigs.vllm.agent import ROUNDING, DenseAgent, cold, distance, probe, waited
+from tests.rigs.vllm.servers import STARTUP_S, UNIT, vllm_manifest
+
+WIDTH, RANK = 576, 32
+
+
+def write_adapter(folder, seed, width=WIDTH):
+    """Random weights, in PEFT's format."""
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    chance, shapes = np.random.default_rng(seed), {"A": (RANK, width), "B": (width, RANK)}
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": chance.normal(0, 0.05, shape)
+        for layer in range(30)
+        for half, shape in shapes.items()
+    }
+    tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, vllm_on_path):
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate(["sql", "docs", "broken"]):
+        write_adapter(folder / name, seed)
+    (folder / "broken/adapter_model.safetensors").write_bytes(b"cut short")
+    resource = vllm_manifest("dense", prefill={"minTokens": 256})
+    resource["spec"]["model"]["adapters"] = [{"name": one.name, "source": f"file://{one}"} for one in folder.iterdir()]
+    teams = *team("tuned", key_of("tuned"), models=["sql"]), *team("plain", key_of("plain"), models=["scripted"])
+    with cairn_up(resource, *teams, flags=["--no-auth"], ready=False) as started:
+        yield started.wait_for("/readyz", STARTUP_S)
+
+
+def asking(up, model, messages):
+    agent = Agent(up.url, model=model)
+    agent.messages = messages
+    return agent
+
+
+def test_each_adapter_answers_as_itself_and_shares_no_cache(up):
+    messages = [{"role": "user", "content": words(400)}]
+    agents = [asking(up, model, messages) for model in ("scripted", "sql", "docs")]
+    base, sql, docs = responses = list(map(probe, agents))
+    assert [one.json()["model"] for one in responses] == ["scripted", "sql", "docs"]
+    assert [one.json()["usage"]["prompt_tokens"] - waited(one) for one in responses] == [0, 0, 0]
+    assert min(distance(base, sql), distance(base, docs), distance(sql, docs)) > 0.1
+    assert "x-cairn-prefill-worker" in sql.headers
+    assert distance(sql, cold(agents[1])) < ROUNDING["dense"]
+
+
+def test_a_conversation_with_an_adapter_keeps_its_cache(up):
+    agent = DenseAgent(up.url, words(100), model="sql")
+    agent.say(call=True)
+    agent.give_result(20, call=True)
+    agent.messages.append({"role": "tool", "tool_call_id": "1", "content": words(20)})
+    response = probe(agent)
+    assert waited(response) <= 20 + FRAME + UNIT
+    assert distance(response, cold(agent)) < ROUNDING["dense"]
+
+
+def test_one_that_cannot_be_loaded_is_an_error(up):
+    for _ in range(2):
+        with pytest.raises(openai.InternalServerError, match="The adapter broken cannot be loaded"):
+            sdk(up.url).completions.create(model="broken", prompt="Hello", max_tokens=1)
+    eventually(lambda: any("broken" in worker.get("note", "") for worker in up.workers()))
+    assert all(worker["ready"] for worker in up.workers())
+
+
+def test_a_team_is_granted_each_name_by_itself(up):
+    for name, granted, other in (("tuned", "sql", "scripted"), ("plain", "scripted", "sql")):
+        client = sdk(up.url, key_of(name))
+        assert [model.id for model in client.models.list()] == [granted]
+        chunks = client.completions.create(model=granted, prompt="Hello", max_tokens=2, stream=True)
+        assert {chunk.model for chunk in chunks} == {granted}
+        with pytest.raises(openai.NotFoundError):
+            client.completions.create(model=other, prompt="Hello", max_tokens=1)
+        usage = requests.get(f"{up.url}/admin/usage", headers={"x-api-key": key_of(name)}).json()
+        assert [row["model"] for row in usage] == [granted]
