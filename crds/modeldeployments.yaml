@@ -1378,6 +1378,9 @@ spec:
               message: 'needs engine.type vllm, with no parallelism.data: only that loads an adapter while it runs'
               rule: '!has(self.model.adapters) || (self.engine.type == ''vllm'' && (!has(self.prefill) || !has(self.prefill.parallelism) || !has(self.prefill.parallelism.data) || self.prefill.parallelism.data
                 == 1) && (!has(self.decode) || !has(self.decode.parallelism) || !has(self.decode.parallelism.data) || self.decode.parallelism.data == 1))'
+            - fieldPath: .rollout.canary
+              message: is not for an embedding model, since two revisions' vectors may not be comparable; remove it
+              rule: self.model.task != 'embed' || !has(self.rollout.canary)
             - fieldPath: .prefill
               message: is only for model.task generate; remove it
               rule: self.model.task == 'generate' || !(has(self.prefill))
@@ -1443,6 +1446,9 @@ spec:
                 items:
                   type: string
                 type: array
+              stableRevision:
+                description: The newest revision that has answered as more than a canary.
+                type: string
               servedNames:
                 description: The names that this resource holds.
                 items:

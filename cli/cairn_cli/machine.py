@@ -62,9 +62,17 @@ class Machine:
             error_lines=runtime.error_lines,
             has_children=bool(runtime.executable),
         )
+        model = deployment.spec.model
         kind, paired = BY_TYPE[runtime.type].kind, runtime.is_paired(deployment.spec)
         entry = WorkerEntry(
-            name, f"http://{_HOST}:{port}", role, options.revision, kind, paired=paired, task=deployment.spec.model.task
+            name,
+            f"http://{_HOST}:{port}",
+            role,
+            options.revision,
+            kind,
+            paired=paired,
+            task=model.task,
+            takes_adapters=model.adapters is not None,
         )
         return program, entry.each_rank(deployment.spec.ranks(role))
 

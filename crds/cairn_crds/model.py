@@ -133,6 +133,11 @@ class Model(Section):
         return Source(*self.source.split("://", 1))
 
     @property
+    def downloads_in_each_pod(self) -> bool:
+        """No engine reads every bucket, so Cairn fetches the weights before it starts."""
+        return self.location.scheme == "s3" and not self.cache
+
+    @property
     def generates(self) -> bool:
         return self.task == "generate"
 

@@ -110,6 +110,10 @@ class Rollout(Section):
     )
 
     @property
+    def holds_canary(self) -> bool:
+        return self.canary is not None and self.canary.percent < 100
+
+    @property
     def drain_s(self) -> int:
         return round(to_seconds(self.drain_timeout))
 

@@ -209,6 +209,12 @@ SPEC_CHECKS = (
     _UNIT_DIVIDES_BLOCK,
     _RANKS_DIVIDE,
     _TAKES_ADAPTERS,
+    Check(
+        field="rollout.canary",
+        message="is not for an embedding model, since two revisions' vectors may not be comparable; remove it",
+        cel="self.model.task != 'embed' || !has(self.rollout.canary)",
+        holds=lambda spec: spec.model.task != "embed" or spec.rollout.canary is None,
+    ),
     _only_to_generate("prefill", "has(self.prefill)", attrgetter("prefill")),
     _only_to_generate("model.adapters", "has(self.model.adapters)", lambda spec: spec.model.adapters is not None),
     _only_to_generate("rollout.check", "self.rollout.check.enabled", attrgetter("rollout.check.enabled")),

@@ -88,6 +88,7 @@ class Status(_StatusSection):
     conditions: list[Condition] = _conditions("Ready, ModelReady, Progressing and Degraded.")
     revision: str = Field("", description="The spec's revision: a digest of everything that restarts a worker.")
     serving_revisions: list[str] = Field(default_factory=list, description="The revisions that take traffic.")
+    stable_revision: str = Field("", description="The newest revision that has answered as more than a canary.")
     served_names: list[str] = Field(default_factory=list, description="The names that this resource holds.")
     model_commit: str = Field("", description="The commit of model.revision that the spec's workers load.")
     reasoning: ReasoningStatus | None = Field(None, description="What a router's probe of the spec's revision found.")

@@ -40,7 +40,7 @@ class EngineRequest(msgspec.Struct, frozen=True):
     thinking_budget: int | None = None
     """The most tokens of reasoning, for a server that can limit them."""
     lora: Lora | None = None
-    """Only for an engine with `loads_adapters`."""
+    """Only for a worker that `takes_adapters`."""
     on_count: OnCount = _ignore
     """Takes the prompt's tokens before they are computed. An engine with `cache_tokens` must call it."""
     on_decode_failure: Callable[[], None] = lambda: None

@@ -53,7 +53,5 @@ class Engine:
     """The request fields that a caller may not set."""
     transfers_kv: bool = False
     """Its servers can be prefill workers."""
-    loads_adapters: bool = False
-    """It answers with the LoRA adapter of a request, or fails."""
     runtime: Runtime | None = None
     """How Cairn starts its workers. Without one, it serves only under `cairn route`."""

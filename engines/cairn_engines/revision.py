@@ -10,7 +10,7 @@ from cairn_engines.registry import runtime_of
 
 # Some of these come back below, in a form that does not depend on their spelling.
 _LEFT_OUT: dict[str, Any] = {
-    "model": {"aliases", "served_name", "chat_template_kwargs", "adapters", "fallback"},
+    "model": {"aliases", "served_name", "chat_template_kwargs", "adapters", "fallback", "credentials_secret_ref"},
     "prefill": {"replicas", "min_tokens"},
     "decode": {"replicas"},
     "reasoning": True,
@@ -24,6 +24,8 @@ def revision(deployment: ModelDeployment) -> str:
     spec = deployment.spec
     given = spec.model_dump(by_alias=True, exclude_defaults=True, exclude=_LEFT_OUT)
     parts = [{name: part for name, part in given.items() if part}, deployment.served_name, spec.rollout.drain_s]
+    if spec.model.downloads_in_each_pod and (secret := spec.model.credentials_secret_ref):
+        parts.append(secret.name)
     return digest([*parts, *runtime_of(spec).restart_settings(spec)])
 
 

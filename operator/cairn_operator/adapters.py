@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from cairn_crds.model import Adapter
 from cairn_crds.model_deployment import ModelDeployment
-from cairn_crds.status import AdapterStatus
 from cairn_engines.revision import digest
 from cairn_engines.weights import Weights
 from cairn_operator.base_pod import MOUNT, claim_name
@@ -48,12 +47,10 @@ def plan_adapters(
 def _downloaded(
     adapter: Adapter, deployment: ModelDeployment, observed: Observed, installation: Installation
 ) -> PlannedAdapter:
-    folder = f"{MOUNT}/cairn/adapter-{digest([adapter.source, adapter.revision, claim_name(deployment)])}"
+    folder = f"{MOUNT}/cairn/adapter-{digest([adapter.source, adapter.revision])}"
     flags = [*Weights(adapter.source, adapter.revision).flags, "--adapter", f"--folder={folder}"]
     wanted = fetching_job(deployment, installation, flags)
     job = observed.find(wanted) or wanted
-    # Another Job takes over when the pods' placement changes, and the adapter must not go missing meanwhile.
-    is_there = (
-        has_condition(job, "Complete") or AdapterStatus(name=adapter.name, path=folder) in observed.status.adapters
-    )
-    return PlannedAdapter(Lora(adapter.name, folder if is_there else ""), job)
+    # Until the Job is done, it answers from where it was.
+    before = next((one.path for one in observed.status.adapters if one.name == adapter.name), "")
+    return PlannedAdapter(Lora(adapter.name, folder if has_condition(job, "Complete") else before), job)

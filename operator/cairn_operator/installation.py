@@ -19,6 +19,8 @@ class Installation:
     router_url: str = "http://cairn.cairn.svc"
     worker_digests: Mapping[str, str] = field(default_factory=dict)
     """By engine. They do not apply to a `worker_image` that names one image."""
+    pinned_image: str = ""
+    """The engine's image, for a revision that has run before."""
 
     def image(self, engine: str) -> str:
         image = self.worker_image.replace("-ENGINE:", f"-{engine}:")

@@ -121,8 +121,7 @@ def _entry(
     workers = (entry for worker in observed.workers for entry in worker.entries(step.serving))
     entry = Deployment.of(deployment, names, workers, token, (adapter.lora for adapter in adapters))
     if step.canary and (canary := deployment.spec.rollout.canary):
-        stable, new = step.canary
-        return msgspec.structs.replace(entry, canary=Canary(new, stable, canary.percent))
+        return msgspec.structs.replace(entry, canary=Canary(step.canary, step.stable, canary.percent))
     return entry
 
 
@@ -142,10 +141,12 @@ def _while_held(deployment: ModelDeployment, state: RolloutState) -> Step:
     """The serving revision keeps its size, unless replicas is 0: a lower count may be meant for the one that waits."""
     running = [revision for _, revision in state.pools]
     newest = next((revision for revision in reversed(state.serving) if revision in running), running[0])
+    if state.stable in running and not deployment.spec.rollout.holds_canary:
+        newest = state.stable  # The end of a canary was meant for the revision that waits.
     step = next_step(deployment.spec, newest, state)
     least = {key: len(pool.ready) for key, pool in state.pools.items() if key[1] == newest}
     kept = {key: max(size, step.sizes[key]) for key, size in least.items() if deployment.spec.decode.replicas}
-    return Step({**step.sizes, **kept}, step.serving, canary=step.canary)
+    return replace(step, sizes={**step.sizes, **kept}, awaits_check=False)
 
 
 def _new_workloads(
@@ -158,11 +159,11 @@ def _new_workloads(
     target = revision(deployment)
     siblings = {role: one for one in observed.workloads for role in ROLES if pool_of(one) == (role, target)}
     if earlier := remembered(observed, target):
-        installation = replace(installation, worker_image=earlier.image)
+        installation = replace(installation, pinned_image=earlier.image)
     for sibling in siblings.values():
         # The workers of a revision exchange state, so they run one image, whatever Cairn was upgraded to since.
         image = sibling["spec"]["template"]["spec"]["containers"][0]["image"]
-        installation = replace(installation, worker_image=image)
+        installation = replace(installation, pinned_image=image)
     for role in deployment.spec.roles:
         if role not in siblings:
             yield objects.workload(deployment, role, sizes[role, target], installation, commit)
@@ -176,6 +177,7 @@ def _is_needed(workload: Object, deployment: ModelDeployment, observed: Observed
     in_reserve = its_revision in step.serving and revision(deployment) not in step.serving
     return (
         in_spec
+        or (deployment.spec.rollout.holds_canary and its_revision == step.stable != revision(deployment))
         or has_pods
         or bool(in_reserve and deployment.spec.decode.replicas)
         or bool(step.sizes[pool] or workload["spec"]["replicas"])

@@ -158,8 +158,11 @@ def _of_adapters(observed: Observed, plan: Plan) -> Iterator[Problem]:
     for lora, job, obstacle in plan.adapters:
         if obstacle:
             yield Problem("AdapterUnavailable", obstacle)
-        elif job and observed.find(job) and not lora.path:
-            for problem in _of_download(job, observed.pods_of(job)):
+        elif job and observed.find(job):
+            pods = observed.pods_of(job)
+            waiting = (Problem("Unschedulable", _unschedulable(pod)) for pod in _unplaced(pods))
+            starting = (problem for pod in pods[-1:] for problem in _of_containers(pod))
+            for problem in (*_of_download(job, pods), *waiting, *starting):
                 yield Problem("AdapterUnavailable", f"The adapter {lora.name}: {problem.message}")
 
 
@@ -207,7 +210,7 @@ def _of_nodes(deployment: ModelDeployment, observed: Observed) -> Iterator[Probl
 
 def _of_room(deployment: ModelDeployment, observed: Observed, plan: Plan, pods: list[Object]) -> Iterator[Problem]:
     pools, target = plan.state.pools, revision(deployment)
-    unplaced = [pod for pod in pods if condition(pod, "PodScheduled").get("reason") == "Unschedulable"]
+    unplaced = _unplaced(pods)
     rolling = any(revision != target for _, revision in pools)
     if rolling and any(pool.lacks_room for (_, revision), pool in pools.items() if revision == target):
         starting = any(w.placed and not w.ready and w.revision == target for w in observed.workers)
@@ -220,6 +223,10 @@ def _of_room(deployment: ModelDeployment, observed: Observed, plan: Plan, pods: 
             )
     elif unplaced and not any(_of_nodes(deployment, observed)):
         yield Problem("Unschedulable", _unschedulable(unplaced[0]))
+
+
+def _unplaced(pods: list[Object]) -> list[Object]:
+    return [pod for pod in pods if condition(pod, "PodScheduled").get("reason") == "Unschedulable"]
 
 
 def _unschedulable(pod: Object) -> str:

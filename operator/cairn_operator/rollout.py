@@ -4,7 +4,7 @@ A step reads only what the cluster shows, so a rollout goes on after a restart, 
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cairn_crds.model_deployment import ROLES, ModelDeploymentSpec, Role
@@ -33,6 +33,7 @@ class RolloutState:
     """Revisions that may not begin to serve, because they have not passed the check."""
     paired: Collection[str] = ()
     """Revisions whose prefill and decode workers serve only together."""
+    stable: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,29 +42,49 @@ class Step:
     serving: Sequence[str]
     awaits_check: bool = False
     """The target would serve now, if it had passed the check."""
-    canary: tuple[str, str] | None = None
-    """The stable revision, and the one that is held at a share beside it."""
+    stable: str = ""
+    """The newest revision that has answered as more than a canary."""
+    canary: str = ""
+    """The revision that is held at a share beside it."""
 
 
 def next_step(spec: ModelDeploymentSpec, target: str, state: RolloutState) -> Step:
     step = _Rollout(spec, target, state).step()
-    canary = spec.rollout.canary
-    # The oldest that serves is the stable one, so a revert to it is a plain rollout.
-    stable = next((one for one in step.serving if state.pools.get(("decode", one), Pool()).ready), target)
-    if canary is None or canary.percent == 100 or stable == target or not spec.decode.replicas:
-        return step
-    sizes = dict(step.sizes)
-    for role in spec.roles:
-        share = math.ceil(spec.replicas(role) * canary.percent / 100)
-        sizes[role, target] = min(sizes[role, target], share)
-        if share and (pool := state.pools.get((role, stable))):
-            rest = max(1, spec.replicas(role) - share)
-            sizes[role, stable] = max(sizes[role, stable], rest)
-            if len(pool.ready) <= rest:  # No more room will be made, so a pool of one surges whatever maxSurge is.
-                sizes[role, target] = share
-            if sum(pool.ready) >= rest:  # An earlier canary is needed no more.
-                sizes |= {key: 0 for key in sizes if key[0] == role and key[1] not in (stable, target)}
-    return replace(step, sizes=sizes, canary=(stable, target) if target in step.serving else None)
+    answering = [one for one in step.serving if any(state.pools.get(("decode", one), Pool()).ready)]
+    stable = state.stable if ("decode", state.stable) in state.pools else next(iter(answering), "")
+    if not spec.rollout.holds_canary or stable in ("", target):
+        return replace(step, stable=target if target in answering else stable)
+    sizes = {key: size for role in ROLES for key, size in _beside_canary(spec, role, target, stable, state, step)}
+    canary = next((one for one in reversed(step.serving) if one != stable and sizes.get(("decode", one))), "")
+    return replace(step, sizes=sizes, stable=stable, canary=canary)
+
+
+def _beside_canary(
+    spec: ModelDeploymentSpec, role: Role, target: str, stable: str, state: RolloutState, step: Step
+) -> Iterator[tuple[PoolId, int]]:
+    """The sizes of one role's pools. A ready worker goes only once another has taken its place."""
+    assert spec.rollout.canary is not None
+    pools = {revision: pool for (its_role, revision), pool in state.pools.items() if its_role == role}
+    new, old = pools.pop(target, Pool()), pools.pop(stable, None)
+    wanted = spec.replicas(role) if spec.decode.replicas else 0
+    share = math.ceil(wanted * spec.rollout.canary.percent / 100)
+    # The stable revision keeps a pool that the new one does without.
+    rest = max(1, wanted - share) if wanted else len(old.ready) if old and spec.decode.replicas else 0
+    stuck = state.quiet and (new.lacks_room or (old is not None and old.lacks_room))
+    owed = wanted - (spec.rollout.max_unavailable if stuck or not spec.rollout.max_surge else 0)
+    taken_over = min(share, sum(new.ready)) if target in step.serving else 0
+    lacking = max(0, owed - taken_over - sum(old.ready if old else ()))
+
+    others = 0
+    for revision, pool in pools.items():  # Earlier canaries.
+        others += (kept := min(sum(pool.ready), lacking - others) if revision in step.serving else 0)
+        yield (role, revision), kept
+    size = max(rest, min(len(old.ready), owed - taken_over - others)) if old else 0
+    if old:
+        yield (role, stable), size
+    # Once no more room will be made, it takes its share even if that is above maxSurge.
+    room = wanted + spec.rollout.max_surge - size - others if size + others > rest else share
+    yield (role, target), max(min(share, max(room, len(new.ready))), min(sum(new.ready), share + lacking - others))
 
 
 class _Rollout:

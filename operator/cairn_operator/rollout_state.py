@@ -19,7 +19,9 @@ def read_rollout_state(deployment: ModelDeployment, observed: Observed, check: O
     if runtime_of(deployment.spec).is_paired(deployment.spec):
         paired.add(revision(deployment))
     quiet = observed.quiet and not is_scaling_down(observed)
-    return RolloutState(pools, observed.status.serving_revisions, quiet, unchecked, paired)
+    return RolloutState(
+        pools, observed.status.serving_revisions, quiet, unchecked, paired, observed.status.stable_revision
+    )
 
 
 def is_scaling_down(observed: Observed) -> bool:

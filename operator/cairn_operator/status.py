@@ -63,6 +63,7 @@ def derive_status(
         conditions=_conditions(states, observed.status, generation, now),
         revision=target,
         serving_revisions=list(plan.step.serving),
+        stable_revision=plan.step.stable,
         served_names=list(plan.names),
         model_commit=_commit(deployment, observed, plan),
         reasoning=_reasoning(observed, generation),

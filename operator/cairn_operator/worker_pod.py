@@ -29,7 +29,7 @@ def worker_pod(
 ) -> Object:
     """The pod template of a pool. `commit` is what `model.revision` was found to name."""
     spec, pool = deployment.spec, deployment.spec.pool(role)
-    image = spec.engine.image or installation.image(spec.engine.type)
+    image = spec.engine.image or installation.pinned_image or installation.image(spec.engine.type)
     pull_policy = None if spec.engine.image else installation.image_pull_policy
     base = {"metadata": {}, "spec": base_pod(deployment, WORKER_CONTAINER, image, pull_policy, writes=False)}
     engine = engine_pod(deployment, role, weights_in_pod(deployment, commit))
@@ -74,9 +74,7 @@ def _default_requests(deployment: ModelDeployment, role: Role) -> dict[str, str]
 
 
 def _own_download(deployment: ModelDeployment, installation: Installation) -> Object:
-    """No engine reads every bucket, so with no cache each pod downloads the weights before its engine starts."""
-    model = deployment.spec.model
-    if model.location.scheme != "s3" or model.cache:
+    if not deployment.spec.model.downloads_in_each_pod:
         return {}
     return {"initContainers": downloading_pod(deployment, installation, download_flags(deployment))["containers"]}
 
@@ -124,6 +122,7 @@ def _identity(deployment: ModelDeployment, role: Role, commit: str | None) -> Ob
         naming.NODES: str(deployment.spec.pool(role).nodes),
         naming.SERVED_NAME: deployment.served_name,
         naming.COMMIT: commit,
+        naming.ADAPTERS: None if model.adapters is None else "true",
         naming.TASK: None if model.generates else model.task,
         naming.RANKS: str(ranks) if ranks > 1 else None,
         naming.PAIRED: "true" if runtime_of(deployment.spec).is_paired(deployment.spec) else None,

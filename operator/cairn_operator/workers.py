@@ -63,6 +63,7 @@ class Worker:
             state="draining" if self.draining else "serving" if self.revision in serving_revisions else "candidate",
             model=annotations[naming.SERVED_NAME][:_MAX_SERVED_NAME],
             paired=self.paired,
+            takes_adapters=naming.ADAPTERS in annotations,
             task=next((task for task in get_args(Task) if task == annotations.get(naming.TASK)), "generate"),
         )
         ranks = annotations.get(naming.RANKS, "")

@@ -41,6 +41,7 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     """Each data-parallel rank has a KV cache of its own, and so counts as a worker."""
     task: Task = "generate"
     """What it was started for, which a rollout may be changing."""
+    takes_adapters: bool = False
 
     @property
     def duty(self) -> Duty:

@@ -16,14 +16,14 @@ from tests.rigs.vllm.servers import STARTUP_S, UNIT, vllm_manifest
 WIDTH, RANK = 576, 32
 
 
-def write_adapter(folder, seed, width=WIDTH):
+def write_adapter(folder, seed, stem):
     """Random weights, in PEFT's format."""
     folder.mkdir()
     config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["o_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    chance, shapes = np.random.default_rng(seed), {"A": (RANK, width), "B": (width, RANK)}
+    chance, shapes = np.random.default_rng(seed), {"A": (RANK, WIDTH), "B": (WIDTH, RANK)}
     tensors = {
-        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": chance.normal(0, 0.05, shape)
+        f"base_model.model.{stem}.layers.{layer}.self_attn.o_proj.lora_{half}.weight": chance.normal(0, 0.05, shape)
         for layer in range(30)
         for half, shape in shapes.items()
     }
@@ -34,8 +34,8 @@ def write_adapter(folder, seed, width=WIDTH):
 @pytest.fixture(scope="module")
 def up(tmp_path_factory, vllm_on_path):
     folder = tmp_path_factory.mktemp("adapters")
-    for seed, name in enumerate(["sql", "docs", "broken"]):
-        write_adapter(folder / name, seed)
+    for seed, name in enumerate(["sql", "docs", "broken", "foreign"]):
+        write_adapter(folder / name, seed, "decoder" if name == "foreign" else "model")
     (folder / "broken/adapter_model.safetensors").write_bytes(b"cut short")
     resource = vllm_manifest("dense", prefill={"minTokens": 256})
     resource["spec"]["model"]["adapters"] = [{"name": one.name, "source": f"file://{one}"} for one in folder.iterdir()]
@@ -71,11 +71,12 @@ def test_a_conversation_with_an_adapter_keeps_its_cache(up):
     assert distance(response, cold(agent)) < ROUNDING["dense"]
 
 
-def test_one_that_cannot_be_loaded_is_an_error(up):
+@pytest.mark.parametrize("name", ["broken", "foreign"])
+def test_one_that_cannot_be_loaded_is_an_error(up, name):
     for _ in range(2):
-        with pytest.raises(openai.InternalServerError, match="The adapter broken cannot be loaded"):
-            sdk(up.url).completions.create(model="broken", prompt="Hello", max_tokens=1)
-    eventually(lambda: any("broken" in worker.get("note", "") for worker in up.workers()))
+        with pytest.raises(openai.InternalServerError, match=f"The adapter {name} cannot be loaded"):
+            sdk(up.url).completions.create(model=name, prompt="Hello", max_tokens=1)
+    eventually(lambda: any(name in worker.get("note", "") for worker in up.workers()))
     assert all(worker["ready"] for worker in up.workers())
 
 

@@ -16,8 +16,9 @@ from aiohttp import web
 
 from cairn_engines.client import new_session
 from cairn_engines.llamacpp.server import LlamaCpp
-from cairn_engines.wire import EMBEDDINGS_PATH, RERANK_PATH, TOKEN_VARIABLE
+from cairn_engines.wire import TOKEN_VARIABLE
 from cairn_logs import log_as_json
+from cairn_worker.encoder import Encoder
 from cairn_worker.peers import Peers
 from cairn_worker.prefill import BATCH_TOKENS
 from cairn_worker.prompts import Prompts
@@ -34,7 +35,6 @@ log = logging.getLogger("cairn_worker")
 
 _SWEEP_S = 5
 _SHUTDOWN_S = 0.1
-_ENCODER_ROUTES = {EMBEDDINGS_PATH: "POST", RERANK_PATH: "POST", "/v1/models": "GET", "/metrics": "GET"}
 
 
 def start_server(settings: Settings, gguf: Path, projector: Path | None, key: str) -> Any:
@@ -50,7 +50,7 @@ def start_server(settings: Settings, gguf: Path, projector: Path | None, key: st
     params.n_batch = BATCH_TOKENS
     params.n_gpu_layers = settings.gpu_layers
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings.threads
-    params.slot_save_path = f"{settings.store_dir}/" if settings.task == "generate" else ""
+    params.slot_save_path = f"{settings.store_dir}/"
     # The worker owns the slots. The server's own caches would change them behind its back, and across teams.
     params.cache_ram_mib, params.cache_idle_slots, params.n_ctx_checkpoints = 0, False, 0
     params.endpoint_metrics, params.ui, params.verbosity = True, False, _ERRORS_ONLY
@@ -69,7 +69,7 @@ async def serve(settings: Settings, token: str, engine_url: str, engine_key: str
         if context_tokens < settings.context_length:
             log.warning("the model was trained on %d tokens, so that is its context length", context_tokens)
         if settings.task != "generate":
-            await _listen(Service(token, engine, _ENCODER_ROUTES), settings)
+            await _listen(Encoder(token, engine, settings.parallel), settings)
             return
         store = SnapshotStore(settings.store_dir, settings.capacity_bytes, settings.ttl_s)
         prompts = Prompts(engine, await Tokenizer.learn(engine), store, context_tokens)

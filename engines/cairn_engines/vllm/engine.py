@@ -19,4 +19,4 @@ async def _identify(client: Client, model: ListedModel) -> Identity | None:
     return None
 
 
-VLLM = Engine("vllm", VllmAdapter, _identify, RESERVED, transfers_kv=True, loads_adapters=True, runtime=VllmRuntime())
+VLLM = Engine("vllm", VllmAdapter, _identify, RESERVED, transfers_kv=True, runtime=VllmRuntime())

@@ -19,6 +19,7 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import ApiError
 from cairn_router.scheduling.scheduler import Scheduler
+from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -55,11 +56,17 @@ class Drain:
                 continue
             with suppress(ApiError):
                 deployment = self._fleet.deployment(completed.turn.model, completed.turn.team)
-                revision = deployment.canary.stable if deployment.canary else None
+                revision = self._revision_for(deployment, completed.worker.entry.revision)
                 if self._fleet.pool(deployment, "home", revision):
                     self._recent.forget(completed.conversation.id)
                     return replace(completed, turn=replace(completed.turn, deployment=deployment, revision=revision))
         return None
+
+    def _revision_for(self, deployment: Deployment, own: str) -> str | None:
+        """Beside a canary, a conversation keeps to its revision while that has workers."""
+        if not (canary := deployment.canary):
+            return None
+        return own if own == canary.revision and self._fleet.pool(deployment, "home", own) else canary.stable
 
     async def _try_moving(self, completed: CompletedTurn) -> None:
         try:

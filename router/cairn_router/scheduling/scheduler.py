@@ -52,9 +52,18 @@ class Scheduler:
         """While a canary runs, the turn with the revision that it should go to."""
         if turn.pinned or not (canary := turn.deployment.canary):
             return turn
-        last = match and match.relation is not Relation.NEW and match.previous
-        holder = self._fleet.recorded(last.worker, turn.deployment) if last else None
-        return replace(turn, revision=choose_revision(canary, turn.id, holder.entry.revision if holder else None))
+        held_by = None
+        if match and match.previous and match.relation is not Relation.NEW:
+            holder = self._fleet.recorded(match.previous.worker, turn.deployment)
+            held_by = holder.entry.revision if holder else canary.stable
+        revision = choose_revision(canary, turn.id, held_by)
+        is_sound = any(worker.in_service for worker in self._fleet.members(turn.deployment, "home", revision))
+        return replace(turn, revision=revision if is_sound else None)
+
+    def unfit_for(self, turn: Turn) -> list[Worker]:
+        """While a rollout turns adapters on, the old workers take none."""
+        entries = (entry for entry in turn.deployment.workers if not entry.takes_adapters) if turn.lora else ()
+        return list(filter(None, (self._fleet.worker(entry.name) for entry in entries)))
 
     async def queue(
         self, turn: Turn, match: Match, roomy: Sequence[Worker], failed: Collection[Worker], timer: _Timer

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager, nullcontext
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnCount
 from cairn_engines.client import ServerError
-from cairn_engines.registry import ENGINES
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.tracker import ConversationTracker
@@ -69,8 +68,8 @@ class Attempt:
             await on_count(tokens)
 
         turn, route, deployment = self._turn, self._route, self._turn.deployment
-        if turn.lora and not ENGINES[self.worker.entry.kind].loads_adapters:
-            raise ServerError(503, "Its engine takes no adapter.")
+        if turn.lora and not self.worker.entry.takes_adapters:  # It has come since the turn did.
+            raise ServerError(503, "It takes no adapter.")
         resumes = route.plan.parent is not None and route.affinity == "same"
         request = EngineRequest(
             turn.path,

@@ -79,7 +79,8 @@ class Pipeline:
         scheduler = self._scheduler
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
             turn, match = await self._recognise(turn, client, log, charge)
-            turn, retries = scheduler.beside_canary(turn, match), Retries(turn.deployment, client, log)
+            turn = scheduler.beside_canary(turn, match)
+            retries = Retries(turn.deployment, client, log, scheduler.unfit_for(turn))
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
                 while reservation := await scheduler.queue(turn, match, room.workers, retries.failed, log.queueing):
                     with reservation:
@@ -107,6 +108,8 @@ class Pipeline:
                 kept = list(map(request.keep, await encode_batch(self._scheduler, turn, batch, client, log)))
                 charge(sum(map(len, kept)))
                 results += kept
+                # Another revision's values could not be compared with these.
+                turn = replace(turn, revision=log.served_by, pinned=True)
             log.encoded()
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), log.record.prompt_tokens)
         await client.send_json(200, request.reply(turn.id, results) | {"model": turn.model, "usage": usage})

@@ -1,7 +1,7 @@
 """Whether a turn that failed on a worker is tried on another, and what its failures count against."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import Protocol
@@ -28,11 +28,13 @@ class _Attempt(Protocol):
 
 
 class Retries:
-    def __init__(self, deployment: Deployment, client: ReplyStream, log: RequestLog) -> None:
+    def __init__(
+        self, deployment: Deployment, client: ReplyStream, log: RequestLog, unfit: Iterable[Worker] = ()
+    ) -> None:
         self._client, self._log = client, log
         self._culprits: list[Worker] = []
-        self.failed: list[Worker] = []
-        """Those not to try again: the culprits, and the halves of pairs that they leave with no other half."""
+        self.failed = list(unfit)
+        """Those not to try: the unfit, the culprits, and the halves of pairs that they leave with no other half."""
         self._busy: dict[Worker, ApiError] = {}
         self._cause = none_ready(deployment)
 

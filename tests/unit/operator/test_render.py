@@ -385,3 +385,10 @@ def test_an_image_is_mounted_as_the_weights():
     pod = render(ModelDeployment.model_validate(resource), Installation())[-1]["spec"]["template"]["spec"]
     assert {"name": "models", "image": {"reference": "example.com/coder:1"}} in pod["volumes"]
     assert pod["containers"][0]["command"][:3] == ["vllm", "serve", "/models/models"]
+
+
+def test_a_pinned_image_is_the_engines_and_not_the_downloads():
+    deployment = ModelDeployment.model_validate(model_deployment("m", model={"source": "s3://models/coder"}))
+    pod = render(deployment, Installation(pinned_image="example.com/old:1"))[-1]["spec"]["template"]["spec"]
+    images = [one["image"] for one in (*pod["initContainers"], *pod["containers"])]
+    assert images == [Installation().downloader_image, "example.com/old:1"]

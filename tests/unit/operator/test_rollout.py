@@ -34,7 +34,7 @@ class Cluster:
 
     def __init__(self, spec, spare_gpus, random, broken=(), paired=()):
         self.spec, self.random, self.broken, self.paired = spec, random, broken, paired
-        self.was_down = False
+        self.was_down, self.stable = False, "a"
         self.workers = [Worker(role, "a", "ready") for role in ROLES for _ in range(spec.replicas(role))]
         self.gpus = self.used() + spare_gpus
         self.serving, self.stopped = ["a"], []
@@ -62,7 +62,9 @@ class Cluster:
                 placed = sum(w.state != "pending" for w in members)
                 pools[role, revision] = Pool([w.state == "ready" for w in members], placed, lacks_room)
         quiet = not any(w.state == "draining" or (w.state == "pending" and self.fits(w)) for w in self.workers)
-        step = next_step(self.spec, target, RolloutState(pools, self.serving, quiet, self.unchecked, self.paired))
+        state = RolloutState(pools, self.serving, quiet, self.unchecked, self.paired, self.stable)
+        step = next_step(self.spec, target, state)
+        self.stable = step.stable
         self.serving, self.awaits_check, changed = step.serving, step.awaits_check, False
         for (role, revision), size in step.sizes.items():
             members = self.live(role, revision)
@@ -242,6 +244,7 @@ def test_a_canary_holds_its_share_of_each_pool_until_it_is_promoted_or_reverted(
             share = math.ceil(spec.replicas(role) * percent / 100)
             assert [len(cluster.live(role, one)) for one in "ab"] == [max(1, spec.replicas(role) - share), share]
     assert (cluster.serving, cluster.was_down) == (["a", "b"], False)
+    assert cluster.fewest_decode >= spec.decode.replicas - spec.rollout.max_unavailable
     if random.random() < 0.5:
         assert cluster.run("a").runs("a")
     else:
@@ -249,7 +252,38 @@ def test_a_canary_holds_its_share_of_each_pool_until_it_is_promoted_or_reverted(
         assert cluster.run("b").runs("b")
 
 
+def revisions(cluster):
+    return {worker.revision for worker in cluster.workers if worker.state == "ready"}
+
+
+@given(specs, randoms, st.sampled_from(["", "c"]))
+def test_a_second_canary_takes_the_place_of_the_first_and_costs_no_capacity(spec, random, broken):
+    cluster = Cluster(with_canary(spec, 50), 100, random, broken).run("b").run("c")
+    assert broken or revisions(cluster) == {"a", "c"}
+    assert cluster.fewest_decode >= spec.decode.replicas - spec.rollout.max_unavailable
+
+
+@given(randoms, st.integers(0, 1))
+def test_with_no_spare_gpus_a_canary_takes_those_that_may_be_missing(random, surge):
+    cluster = Cluster(with_canary(spec_of(2, 4, surge, 1), 25), 0, random).run("b")
+    assert [len(cluster.live(role, "b")) for role in ROLES] == [1, 1]
+    assert {worker.state for worker in cluster.workers} == {"ready"}
+
+
+@given(specs, randoms, st.integers(0, 10))
+def test_a_promoted_canary_is_the_stable_revision_at_once(spec, random, turns):
+    cluster = Cluster(with_canary(spec, 30), 100, random).run("b")
+    cluster.spec = spec
+    for _ in range(1 + turns):
+        cluster.turn("b")
+    cluster.spec = with_canary(spec, 30)
+    assert revisions(cluster.run("c")) == {"b", "c"}
+
+
 @given(specs, randoms)
-def test_a_second_canary_takes_the_place_of_the_first(spec, random):
-    cluster = Cluster(with_canary(spec, 30), 100, random).run("b").run("c")
-    assert {worker.revision for worker in cluster.workers} == {"a", "c"}
+def test_a_revision_that_never_answered_is_not_kept_beside_its_fix(spec, random):
+    cluster = Cluster(with_canary(spec, 30), 100, random, broken="a")
+    cluster.stable = ""
+    for worker in cluster.workers:
+        worker.state = "loading"
+    assert cluster.run("b").runs("b")

@@ -116,7 +116,7 @@ def test_a_message_from_redis_is_counted_though_the_client_sent_one_like_it():
 
 async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monkeypatch):
     recent, started = RecentTurns([].append), []
-    worker = SimpleNamespace(entry=SimpleNamespace(state="draining"))
+    worker = SimpleNamespace(entry=SimpleNamespace(state="draining", revision=""))
     for name in ["quick", *(f"slow {number}" for number in range(9))]:
         recent.keep(finished(name, turn_of(history(name), model=name.split()[0]), worker))
 

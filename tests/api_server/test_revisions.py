@@ -1,6 +1,6 @@
-"""Adapters come and go beside running workers, and a rollback restores what its revision ran."""
+"""What makes a revision: adapters do not, a rollback restores an old one, and a canary stays one."""
 
-from tests.api_server.kubelet import LLAMACPP, end_job, serve
+from tests.api_server.kubelet import LLAMACPP, end_job, serve, start
 from tests.rigs.kube import COMMIT, model_deployment, names, resource, served_names, soon
 
 CLAIM = resource(
@@ -27,6 +27,11 @@ def test_adding_an_adapter_downloads_it_and_restarts_no_worker(team, installatio
     path = soon(lambda: published()["sql"])
     assert any(f"--folder={path}" in str(job["spec"]) for job in team.list("jobs"))
     assert (served_names()["sql"]["spec"]["namespace"], installation.catalog()["m"]["aliases"]) == (team.name, [])
+
+    newer = [{"name": "sql", "source": "s3://models/sql"}]
+    team.patch("m", model={"adapters": newer})
+    team.condition("m", "Degraded")
+    assert published() == {"sql": path}
 
     team.patch("m", model={"adapters": [{"name": "docs", "source": "pvc://other/docs"}]})
     soon(lambda: "must be on the model's own claim" in team.condition("m", "Degraded")["message"])
@@ -55,3 +60,33 @@ def test_a_rollback_restores_the_image_and_the_commit(team, installation, add_no
         soon(lambda: running() == [("example.com/cairn-llamacpp:2", False)])
         team.patch("m", model={"revision": None})
         soon(lambda: ("example.com/cairn-llamacpp:1", True) in running())
+
+
+def test_a_canary_is_promoted_neither_by_scaling_to_zero_nor_while_its_fix_waits(team, operator, add_node):
+    def sizes():
+        found = {one["metadata"]["name"][-10:]: one["spec"]["replicas"] for one in team.list("deployments")}
+        return found.get(stable), found.get(canary, 0)
+
+    add_node("plain", 0)
+    spec = {"model": {"source": "file:///m.gguf"}, "decode": {"replicas": 4}, "rollout": {"canary": {"percent": 25}}}
+    team.apply(model_deployment("m", engine=LLAMACPP, **spec))
+    serve(team, 4)
+    stable = team.settled("m")
+    team.patch("m", engine={"args": ["--parallel", "3"]})
+    team.condition("m", "Progressing")
+    canary = team.status("m")["revision"]
+    [pod] = soon(lambda: names(team.pods("m", revision=canary)))
+    start(team, pod, "10.0.0.9")
+    soon(lambda: sizes() == (3, 1))
+
+    team.patch("m", decode={"replicas": 0})
+    soon(lambda: sizes() == (0, 0))
+    team.kubectl("delete", "pods", "--all", "--force", "--grace-period=0")
+    team.condition("m", "Ready", reason="ScaledToZero")
+    team.patch("m", decode={"replicas": 4})
+    soon(lambda: sizes() == (3, 1))
+
+    team.patch("m", model={"tokenSecretRef": {"name": "missing", "key": "token"}}, rollout={"canary": None})
+    team.condition("m", "Progressing", reason="Waiting")
+    soon(lambda: sizes()[0] == 4)
+    assert (sizes()[1] <= 1, team.status("m")["stableRevision"]) == (True, stable)
