@@ -210,6 +210,12 @@ SPEC_CHECKS = (
     _RANKS_DIVIDE,
     _TAKES_ADAPTERS,
     Check(
+        field="model.task",
+        message="is not for sglang, which ignores how a model pools its tokens; use vllm or llamacpp",
+        cel="self.model.task == 'generate' || self.engine.type != 'sglang'",
+        holds=lambda spec: spec.model.generates or spec.engine.type != "sglang",
+    ),
+    Check(
         field="rollout.canary",
         message="is not for an embedding model, since two revisions' vectors may not be comparable; remove it",
         cel="self.model.task != 'embed' || !has(self.rollout.canary)",

@@ -36,12 +36,10 @@ class _Item(msgspec.Struct):
     index: int
     embedding: list[float] = []
     relevance_score: float | None = None
-    score: float | None = None
-    meta_info: _Usage = msgspec.field(default_factory=_Usage)
 
     @property
     def values(self) -> list[float]:
-        return self.embedding or [score for score in (self.relevance_score, self.score) if score is not None][:1]
+        return self.embedding if self.relevance_score is None else [self.relevance_score]
 
 
 class _Answer(msgspec.Struct):
@@ -89,9 +87,7 @@ def _request(model: str, batch: Batch) -> tuple[str, object]:
 
 
 def _read(document: bytes, count: int) -> Encoded:
-    answer: _Answer | list[_Item] = msgspec.json.decode(document, type=_Answer | list[_Item])
-    if isinstance(answer, list):  # SGLang's form of a ranking.
-        answer = _Answer(answer, usage=_Usage(sum(item.meta_info.prompt_tokens or 0 for item in answer) or None))
+    answer = msgspec.json.decode(document, type=_Answer)
     found = {item.index: item.values for item in (*answer.data, *answer.results)}
     if not all(map(found.get, range(count))):
         raise ServerError(502, "Its answer leaves out some of the texts.")

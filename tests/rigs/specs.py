@@ -85,6 +85,8 @@ BAD_SPECS = [
     ({"prefill": {}, "decode": {"gpus": 4, "parallelism": {"tensor": 2}}}, "decode.parallelism", "pipeline stages"),
     ({"model": HUB | {"task": "embed"}, "prefill": {}}, "prefill", "only for model.task generate"),
     ({"model": HUB | {"task": "rerank"}, "rollout": {"check": {"enabled": True}}}, "rollout.check", "model.task"),
+    ({"model": HUB | {"task": "embed"}, "engine": SGLANG}, "model.task", "use vllm or llamacpp"),
+    ({"model": HUB | {"task": "embed"}, "rollout": {"canary": {"percent": 5}}}, "rollout.canary", "comparable"),
     ({"model": HUB | {"task": "embed", "fallback": "other"}}, "model.fallback", "cannot be compared"),
     ({"model": HUB | {"adapters": []}, "engine": SGLANG}, "model.adapters", "needs engine.type vllm"),
     ({"model": HUB | {"adapters": []}, "decode": {"gpus": 2, "parallelism": {"data": 2}}}, "model.adapters", "data"),

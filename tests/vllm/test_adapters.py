@@ -13,7 +13,7 @@ from tests.rigs.services import cairn_up, eventually, key_of, team
 from tests.rigs.vllm.agent import ROUNDING, DenseAgent, cold, distance, probe, waited
 from tests.rigs.vllm.servers import STARTUP_S, UNIT, vllm_manifest
 
-WIDTH, RANK = 576, 32
+WIDTH, RANK = 576, 8
 
 
 def write_adapter(folder, seed, stem):
@@ -23,7 +23,7 @@ def write_adapter(folder, seed, stem):
     (folder / "adapter_config.json").write_text(json.dumps(config))
     chance, shapes = np.random.default_rng(seed), {"A": (RANK, WIDTH), "B": (WIDTH, RANK)}
     tensors = {
-        f"base_model.model.{stem}.layers.{layer}.self_attn.o_proj.lora_{half}.weight": chance.normal(0, 0.05, shape)
+        f"base_model.model.{stem}.layers.{layer}.self_attn.o_proj.lora_{half}.weight": chance.normal(0, 0.1, shape)
         for layer in range(30)
         for half, shape in shapes.items()
     }
@@ -38,6 +38,7 @@ def up(tmp_path_factory, vllm_on_path):
         write_adapter(folder / name, seed, "decoder" if name == "foreign" else "model")
     (folder / "broken/adapter_model.safetensors").write_bytes(b"cut short")
     resource = vllm_manifest("dense", prefill={"minTokens": 256})
+    resource["spec"]["engine"]["args"] = [*resource["spec"]["engine"]["args"], f"--max-lora-rank={RANK}"]  # Quicker.
     resource["spec"]["model"]["adapters"] = [{"name": one.name, "source": f"file://{one}"} for one in folder.iterdir()]
     teams = *team("tuned", key_of("tuned"), models=["sql"]), *team("plain", key_of("plain"), models=["scripted"])
     with cairn_up(resource, *teams, flags=["--no-auth"], ready=False) as started:
@@ -51,7 +52,7 @@ def asking(up, model, messages):
 
 
 def test_each_adapter_answers_as_itself_and_shares_no_cache(up):
-    messages = [{"role": "user", "content": words(400)}]
+    messages = [{"role": "user", "content": words(20)}]
     agents = [asking(up, model, messages) for model in ("scripted", "sql", "docs")]
     base, sql, docs = responses = list(map(probe, agents))
     assert [one.json()["model"] for one in responses] == ["scripted", "sql", "docs"]
@@ -62,7 +63,7 @@ def test_each_adapter_answers_as_itself_and_shares_no_cache(up):
 
 
 def test_a_conversation_with_an_adapter_keeps_its_cache(up):
-    agent = DenseAgent(up.url, words(100), model="sql")
+    agent = DenseAgent(up.url, words(10), model="sql")
     agent.say(call=True)
     agent.give_result(20, call=True)
     agent.messages.append({"role": "tool", "tool_call_id": "1", "content": words(20)})

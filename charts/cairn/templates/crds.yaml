@@ -1379,6 +1379,9 @@ spec:
               message: 'needs engine.type vllm, with no parallelism.data: only that loads an adapter while it runs'
               rule: '!has(self.model.adapters) || (self.engine.type == ''vllm'' && (!has(self.prefill) || !has(self.prefill.parallelism) || !has(self.prefill.parallelism.data) || self.prefill.parallelism.data
                 == 1) && (!has(self.decode) || !has(self.decode.parallelism) || !has(self.decode.parallelism.data) || self.decode.parallelism.data == 1))'
+            - fieldPath: .model.task
+              message: is not for sglang, which ignores how a model pools its tokens; use vllm or llamacpp
+              rule: self.model.task == 'generate' || self.engine.type != 'sglang'
             - fieldPath: .rollout.canary
               message: is not for an embedding model, since two revisions' vectors may not be comparable; remove it
               rule: self.model.task != 'embed' || !has(self.rollout.canary)

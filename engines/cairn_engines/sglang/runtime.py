@@ -37,10 +37,6 @@ class SglangRuntime(Runtime):
             "--context-length": spec.model.context_length,
             "--trust-remote-code": spec.model.trust_remote_code,
             "--chat-template": spec.model.chat_template and options.files_dir / _TEMPLATE_FILE,
-            # A reranker with a chat template generates a yes or a no.
-            "--is-embedding": spec.model.task == "embed" or not (spec.model.generates or spec.model.chat_template),
-            # With no cache, no team can tell what another has sent.
-            "--disable-radix-cache": not spec.model.generates,
             "--enable-cache-report": True,
             "--enable-metrics": True,
             # This cache and that of encoded media ignore the salt. By their speed they would show teams each other's.
