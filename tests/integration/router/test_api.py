@@ -135,7 +135,7 @@ def test_a_bad_request_names_its_cause(endpoint, change, status, code, cause, st
         ("POST", "/v1/completions", b'{"model": "scripted"}', 400),
         ("POST", "/v1/chat/completions", bytes(32 * 2**20 + 1), 413),
         ("GET", "/v1/chat/completions", None, 405),
-        ("POST", "/v1/embeddings", b"{}", 404),
+        ("POST", "/v1/moderations", b"{}", 404),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
