@@ -29,6 +29,7 @@ test-cluster: .venv/dev
 	$(BIN)/python -m tests.rigs.encoders >/dev/null
 	$(BIN)/python -m tests.rigs.s3 >/dev/null
 	tests/rigs/sglang/install.sh
+	tests/rigs/vllm/install.sh
 	tests/rigs/cluster/run.sh $(BIN)/pytest tests/e2e $(ARGS)
 
 test-vllm: .venv/dev

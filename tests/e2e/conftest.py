@@ -100,6 +100,11 @@ def gpus(node):
 class Team(Namespace):
     node: str
 
+    @property
+    def node_address(self):
+        """Where pods reach a server that a test has started."""
+        return next(one["address"] for one in self.get("node", self.node)["status"]["addresses"] if "IP" in one["type"])
+
     def volume(self, storage_class="", size="1Gi", folder=None):
         """Returns a new volume's name and its folder, which is a new one unless it is given."""
         if folder is None:

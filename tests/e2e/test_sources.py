@@ -9,8 +9,7 @@ from tests.rigs.s3 import s3_server
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_an_embedding_model_is_served_from_a_bucket(cairn, team, cached):
-    [address] = [one["address"] for one in team.get("node", team.node)["status"]["addresses"] if "IP" in one["type"]]
-    with s3_server(address) as (variables, client):
+    with s3_server(team.node_address) as (variables, client):
         client.upload_file(str(gguf_of("embed")), "models", "minilm/model.gguf")
         team.apply(resource("Secret", "bucket", stringData=variables))
         model = {"source": "s3://models/minilm", "task": "embed", "contextLength": 256}

@@ -1,34 +1,15 @@
 """LoRA adapters of the dense model, on a prefill and a decode worker that were started with none."""
 
-import json
 
-import numpy as np
 import openai
 import pytest
 import requests
-import safetensors.numpy
 
 from tests.rigs.agent import FRAME, Agent, sdk, words
 from tests.rigs.services import cairn_up, eventually, key_of, team
+from tests.rigs.vllm.adapters import RANK, write_adapter
 from tests.rigs.vllm.agent import ROUNDING, DenseAgent, cold, distance, probe, waited
 from tests.rigs.vllm.servers import STARTUP_S, UNIT, vllm_manifest
-
-WIDTH, RANK = 576, 8
-
-
-def write_adapter(folder, seed, stem):
-    """Random weights, in PEFT's format."""
-    folder.mkdir()
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    chance, shapes = np.random.default_rng(seed), {"A": (RANK, WIDTH), "B": (WIDTH, RANK)}
-    tensors = {
-        f"base_model.model.{stem}.layers.{layer}.self_attn.o_proj.lora_{half}.weight": chance.normal(0, 0.1, shape)
-        for layer in range(30)
-        for half, shape in shapes.items()
-    }
-    tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
-    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
 
 
 @pytest.fixture(scope="module")
