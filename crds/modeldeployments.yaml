@@ -1626,5 +1626,5 @@ spec:
           message: metadata.name must be at most 63 lower-case letters, digits and inner hyphens
         - fieldPath: .spec.model.adapters
           message: has a name twice, or one of the model's own; give each adapter another
-          rule: '!has(self.spec.model.adapters) || [self.spec.model].all(m, m.adapters.all(a, a.name != (has(m.servedName) ? m.servedName : self.metadata.name) && !(has(m.aliases) && a.name in m.aliases)
-            && m.adapters.exists_one(b, a.name == b.name)))'
+          rule: '!has(self.spec.model.adapters) || self.spec.model.adapters.all(a, (has(self.spec.model.servedName) ? a.name != self.spec.model.servedName : a.name != self.metadata.name) && !(has(self.spec.model.aliases)
+            && a.name in self.spec.model.aliases) && self.spec.model.adapters.exists_one(b, a.name == b.name))'

@@ -168,9 +168,10 @@ class ModelDeployment(Section):
         Check(
             field="spec.model.adapters",
             message="has a name twice, or one of the model's own; give each adapter another",
-            cel="!has(self.spec.model.adapters) || [self.spec.model].all(m, m.adapters.all(a, "
-            "a.name != (has(m.servedName) ? m.servedName : self.metadata.name) && "
-            "!(has(m.aliases) && a.name in m.aliases) && m.adapters.exists_one(b, a.name == b.name)))",
+            cel="!has(self.spec.model.adapters) || self.spec.model.adapters.all(a, "
+            "(has(self.spec.model.servedName) ? a.name != self.spec.model.servedName : a.name != self.metadata.name)"
+            " && !(has(self.spec.model.aliases) && a.name in self.spec.model.aliases) && "
+            "self.spec.model.adapters.exists_one(b, a.name == b.name))",
             holds=lambda one: len(one.served_names) == len(one.own_names) + len(one.spec.model.adapters or ()),
         ),
     )

@@ -72,9 +72,11 @@ def test_the_workers_network_policy_admits_the_routers_and_the_workers_alone(def
     assert peers == {"podSelector": policy["podSelector"]}
 
 
-def test_there_are_no_hooks_lookups_or_secrets(default):
+def test_there_are_no_hooks_or_secrets_and_only_redis_claim_is_looked_up(default):
+    """Argo CD runs no lookup. It then gets no claim, at every sync alike."""
     assert "helm.sh/hook" not in template(EXPOSED).stdout
-    assert not [path for path in (CHART / "templates").iterdir() if "lookup " in path.read_text()]
+    parts = (part for path in (CHART / "templates").iterdir() for part in path.read_text().split("{{- define "))
+    assert [part.split()[0] for part in parts if "lookup " in part] == ['"cairn.redisPersists"']
     assert not [name for name in default if name.startswith("Secret/")]
 
 

@@ -67,7 +67,11 @@ BAD_SPECS = [
     ({"model": {"source": "pvc://Weights/m"}}, "model.source", "pvc://CLAIM/PATH"),
     ({"model": {"source": "pvc://weights/../etc"}}, "model.source", "no '..'"),
     ({"model": {"source": "file:///m", "revision": "v1"}}, "model.revision", "only for an hf:// source"),
-    ({"model": {"source": "pvc://w/m", "cache": {"claimName": "c"}}}, "model.cache", "only for an hf:// source"),
+    (
+        {"model": {"source": "pvc://w/m", "cache": {"claimName": "c"}}},
+        "model.cache",
+        "only for an hf:// or s3:// source",
+    ),
     ({"model": HUB | {"cache": {"claimName": "My_Claim"}}}, "cache.claimName", "lower-case"),
     ({"model": HUB | {"file": "Q4_0"}}, "model.file", "only for the llamacpp engine"),
     ({"model": HUB | {"contextLength": "128k"}}, "model.contextLength", "integer"),

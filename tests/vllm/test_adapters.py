@@ -1,6 +1,5 @@
 """LoRA adapters of the dense model, on a prefill and a decode worker that were started with none."""
 
-
 import openai
 import pytest
 import requests
