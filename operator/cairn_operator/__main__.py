@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument("--image-pull-policy", default=defaults.image_pull_policy)
     parser.add_argument("--control-plane-image", default=defaults.control_plane_image)
     parser.add_argument("--router-url", default=defaults.router_url, help="As a pod in any namespace reaches them.")
+    parser.set_defaults(pinned_image=defaults.pinned_image)
     log_as_json()
     sys.setrecursionlimit(_RECURSION_LIMIT)
     try:
