@@ -215,6 +215,9 @@ spec:
                     x-kubernetes-validations:
                     - message: is not a Jinja template; write the template's text, not its path or name
                       rule: self.matches(r'(?s)^(?:.*\{[{%].*)$')
+                    - message: is over 130,000 bytes as UTF-8; shorten it
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && oldSelf.value() == self) || size(bytes(self)) <= 130000
                     description: A Jinja chat template, in place of the model's own. Ignored for a model rendered in code.
                   chatTemplateKwargs:
                     description: Variables for the chat template. A request's own chat_template_kwargs override them.

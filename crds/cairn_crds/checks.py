@@ -1,6 +1,7 @@
 """Checks that run twice: in Python, for a file, and as CEL rules, in the API server."""
 
 import re
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -12,6 +13,9 @@ from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 CHECK_ERROR = "check"
 STORED = {"stored": True}
 """The context in which to validate a resource that the API server already has."""
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +35,7 @@ class Check:
 
     def enforce(self, value: Any) -> Any:
         if not self.holds(value):
-            problem = self.message if self.field else f"{value!r} {self.message}"
+            problem = self.message if self.field else f"{_SHORT.repr(value)} {self.message}"
             raise PydanticCustomError(CHECK_ERROR, "{problem}", {"field": self.field, "problem": problem})
         return value
 

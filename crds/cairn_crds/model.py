@@ -24,6 +24,12 @@ ChatTemplate = Annotated[
     str,
     Field(max_length=100_000),
     matches(r".*\{[{%].*", "is not a Jinja template; write the template's text, not its path or name"),
+    Check(
+        message="is over 130,000 bytes as UTF-8; shorten it",
+        cel="size(bytes(self)) <= 130000",
+        holds=lambda text: len(text.encode()) <= 130_000,
+        exempts_stored=True,
+    ),
 ]
 ServedName = Annotated[str, Field(min_length=1, max_length=253)]
 Task = Literal["generate", "embed", "rerank"]

@@ -97,6 +97,7 @@ BAD_SPECS = [
     ({"model": HUB | {"adapters": [HUB | {"name": "a"}] * 2}}, "model.adapters", "has a name twice"),
     ({"model": HUB | {"aliases": ["a"], "adapters": [HUB | {"name": "a"}]}}, "model.adapters", "the model's own"),
     ({"model": {"source": "oci://example.com/m:1", "cache": {"claimName": "c"}}}, "model.cache", "hf:// or s3://"),
+    ({"model": HUB | {"chatTemplate": "{{ a }}" + "字" * 44_000}}, "model.chatTemplate", "over 130,000 bytes"),
     ({"rollout": {"canary": {"percent": 0}}}, "rollout.canary.percent", "1"),
     ({"prefill": {"gpus": 4}, "decode": {"gpus": 6}}, "prefill.gpus", "neither divides"),
     ({"prefill": {"gpus": 6, "parallelism": {"data": 2}}, "decode": {"gpus": 2}}, "prefill.gpus", "neither divides"),

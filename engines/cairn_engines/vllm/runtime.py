@@ -122,9 +122,14 @@ class VllmRuntime(Runtime):
         return environment | (nixl if deployment.spec.prefill else {})
 
     def before_stop(self, spec: ModelDeploymentSpec, role: Role, port: int) -> str:
-        """With several API processes, as each rank brings one, it fails open requests whatever its shutdown timeout."""
+        """With several API processes, as each rank brings one, it fails open requests whatever its shutdown timeout.
+
+        So does 0.33 on several nodes, where Ray replaces its handler of SIGTERM.
+        """
         pool = spec.pool(role)
-        has_several = pool.data > 1 or re.search(_API_SERVERS, joined([*spec.engine.args, *pool.args]))
+        has_several = (
+            pool.data > 1 or pool.nodes > 1 or re.search(_API_SERVERS, joined([*spec.engine.args, *pool.args]))
+        )
         return _UNTIL_IDLE.format(drain_s=spec.rollout.drain_s, port=port) if has_several else ""
 
     def restart_settings(self, spec: ModelDeploymentSpec) -> list[object]:

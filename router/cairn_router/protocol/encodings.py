@@ -13,7 +13,7 @@ from cairn_prompt import Json
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.validation import short_message
 
-MAX_TEXTS, MAX_CHARACTERS = 2048, 2**20
+MAX_TEXTS, MAX_CHARACTERS = 2048, 4_000_000
 # A batch is what waits in the fair queue, so a large request takes turns with other teams'.
 _BATCH_TEXTS, _BATCH_CHARACTERS = 64, 2**16
 
@@ -102,9 +102,13 @@ def read_encoding(path: str, document: Any) -> Encoding:
             cause = "`input` must be text, not token ids."
             raise ApiError(400, f"{cause} In LangChain, set check_embedding_ctx_length=False.")
     try:
-        return msgspec.convert(document, ENCODINGS[path])
+        request = msgspec.convert(document, ENCODINGS[path])
     except msgspec.ValidationError as error:
         raise ApiError(400, f"The request is not valid: {short_message(error)}.") from error
+    if sum(map(count_characters, request.batches())) > MAX_CHARACTERS:
+        cause = f"The texts, with the query once for each, are over {MAX_CHARACTERS:,} characters."
+        raise ApiError(400, f"{cause} Split the request.")
+    return request
 
 
 def count_characters(batch: Batch) -> int:

@@ -17,12 +17,14 @@ from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.encodings import Encoding
+from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.validation import Charge
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
 from cairn_router.serving.attempt import Attempt
 from cairn_router.serving.batches import encode_batch
+from cairn_router.serving.relay import MAX_KEPT_BYTES
 from cairn_router.serving.reply_stream import ReplyStream
 from cairn_router.serving.retries import Retries
 from cairn_router.serving.stored_responses import store_response
@@ -108,6 +110,8 @@ class Pipeline:
                 kept = list(map(request.keep, await encode_batch(self._scheduler, turn, batch, client, log)))
                 charge(sum(map(len, kept)))
                 results += kept
+                if sum(map(len, results)) > MAX_KEPT_BYTES:
+                    raise ApiError(400, f"The reply is over {MAX_KEPT_BYTES // 2**20} MiB. Split the request.")
                 # Another revision's values could not be compared with these.
                 turn = replace(turn, revision=log.served_by, pinned=True)
             log.encoded()

@@ -71,6 +71,7 @@ def test_the_wrong_task_is_a_400_that_names_the_right_route(up):
         ({"input": [[1, 2]]}, "not token ids"),
         ({"input": ["a", ""]}, r"\$.input\[1\]"),
         ({"input": ["a"] * 2049}, "2048"),
+        ({"input": ["a" * 2000] * 2001}, "over 4,000,000 characters"),
         ({"dimensions": 64}, "have 384 dimensions"),
         ({"extra_body": {"truncate_prompt_tokens": 8}}, "truncate_prompt_tokens"),
     ],

@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module")
 def up():
     models = (
-        manifest("large", model={"fallback": "small"}, decode={"replicas": 0}),
+        manifest("large", model={"fallback": "small"}, reasoning={"restore": False}, decode={"replicas": 0}),
         manifest("small", model={"fallback": "other"}, decode={"replicas": 1}),
         manifest("other", decode={"replicas": 1}),
         manifest("huge", model={"fallback": "large"}, decode={"replicas": 0}),
@@ -36,6 +36,7 @@ def test_every_dialect_names_the_model_that_answered(up):
     assert (raw.parse().model, raw.headers["x-cairn-fallback"]) == ("small", "small")
     record = requests.get(f"{up.url}/admin/requests/{raw.headers['x-request-id']}", headers={"x-api-key": BOTH}).json()
     assert (record["model"], record["fallback_for"]) == ("small", "large")
+    assert [key for kind in ("reply", "response", "history") for key in up.redis().keys(f"cairn:v1:{kind}:*")] == []
 
 
 def test_a_model_with_a_worker_answers_for_itself(up):
