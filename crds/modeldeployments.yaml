@@ -410,13 +410,6 @@ spec:
                             rule: self.matches(r'(?s)^(?:\w+)$')
                         maxItems: 8
                         type: array
-                      bufferDevice:
-                        enum:
-                        - cuda
-                        - cpu
-                        type: string
-                        description: For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's. The pod then needs as much host memory as its GPUs have KV cache, or for
-                          a hybrid or sliding-window model several times that.
                       rdmaResource:
                         maxLength: 253
                         type: string
@@ -435,8 +428,8 @@ spec:
                   message: is not for the sglang engine, which picks its own; remove it
                   rule: self.type != 'sglang' || !has(self.prefixMatchUnit)
                 - fieldPath: .transfer
-                  message: is not for llamacpp, and sglang takes one back end and no bufferDevice; remove what is too much
-                  rule: '!has(self.transfer) || self.type == ''vllm'' || (self.type == ''sglang'' && !has(self.transfer.bufferDevice) && (!has(self.transfer.backends) || size(self.transfer.backends) < 2))'
+                  message: is not for llamacpp, and sglang takes one back end; remove what is too much
+                  rule: '!has(self.transfer) || self.type == ''vllm'' || (self.type == ''sglang'' && (!has(self.transfer.backends) || size(self.transfer.backends) < 2))'
                 - fieldPath: .kernels
                   message: names a kernel twice; keep one of the two
                   rule: '!has(self.kernels) || self.kernels.all(a, self.kernels.exists_one(b, a.name == b.name))'
@@ -1321,11 +1314,11 @@ spec:
             - fieldPath: .accelerator.resource
               message: is a shared card, of which a prefill worker would take all the memory; add vllm's --gpu-memory-utilization or sglang's --mem-fraction-static to engine.args
               rule: '!has(self.accelerator.resource) || !self.accelerator.resource.endsWith(''.shared'') || self.engine.type == ''llamacpp'' || !has(self.prefill) || ((has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
-                ''-'') : '''') + ''='' + (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|mem-fraction-static|max-total-tokens)'')'
+                ''-'') : '''') + ''='' + (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:(?:gpu|device)-memory-utilization|mem-fraction-static|max-total-tokens)'')'
             - fieldPath: .accelerator.resource
               message: is a shared card, of which a decode worker would take all the memory; add vllm's --gpu-memory-utilization or sglang's --mem-fraction-static to engine.args
               rule: '!has(self.accelerator.resource) || !self.accelerator.resource.endsWith(''.shared'') || self.engine.type == ''llamacpp'' || !has(self.decode) || ((has(self.engine.args) ? self.engine.args.join(''='').replace(''_'',
-                ''-'') : '''') + ''='' + (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:gpu-memory-utilization|mem-fraction-static|max-total-tokens)'')'
+                ''-'') : '''') + ''='' + (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''')).matches(r''--(?:(?:gpu|device)-memory-utilization|mem-fraction-static|max-total-tokens)'')'
             - fieldPath: .prefill.args
               message: differs from decode.args in KV type, block size, speculative settings or transfer back end, so KV cache could not move between the pools; put those flags in engine.args
               optionalOldSelf: true

@@ -54,12 +54,6 @@ class Transfer(Section):
     backends: list[Annotated[str, Field(max_length=32), matches(r"\w+", "is not a back end; write one like UCX")]] = (
         Field(default_factory=list, max_length=8, description="NIXL's back ends, like LIBFABRIC. Default: UCX.")
     )
-    buffer_device: Literal["cuda", "cpu"] | None = Field(
-        None,
-        description="For vllm. cpu copies KV cache through host memory, for a network that cannot reach the GPU's. "
-        "The pod then needs as much host memory as its GPUs have KV cache, or for a hybrid or "
-        "sliding-window model several times that.",
-    )
     rdma_resource: ResourceName | None = Field(
         None,
         description="An RDMA device's resource, like rdma/ib. Each pod gets one, and runs as root with IPC_LOCK.",
@@ -98,13 +92,13 @@ class Engine(Section):
         ),
         Check(
             field="transfer",
-            message="is not for llamacpp, and sglang takes one back end and no bufferDevice; remove what is too much",
+            message="is not for llamacpp, and sglang takes one back end; remove what is too much",
             cel="!has(self.transfer) || self.type == 'vllm' || (self.type == 'sglang' && "
-            "!has(self.transfer.bufferDevice) && (!has(self.transfer.backends) || size(self.transfer.backends) < 2))",
+            "(!has(self.transfer.backends) || size(self.transfer.backends) < 2))",
             holds=lambda engine: (
                 engine.transfer is None
                 or engine.type == "vllm"
-                or (engine.type == "sglang" and not engine.transfer.buffer_device and len(engine.transfer.backends) < 2)
+                or (engine.type == "sglang" and len(engine.transfer.backends) < 2)
             ),
         ),
         Check(

@@ -72,7 +72,7 @@ NIXL_LAYOUT = (
 """What vLLM's handshake compares besides. SGLang's pools may differ in their attention back ends."""
 TURNED_OFF = r"--disable-(?:prefix|prompt-tokens|scale|tokenizer-i|expert|auto-t)"
 """vLLM has a --disable form of each --enable flag that Cairn passes."""
-MEMORY_SHARE = r"--(?:gpu-memory-utilization|mem-fraction-static|max-total-tokens)"
+MEMORY_SHARE = r"--(?:(?:gpu|device)-memory-utilization|mem-fraction-static|max-total-tokens)"
 BLOCK_SIZE = r"--block-size=\d{1,9}"
 
 

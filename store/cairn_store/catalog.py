@@ -1,5 +1,6 @@
 """The catalog: what is served, and by which workers. It is one document, replaced whole."""
 
+import dataclasses
 import hashlib
 import logging
 import math
@@ -95,6 +96,11 @@ class Deployment(msgspec.Struct, frozen=True):
     @property
     def names(self) -> tuple[str, ...]:
         return (self.model, *self.aliases, *(lora.name for lora in self.adapters))
+
+    def storing_no_more_than(self, other: Self) -> Self:
+        """For a request that was meant for the other."""
+        rules = dataclasses.replace(self.rules, restore=self.rules.restore and other.rules.restore)
+        return msgspec.structs.replace(self, rules=rules, ttl_s=min(self.ttl_s, other.ttl_s))
 
     def adapter(self, name: str) -> Lora | None:
         return next((lora for lora in self.adapters if lora.name == name), None)

@@ -28,7 +28,7 @@ EVERY_FIELD = {
         "toolCallParser": "tools_v4",
         "reasoningParser": "thoughts_v4",
         "prefixMatchUnit": 32,
-        "transfer": {"backends": ["LIBFABRIC"], "bufferDevice": "cpu"},
+        "transfer": {"backends": ["LIBFABRIC"]},
     },
     "accelerator": {"family": "blackwell", "computeCapability": "12.0"},
     "prefill": {
@@ -113,7 +113,7 @@ BAD_SPECS = [
     ({"engine": SGLANG | {"args": ["--hicache-size=100"]}}, "engine.args", "checkpoints.capacityPerWorker"),
     ({"engine": SGLANG | {"args": ["--enable-custom-logit-processor"]}}, "engine.args", "runs code"),
     ({"engine": SGLANG, "decode": {"args": ["--trust-request-chat-template"]}}, "decode.args", "runs any template"),
-    ({"engine": SGLANG | {"transfer": {"bufferDevice": "cpu"}}}, "engine.transfer", "no bufferDevice"),
+    ({"engine": SGLANG | {"transfer": {"backends": ["UCX", "LIBFABRIC"]}}}, "engine.transfer", "one back end"),
     ({"engine": {"transfer": {"rdmaResource": "ib"}}}, "engine.transfer.rdmaResource", "like rdma/ib"),
     ({"accelerator": {"resource": "mig-1g.24gb"}}, "accelerator.resource", "like nvidia.com/mig"),
     ({"accelerator": {"resource": "nvidia.com/mig-1g.24gb"}, "decode": {"gpus": 2}}, "decode.gpus", "only one MIG"),

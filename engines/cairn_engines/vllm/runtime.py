@@ -156,10 +156,8 @@ def _connector(spec: ModelDeploymentSpec, role: Role) -> dict[str, object] | Non
     connectors = []
     if spec.prefill:
         transfer = spec.engine.transfer or Transfer.default()
-        nixl = connector(
-            "NixlConnector", _KV_ROLES[role], **({"backends": transfer.backends} if transfer.backends else {})
-        )
-        connectors.append(nixl | ({"kv_buffer_device": transfer.buffer_device} if transfer.buffer_device else {}))
+        backends = {"backends": transfer.backends} if transfer.backends else {}
+        connectors.append(connector("NixlConnector", _KV_ROLES[role], **backends))
     if capacity := spec.checkpoints.capacity_bytes:
         # --kv-offloading-size would silently replace NIXL. Each data-parallel rank takes this much.
         share = capacity // spec.pool(role).data

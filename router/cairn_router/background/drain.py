@@ -56,6 +56,7 @@ class Drain:
                 continue
             with suppress(ApiError):
                 deployment = self._fleet.deployment(completed.turn.model, completed.turn.team)
+                deployment = deployment.storing_no_more_than(completed.turn.deployment)  # It may be a fallback.
                 revision = self._revision_for(deployment, completed.worker.entry.revision)
                 if self._fleet.pool(deployment, "home", revision):
                     self._recent.forget(completed.conversation.id)

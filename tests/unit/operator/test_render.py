@@ -67,7 +67,6 @@ def test_every_field_reaches_a_vllm_pod():
         "kv_connector": "NixlConnector",
         "kv_role": "kv_consumer",
         "kv_connector_extra_config": {"backends": ["LIBFABRIC"]},
-        "kv_buffer_device": "cpu",
     }
     assert decode.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] == "$(CAIRN_POD_IP)"
     assert decode.env["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
