@@ -116,14 +116,21 @@ def test_with_a_claim_redis_keeps_usage_and_replies_across_a_restart(cairn, team
 
         def stored():
             first = responses.create(model="scripted", input="Hello", max_output_tokens=2)
-            return cairn.get(f"/admin/requests/req_{first.id.removeprefix('resp_')}").ok and first
+            return continues(first) and first
 
-        first, usage = soon(stored), cairn.get("/admin/usage").json()
+        def requests_counted():
+            """Each router finds Redis again by itself."""
+            return (usage := cairn.get("/admin/usage")).ok and sum(row["requests"] for row in usage.json())
+
+        def continues(first):
+            body = {"model": "scripted", "input": "Go on", "previous_response_id": first.id, "max_output_tokens": 2}
+            return requests.post(f"{cairn.url}/v1/responses", json=body, headers={"x-api-key": cairn.key}).ok
+
+        first, before = soon(stored), soon(requests_counted)
         cairn.system.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=redis")
         cairn.rolled_out("redis")
-        soon(lambda: cairn.get("/admin/usage").ok)
-        assert cairn.get("/admin/usage").json()[-1]["requests"] >= usage[-1]["requests"] > 0
-        assert responses.create(model="scripted", input="Go on", previous_response_id=first.id, max_output_tokens=2)
+        assert soon(requests_counted) >= before
+        soon(lambda: continues(first))
     finally:
         cairn.upgrade("--set=redis.persistence.enabled=false")
         cairn.system.kubectl("delete", "pvc", "cairn-redis", "--ignore-not-found")
