@@ -50,6 +50,7 @@ def test_a_rollback_restores_the_image_and_the_commit(team, installation, add_no
     with installation.operator("--worker-image=example.com/cairn-ENGINE:1"):
         team.apply(model_deployment("m", engine=LLAMACPP))
         end_job(team, 0, COMMIT)
+        soon(lambda: not team.list("pods", "job-name"))
         serve(team, 1)
         soon(lambda: team.status("m").get("history"))
         first = names(team.list("deployments"))

@@ -51,7 +51,7 @@ class VllmRuntime(Runtime):
     health_path = "/health"
     transfer_port = ("nixl", 5600)
     needs_ray = True
-    writes_to_root = True  # It compiles kernels at start-up, some of them into the installed packages.
+    writes_to_root = True  # It compiles kernels at start-up, and as root may put some in the installed packages.
     refuses_while_stopping = True
     error_lines = r"\w(Error|Exception): |: error: "
 
