@@ -22,6 +22,8 @@ from cairn_engines.sglang.server import SglangServer
 from cairn_engines.wire import Count, Report
 from cairn_prompt import Json
 
+_LOST_PREFILL = "Lost connection with prefill instance"
+
 
 class _Details(msgspec.Struct):
     cached_tokens: Count | None = None
@@ -102,7 +104,9 @@ class Pair:
                 raise ServerError(502, "Its stream ended before the reply began.")
             if msgspec.json.decode(first[0], type=Json).get("error"):
                 raise ServerError.in_stream(first[0])
-        except FAILURES:
+        except FAILURES as error:
+            if _LOST_PREFILL in str(error):  # Its heartbeat has noticed before the router's probes.
+                raise TimeoutError from error
             self.on_decode_failure()
             raise
         return response, events
