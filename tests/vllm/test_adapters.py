@@ -1,13 +1,18 @@
 """LoRA adapters of the dense model, on a prefill and a decode worker that were started with none."""
 
+import json
+from types import SimpleNamespace
+
 import openai
 import pytest
 import requests
 
+from cairn_engines.wire import bearer
+from cairn_store.catalog import Lora
 from tests.rigs.agent import FRAME, Agent, sdk, words
 from tests.rigs.services import cairn_up, eventually, key_of, team
 from tests.rigs.vllm.adapters import RANK, write_adapter
-from tests.rigs.vllm.agent import ROUNDING, DenseAgent, cold, distance, probe, waited
+from tests.rigs.vllm.agent import ROUNDING, DenseAgent, cold, distance, from_nothing, probe, waited
 from tests.rigs.vllm.servers import STARTUP_S, UNIT, vllm_manifest
 
 
@@ -49,7 +54,15 @@ def test_a_conversation_with_an_adapter_keeps_its_cache(up):
     agent.messages.append({"role": "tool", "tool_call_id": "1", "content": words(20)})
     response = probe(agent)
     assert waited(response) <= 20 + FRAME + UNIT
-    assert distance(response, cold(agent)) < ROUNDING["dense"]
+    # A cold turn is tokenised afresh, where this one kept the tokens that the grammar picked.
+    [url] = [worker["url"] for worker in up.workers() if worker["role"] == "decode"]
+    [entry] = json.loads(up.redis().get("cairn:v1:catalog"))["deployments"]
+    [name] = [Lora(**one).id for one in entry["adapters"] if one["name"] == "sql"]
+
+    def post(path, body):
+        return requests.post(url + path, json=body | {"model": name}, headers=bearer(up.worker_token))
+
+    assert distance(response, from_nothing(SimpleNamespace(post=post), agent, response)) < ROUNDING["dense"]
 
 
 @pytest.mark.parametrize("name", ["broken", "foreign"])

@@ -1,7 +1,7 @@
 """Messages' `budget_tokens`, which vLLM refuses unless it has a reasoning parser."""
 
 from tests.integration.router.test_dialects import HELLO, claude
-from tests.rigs.vllm.servers import route_over, vllm_servers
+from tests.rigs.vllm.servers import MODELS, route_over, vllm_servers
 
 
 def first_words(router, budget):
@@ -15,7 +15,8 @@ def first_words(router, budget):
 def test_thinking_keeps_to_its_budget():
     with vllm_servers("hybrid", "decode") as servers, route_over(servers, ()) as router:
         assert len(first_words(router, 1024)) == 16
-        assert len(first_words(router, 5)) in (5, 6)  # vLLM 0.33 lets one more token through.
+        # vLLM 0.33 may let one more token through, and 0.36 stops one short.
+        assert len(first_words(router, 5)) in ((5, 6) if "0.33" in str(MODELS) else (4,))
 
 
 def test_a_server_that_cannot_limit_thinking_answers_all_the_same():
