@@ -151,12 +151,19 @@ def test_a_turn_that_overtakes_a_job_still_counts_what_the_worker_held(stock, ca
     assert (step.waited < 150, step.cause) == (True, "hit" if call else "reasoning-stripped")
 
 
-def test_a_shared_system_prompt_is_fetched_from_a_peer_or_computed_once(up):
-    system, engines = words(2000), Engines(up)
+@pytest.fixture
+def fresh():
+    """With nothing that other tests have left in its workers, or taught its router."""
+    with cairn_up(manifest()) as up:
+        yield up
+
+
+def test_a_shared_system_prompt_is_fetched_from_a_peer_or_computed_once(fresh):
+    system, engines = words(2000), Engines(fresh)
     before = engines.settled()
-    first = Agent(up.url, system).say(call=True)
+    first = Agent(fresh.url, system).say(call=True)
     with ThreadPoolExecutor() as pool:
-        steps = list(pool.map(lambda _: Agent(up.url, system).say(call=True), range(4)))
+        steps = list(pool.map(lambda _: Agent(fresh.url, system).say(call=True), range(4)))
     assert {step.worker for step in steps} - {first.worker}
     assert max(step.waited for step in steps) <= 40 + FRAME
     assert engines.settled() - before < 2 * 2000
