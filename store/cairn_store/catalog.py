@@ -159,6 +159,10 @@ class TeamEntry(msgspec.Struct, frozen=True):
         own = [deployment.model, *deployment.aliases]
         return own * self.is_granted(*own) + [lora.name for lora in deployment.adapters if self.is_granted(lora.name)]
 
+    def usable_models(self, deployment: Deployment) -> list[str]:
+        """Without aliases: the names that records and metrics carry."""
+        return [name for name in self.usable_names(deployment) if name not in deployment.aliases]
+
     def may_use(self, deployment: Deployment) -> bool:
         """The model, or one of its adapters."""
         return self.is_granted(*deployment.names)

@@ -58,8 +58,7 @@ def admin_routes(
                 "ttl": deployment.ttl_s,
             }
             for deployment in fleet.deployments
-            for name in team.usable_names(deployment)
-            if name not in deployment.aliases
+            for name in team.usable_models(deployment)
         ]
 
     @routes.get("/teams")

@@ -84,7 +84,7 @@ class Fleet:
                 return deployment
         if not self.deployments and (self.catalog is None or self.awaited):
             raise unavailable(f"The router is not ready: {self.not_ready()}.")
-        usable = (name for one in self.deployments for name in team.usable_names(one) if name not in one.aliases)
+        usable = (name for one in self.deployments for name in team.usable_models(one))
         served = ", ".join(usable) or "none"
         raise ApiError(
             404, f"The model {model[:200]!r} is not served for this key. These are: {served}.", "model_not_found"

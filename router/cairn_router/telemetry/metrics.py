@@ -114,7 +114,7 @@ class FleetGauges(Collector):
         for deployment in self._fleet.deployments:
             wanted.add_metric([deployment.model], self._waiting_tokens.get(deployment.model, 0))
             for team in (ADMIN, *self._fleet.teams):
-                for name in set(team.usable_names(deployment)) - set(deployment.aliases):
+                for name in team.usable_models(deployment):
                     _start_at_zero(name, team.name)
         yield wanted
         yield from _OWN.collect()
