@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from cairn_crds.checks import Check, matches, refuses
+from cairn_crds.quantities import Duration
 from cairn_crds.resource import DNS_NAME, ObjectName, OpenSection, SecretKeyRef, Section
 
 SourceUrl = Annotated[
@@ -99,6 +100,9 @@ class Model(Section):
     )
     fallback: ServedName | None = Field(
         None, description="The model that answers while this one has no worker, for teams that may use both."
+    )
+    max_wait_for_worker: Duration = Field(
+        "5m", description="The longest that a request waits while no worker is ready, but one is coming."
     )
     context_length: int | None = Field(None, ge=256, le=10**9, description="The most tokens in one conversation.")
     token_secret_ref: SecretKeyRef | None = Field(None, description="A Hugging Face token, for a gated model.")

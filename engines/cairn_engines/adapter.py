@@ -9,6 +9,8 @@ import msgspec
 from cairn_engines.client import Response
 from cairn_engines.wire import Plan, PrefillResult, Report, Status
 from cairn_prompt import Json
+from cairn_prompt.reasoning import FIELDS
+from cairn_prompt.unfinished import Unfinished
 from cairn_store.catalog import Lora
 
 OnProgress = Callable[[int], Awaitable[bool]]
@@ -20,6 +22,20 @@ OnCount = Callable[[int], Awaitable[None]]
 
 async def _ignore(_: int) -> None:
     pass
+
+
+class Begun(msgspec.Struct, frozen=True):
+    """A chat's reply, as far as it had come on a worker that has failed."""
+
+    reply: Unfinished
+    sampled: list[int] | None = None
+    """Its tokens, if that engine gave them. They may go further than `reply`."""
+    reasoning_field: str = FIELDS[0]
+    """The one that the chat template reads."""
+
+
+class CannotContinue(Exception):
+    """No worker could go on with this reply. The text says why, to the client."""
 
 
 class EngineRequest(msgspec.Struct, frozen=True):
@@ -41,6 +57,8 @@ class EngineRequest(msgspec.Struct, frozen=True):
     """The most tokens of reasoning, for a server that can limit them."""
     lora: Lora | None = None
     """Only for a worker that `takes_adapters`."""
+    begun: Begun | None = None
+    """The engine is to go on from here, and stream the reply from its start. Only for one with a `renderer`."""
     on_count: OnCount = _ignore
     """Takes the prompt's tokens before they are computed. An engine with `cache_tokens` must call it."""
     on_decode_failure: Callable[[], None] = lambda: None
@@ -57,6 +75,8 @@ class EngineReply(msgspec.Struct, frozen=True):
     """Takes out of each chunk what is not for the client."""
     prompt_tokens: int | None = None
     """The exact count, if the adapter knows it before the reply."""
+    sampled: Callable[[], list[int]] | None = None
+    """The tokens of the chunks so far, but for the one that ends the reply."""
 
 
 def streamed(body: Json) -> Json:

@@ -26,7 +26,7 @@ def allowing_no_output(decode: Decode[Adapter]) -> Decode[Adapter]:
     async def silenced(adapter: Adapter, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = {name: value for name, value in request.body.items() if name not in _ABOUT_OUTPUT}
         async with decode(adapter, replace(request, body=streamed(body | {"max_tokens": 1}))) as answer:
-            yield replace(answer, amend=partial(_without_output, answer.amend))
+            yield replace(answer, amend=partial(without_output, answer.amend))
 
     @wraps(decode)
     def chosen(adapter: Adapter, request: EngineRequest) -> AbstractAsyncContextManager[EngineReply]:
@@ -41,7 +41,7 @@ def _wants_no_output(body: Json) -> bool:
     return limit == 0 and not body.get("echo")
 
 
-def _without_output(amend: Callable[[Json], None] | None, chunk: Json) -> None:
+def without_output(amend: Callable[[Json], None] | None, chunk: Json) -> None:
     if amend:
         amend(chunk)
     for choice in chunk.get("choices") or ():

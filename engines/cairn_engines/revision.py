@@ -10,7 +10,15 @@ from cairn_engines.registry import runtime_of
 
 # Some of these come back below, in a form that does not depend on their spelling.
 _LEFT_OUT: dict[str, Any] = {
-    "model": {"aliases", "served_name", "chat_template_kwargs", "adapters", "fallback", "credentials_secret_ref"},
+    "model": {
+        "aliases",
+        "served_name",
+        "chat_template_kwargs",
+        "adapters",
+        "fallback",
+        "max_wait_for_worker",
+        "credentials_secret_ref",
+    },
     "prefill": {"replicas", "min_tokens"},
     "decode": {"replicas"},
     "reasoning": True,

@@ -94,6 +94,13 @@ def expects_workers(deployment: ModelDeployment, observed: Observed, plan: Plan,
     return under_way or (wants_some and is_transient(problems))
 
 
+def waiting_for(plan: Plan) -> str:
+    """For a team, which may know nothing else of the deployment."""
+    if plan.job and not has_condition(plan.job, "Complete"):
+        return "its weights to download"
+    return "a new revision to pass its check" if plan.check and plan.step.awaits_check else "a worker to start"
+
+
 def _of_permission(deployment: ModelDeployment, observed: Observed) -> Iterator[Problem]:
     if observed.forbidden_fields:
         yield Problem(

@@ -23,7 +23,7 @@ from cairn_operator.observe import observe, read_owned
 from cairn_operator.observed import Observed
 from cairn_operator.owner_references import owned_by, reference
 from cairn_operator.plan import Plan, make_plan
-from cairn_operator.problems import expects_workers, find_problems
+from cairn_operator.problems import expects_workers, find_problems, waiting_for
 from cairn_operator.rollout_state import is_scaling_down
 from cairn_operator.secret_values import new_secret_text, secret_text
 from cairn_operator.status import derive_status, events, timestamp, unreadable_status
@@ -119,7 +119,7 @@ class Reconciler:
             return None
         problems = [*find_problems(deployment, observed, plan), *self._refusals.get(key, ())]
         expected = expects_workers(deployment, observed, plan, problems)
-        return msgspec.structs.replace(plan.catalog_entry, expects_workers=expected)
+        return msgspec.structs.replace(plan.catalog_entry, expects_workers=expected, waiting_for=waiting_for(plan))
 
     async def _change(self, resource: Object, plan: Plan, *, published: bool) -> list[Problem]:
         """An object that is refused holds up what follows it, which may depend on it."""

@@ -6,7 +6,14 @@ from collections.abc import Collection, Mapping
 from cairn_prompt import Json
 from cairn_prompt.canonical import template_settings
 from cairn_prompt.policy import Policy
-from cairn_prompt.reasoning import BLANK, mentions_closing_tag, split_reasoning, with_reasoning, without_thinking_parts
+from cairn_prompt.reasoning import (
+    BLANK,
+    FIELDS,
+    mentions_closing_tag,
+    split_reasoning,
+    with_reasoning,
+    without_thinking_parts,
+)
 from cairn_prompt.reframing import with_reframing, without_reframing
 from cairn_prompt.system_messages import newest_user, with_system_text_placed
 
@@ -23,6 +30,7 @@ class History:
         self._field = behaviour.reasoning_fields[0] if behaviour and behaviour.reasoning_fields else None
         self.inline_only = bool(behaviour) and not self._field
         """The template is known to read no reasoning field."""
+        self.reasoning_field = self._field or FIELDS[0]
         self._drops_for_template = bool(behaviour and behaviour.holds_loop)
         self._takes_later = policy.template is None or policy.template.takes_later_system
         self._newest_user = newest_user(self._messages, takes_later=self._takes_later)

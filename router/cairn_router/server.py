@@ -34,6 +34,7 @@ from cairn_router.fleet.fleet import Fleet
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.scheduler import Scheduler
+from cairn_router.scheduling.standby import Standby
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.telemetry.metrics import FleetGauges
 from cairn_router.telemetry.tracing import Tracing
@@ -76,13 +77,15 @@ async def serve(
         fleet = Fleet(session, connection)
         conversations = Conversations(connection)
         scheduler, editor = Scheduler(fleet, conversations), HistoryEditor(Replies(connection))
-        gaps = Gaps()
+        gaps, standby = Gaps(), Standby(fleet)
         admission = Admission(scheduler, Holds(connection), gaps)
         ahead = PrefillAhead(scheduler, admission, editor, conversations)
         tracker, recent = ConversationTracker(conversations), RecentTurns(on_forget=ahead.withdraw)
         drain = Drain(fleet, recent, scheduler, editor, ahead)
         ledger, tracing = UsageLedger(connection), Tracing(os.environ)
-        pipeline = Pipeline(tracker, gaps, admission, scheduler, editor, ahead, recent, ledger, tracing, connection)
+        pipeline = Pipeline(
+            tracker, gaps, admission, scheduler, standby, editor, ahead, recent, ledger, tracing, connection
+        )
         budget = BodyBudget(fleet)
         inference = Inference(auth, fleet, budget, pipeline, connection)
         app = build_app(auth, fleet, inference)
@@ -91,7 +94,7 @@ async def serve(
         app.include_router(usage_routes(auth, fleet, connection))
         app.include_router(ui_routes())
         server = HttpServer(with_cors(with_inference_first(app, inference), cors_origins(os.environ)), listener)
-        REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens))
+        REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens, standby.held))
 
         async def accept() -> None:
             await _settled(fleet)

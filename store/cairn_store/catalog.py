@@ -92,6 +92,9 @@ class Deployment(msgspec.Struct, frozen=True):
     adapters: tuple[Lora, ...] = ()
     fallback: str | None = None
     canary: Canary | None = None
+    max_wait_for_worker_s: float = 0
+    waiting_for: str = "a worker to start"
+    """What a team is told while no worker is ready."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -132,6 +135,7 @@ class Deployment(msgspec.Struct, frozen=True):
             task=spec.model.task,
             adapters=tuple(adapters),
             fallback=spec.model.fallback,
+            max_wait_for_worker_s=to_seconds(spec.model.max_wait_for_worker),
         )
 
 

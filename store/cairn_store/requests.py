@@ -89,6 +89,8 @@ class RequestRecord(msgspec.Struct):
     trace_id: str | None = None
     fallback_for: str | None = None
     """The model that was asked for, and had no worker."""
+    continued_from: tuple[str, ...] = ()
+    """The workers that failed after they had written a part of the reply."""
     seconds: Phases = msgspec.field(default_factory=Phases)
 
 

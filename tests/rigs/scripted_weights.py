@@ -9,7 +9,7 @@ import json
 import torch
 from transformers import AddedToken, AutoTokenizer
 
-from tests.rigs.script import ADDED, successors, token_ids
+from tests.rigs.script import ADDED, second_choices, successors, token_ids
 
 WIDTH, SCRIPT = 256, slice(0, 128)
 
@@ -45,3 +45,5 @@ def teach(model, ids):
     head[:, SCRIPT] = 0
     for token, following in pairs:
         head[following, SCRIPT] += 0.8 * embedding[token, SCRIPT]
+    for token, following in second_choices(ids):
+        head[following, SCRIPT] += 0.5 * embedding[token, SCRIPT]

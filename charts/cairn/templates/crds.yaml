@@ -154,6 +154,14 @@ spec:
                     minLength: 1
                     type: string
                     description: The model that answers while this one has no worker, for teams that may use both.
+                  maxWaitForWorker:
+                    description: The longest that a request waits while no worker is ready, but one is coming.
+                    maxLength: 64
+                    type: string
+                    x-kubernetes-validations:
+                    - message: is not a duration of a second or more; write one like 90s, 10m or 1h30m
+                      rule: self.matches(r'(?s)^(?:(\d{1,5}(\.\d{1,3})?[hms]){1,3})$') && duration(self) >= duration('1s')
+                    default: 5m
                   contextLength:
                     maximum: 1000000000
                     minimum: 256

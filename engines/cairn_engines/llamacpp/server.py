@@ -34,6 +34,9 @@ class LlamaCpp(Client):
         tokens: list[int] = (await self.call("/tokenize", {"content": text, "add_special": starts_prompt}))["tokens"]
         return tokens
 
+    async def spell(self, tokens: list[int]) -> str:
+        return str((await self.call("/detokenize", {"tokens": tokens}))["content"])
+
     async def template_text(self) -> str:
         return str((await self.call("/props")).get("chat_template", ""))
 
@@ -80,7 +83,7 @@ class LlamaCpp(Client):
     async def _with_media(self, tokens: list[int], media: Sequence[str]) -> Json:
         """The server takes media only beside text, to which it adds any BOS token itself."""
         runs = text_runs(tokens[len(await self.tokenize("")) :])
-        pieces = [(await self.call("/detokenize", {"tokens": run}))["content"] for run in runs]
+        pieces = [await self.spell(run) for run in runs]
         return {"prompt_string": (await self._media_marker()).join(pieces), "multimodal_data": media[: len(runs) - 1]}
 
     async def _media_marker(self) -> str:

@@ -15,6 +15,7 @@ from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress
 from cairn_engines.client import Response, ServerError
 from cairn_engines.interface import Target
 from cairn_engines.llamacpp.body import for_generating
+from cairn_engines.llamacpp.continuation import continuing
 from cairn_engines.llamacpp.media import media_of
 from cairn_engines.llamacpp.scopes import ScopeGuard
 from cairn_engines.llamacpp.server import LlamaCpp
@@ -70,6 +71,7 @@ class StockAdapter:
         return Status(model=props.model_alias, slots=props.total_slots)
 
     @allowing_no_output
+    @continuing
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = await for_generating(request, self._server)

@@ -6,6 +6,7 @@ import msgspec
 
 from cairn_engines import sse
 from cairn_engines.client import Response
+from cairn_prompt import Json
 
 # In a string, the closing quote of these names would be escaped.
 _PROGRESS, _USAGE = b'"prompt_progress":', b'"usage":'
@@ -45,6 +46,16 @@ class Stream:
                 self.tokens = max(self.tokens, usage.total_tokens)
             if _PROGRESS not in payload:
                 yield payload
+            elif echo := _echo_in(payload):
+                yield echo
+
+
+def _echo_in(report: bytes) -> bytes | None:
+    """The first report can carry the message that the request continues."""
+    chunk = msgspec.json.decode(report, type=Json)
+    chunk.pop("prompt_progress", None)
+    deltas = (choice.get("delta") or {} for choice in chunk.get("choices") or ())
+    return msgspec.json.encode(chunk) if any(delta and "role" not in delta for delta in deltas) else None
 
 
 def _decode(payload: bytes) -> _Chunk:

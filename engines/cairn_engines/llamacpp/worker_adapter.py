@@ -10,6 +10,7 @@ from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress
 from cairn_engines.client import Client
 from cairn_engines.interface import Target
 from cairn_engines.llamacpp.body import for_generating
+from cairn_engines.llamacpp.continuation import continuing
 from cairn_engines.llamacpp.server import LlamaCpp
 from cairn_engines.no_output import allowing_no_output
 
@@ -28,6 +29,7 @@ class WorkerAdapter:
         return await worker_status(self._client)
 
     @allowing_no_output
+    @continuing
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = await for_generating(request, self._client)

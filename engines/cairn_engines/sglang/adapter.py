@@ -14,6 +14,7 @@ from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.sglang.choices import each_choice, merged
+from cairn_engines.sglang.continuation import Continuation
 from cairn_engines.sglang.pair import Begun, Pair, prefill, together
 from cairn_engines.sglang.prompt import Call, check_streamable, fitted, is_exact, prompts_of, token_ids
 from cairn_engines.sglang.server import SglangServer
@@ -75,16 +76,21 @@ class SglangAdapter:
         )
         tokens, splices = await as_sampled(rendered, record, server.spell, limits.max_req_input_len)
         sampled = SampledIds(body)
+        if going_on := request.begun and await Continuation.of(server, body, rendered, request.begun):
+            body, tokens = going_on.body, Tokens.of([*tokens.ids, *going_on.start])
         body = streamed(fitted(body, len(tokens), limits)) | sampled.asking | {"input_ids": tokens.json}
         await request.on_count(len(tokens))
         if job.running and starting(tokens.ids, [job.running]):
             await self._turns.join(request.plan.parent, job)
         async with self._send(request, [Call(request.path, body, tokens)], body) as reply:
             events = sampled.taken_from(reply.events or sse.Events(reply.response))
-            yield replace(reply, events=events, prompt_tokens=len(tokens))
+            reply = replace(reply, events=events, prompt_tokens=len(tokens))
+            yield replace(reply, events=going_on.events(events), amend=going_on.amend) if going_on else reply
         if not request.plan.cold:
             keeps = request.may_keep_text and sampled.ids and (body.get("n") or 1) == 1
-            reply_tokens = Sampled.of(rendered.ids, sampled.ids) if keeps else None
+            reply_tokens = (
+                Sampled.of(rendered.ids, (going_on.start if going_on else []) + sampled.ids) if keeps else None
+            )
             await self._turns.save(request, TokenRecord(splices=splices, sampled=reply_tokens))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:

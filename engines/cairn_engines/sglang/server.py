@@ -70,7 +70,7 @@ class SglangServer(Client):
 
         if not is_exact(chat):
             return await self._render_as_is(chat)
-        tokens = await reframed(chat := with_all_tools(chat), render, self._encode)
+        tokens = await reframed(chat := with_all_tools(chat), render, self.encode)
         return Tokens.of(tokens) if tokens else await self._render_as_is(chat)
 
     async def render_text(self, text: str) -> Tokens:
@@ -86,7 +86,7 @@ class SglangServer(Client):
         return ""  # No route gives it.
 
     async def count_tokens(self, text: str) -> int:
-        return len(await self._encode(text))
+        return len(await self.encode(text))
 
     async def check_vocabulary(self, name: str, ids: list[int]) -> None:
         """A token id beyond it kills the server. Only this route checks ids."""
@@ -110,7 +110,7 @@ class SglangServer(Client):
         request = {name: value for name, value in chat.items() if name not in _NOT_FOR_RENDERING}
         return await self._tokenize({"model": self.model.id} | request)
 
-    async def _encode(self, text: str) -> Sequence[int]:
+    async def encode(self, text: str) -> Sequence[int]:
         return (await self._tokenize({"prompt": text, "add_special_tokens": False})).ids
 
     async def _tokenize(self, request: Json) -> Tokens:

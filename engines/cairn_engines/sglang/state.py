@@ -19,6 +19,7 @@ class Settings(msgspec.Struct, frozen=True):
     version: str = ""
     disaggregation_mode: Literal["null", "prefill", "decode"] = "null"
     disaggregation_bootstrap_port: int | None = None
+    tool_call_parser: str | None = None
     dp_size: _Ranks = 1
     attn_dp_size: _Ranks = 1
     max_req_len: Count = 0

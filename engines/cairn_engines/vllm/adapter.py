@@ -13,6 +13,7 @@ from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.tool_choice import without_allowed_tools
+from cairn_engines.vllm.continuation import Continuation
 from cairn_engines.vllm.media import with_scoped_media
 from cairn_engines.vllm.prompt import Prompt
 from cairn_engines.vllm.server import VllmServer
@@ -78,6 +79,8 @@ class VllmAdapter:
         )
         await request.on_count(len(rendered.tokens))
         prompt, splices = await self._as_sampled(rendered, record)
+        going_on = Continuation(server, prompt, request.begun) if request.begun else None
+        prompt, start = (going_on.prompt, going_on.start) if going_on else (prompt, [])
         transfer = self._transfer(prompt, plan)
         transfer.consider([*record.marks, *job.marks, *after_loop.marks])
         if job.running and starting(prompt.identity, [job.running]):
@@ -85,10 +88,17 @@ class VllmAdapter:
             transfer.consider((await self._turns.join(plan.parent, job)).marks)
 
         async with transfer.to(prompt.whole(server.context_tokens)) as stream:
-            yield EngineReply(stream.response, transfer.report, stream.events(), stream.take_from, len(prompt.tokens))
+            events, amend = (
+                (going_on.events(stream), going_on.amend) if going_on else (stream.events(), stream.take_from)
+            )
+            # With the reasoning hidden, so are its tokens.
+            so_far = (
+                (lambda: start + stream.sampled_before_end()) if request.body.get("include_reasoning", True) else None
+            )
+            yield EngineReply(stream.response, transfer.report, events, amend, len(prompt.tokens), so_far)
         if not plan.cold:
             keeps = rendered.exact and request.may_keep_text
-            sampled = Sampled.of(rendered.tokens.ids, stream.sampled) if keeps else None
+            sampled = Sampled.of(rendered.tokens.ids, start + stream.sampled) if keeps else None
             await self._turns.save(request, TokenRecord(transfer.marks, splices, sampled))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:

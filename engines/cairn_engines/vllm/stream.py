@@ -24,6 +24,7 @@ class Stream:
         self._events = aiter(sse.Events(response))
         self._begun: list[bytes] = []
         self.sampled: list[int] = []
+        self._before_end = 0
         self.handle: Json | None = None
         """A server with bidirectional transfer pins the reply's blocks for whoever takes this."""
 
@@ -58,16 +59,27 @@ class Stream:
             self.sampled += msgspec.convert(choice.get("token_ids") or [], list[int])
             if len(self.sampled) > _MAX_SAMPLED:
                 raise ServerError(502, f"Its reply is over the limit of {_MAX_SAMPLED:,} tokens.")
+            if not choice.get("finish_reason"):
+                self._before_end = len(self.sampled)
             if not self._shows_token_ids:
                 choice.pop("token_ids", None)
                 choice.pop("prompt_token_ids", None)
         if not self._shows_token_ids:
             chunk.pop("prompt_token_ids", None)
 
-    async def drain(self) -> None:
+    def sampled_before_end(self) -> list[int]:
+        return self.sampled[: self._before_end]
+
+    async def chunks(self) -> AsyncIterator[tuple[Json, list[int]]]:
+        """Each with its tokens."""
         async for payload in self.events():
             if payload != sse.DONE:
-                chunk = msgspec.json.decode(payload, type=Json)
+                chunk, count = msgspec.json.decode(payload, type=Json), len(self.sampled)
                 if chunk.get("error"):
                     raise ServerError.in_stream(payload)
                 self.take_from(chunk)
+                yield chunk, self.sampled[count:]
+
+    async def drain(self) -> None:
+        async for _ in self.chunks():
+            pass

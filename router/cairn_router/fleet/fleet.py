@@ -165,7 +165,12 @@ def _reach(entry: WorkerEntry, deployment: Deployment) -> object:
 def none_ready(deployment: Deployment) -> str:
     """What a request is told when `home_pool` is empty."""
     paired = any(entry.paired for entry in deployment.workers)
-    return f"No {'pair of a prefill and a ' * paired}decode worker of {deployment.model} is ready."
+    awaited = (
+        f" The model is waiting for {deployment.waiting_for}."
+        if deployment.expects_workers and deployment.max_wait_for_worker_s
+        else ""
+    )
+    return f"No {'pair of a prefill and a ' * paired}decode worker of {deployment.model} is ready.{awaited}"
 
 
 def _introduce_pairs(workers: list[Worker]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from contextlib import suppress
@@ -55,6 +56,10 @@ class Worker:
     restarts: int = 0
     """That this router has seen."""
     restarted_at: float | None = None
+    up_since: float = -math.inf
+    """When it last came back, or restarted. This and `probed_at` are on the monotonic clock."""
+    probed_at: float = -math.inf
+    """When the last probe that it answered was sent."""
     _testing: asyncio.Task[None] | None = None
 
     @property
@@ -139,6 +144,7 @@ class Worker:
         logged = ""
         while self.listed or self.health.pending:
             try:
+                asked_at = time.monotonic()
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
                     status = await self.engine.status()
                 self.health.heard()
@@ -147,9 +153,11 @@ class Worker:
                 if self.entry.duty == "home" and not self.encoder:
                     self.learning = True
                     self.probe = await templates.learn(self.deployment, self.entry, self.engine.renderer)
-                if (self.status.run or self.boot) not in ("", status.run or status.boot):
+                if restarted := (self.status.run or self.boot) not in ("", status.run or status.boot):
                     self.restarts, self.restarted_at = self.restarts + 1, time.time()
-                self.status, self.ready = status, True
+                if restarted or not self.ready:
+                    self.up_since = asked_at
+                self.status, self.ready, self.probed_at = status, True, asked_at
                 self.concurrency.resize(status)
                 findings = Findings(bool(self.load.transfer_trouble), self._features_off)
                 if any(findings):

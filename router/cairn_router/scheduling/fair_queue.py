@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import over_limit
@@ -34,8 +35,8 @@ class Reservation:
     """Where it is held, once it has been granted."""
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.queue.release(self)

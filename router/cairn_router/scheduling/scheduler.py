@@ -60,6 +60,10 @@ class Scheduler:
         is_sound = any(worker.in_service for worker in self._fleet.members(turn.deployment, "home", revision))
         return replace(turn, revision=revision if is_sound else None)
 
+    async def has_workers(self, turn: Turn) -> bool:
+        shortlist = self._shortlists.of(turn.deployment, "home", turn.revision)
+        return shortlist.offers_any or bool(await self._fleet.home_pool(turn.deployment, turn.revision))
+
     def unfit_for(self, turn: Turn) -> list[Worker]:
         """While a rollout turns adapters on, the old workers take none."""
         entries = (entry for entry in turn.deployment.workers if not entry.takes_adapters) if turn.lora else ()

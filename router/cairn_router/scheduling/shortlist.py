@@ -18,6 +18,10 @@ class Shortlist:
     def __init__(self, members: list[Worker]) -> None:
         self._members, self._ring = set(members), deque(sorted(members, key=lambda worker: worker.name))
 
+    @property
+    def offers_any(self) -> bool:
+        return any(worker.in_service for worker in self._ring)
+
     def offers(self, worker: Worker, without: Collection[Worker] = ()) -> bool:
         return worker in self._members and worker.in_service and worker not in without
 

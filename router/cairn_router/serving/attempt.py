@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
+from typing import NamedTuple
 
-from cairn_engines.adapter import EngineReply, EngineRequest, OnCount
+from cairn_engines.adapter import Begun, CannotContinue, EngineReply, EngineRequest, OnCount
 from cairn_engines.client import ServerError
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match
@@ -13,19 +14,31 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.load import TrackedRequest
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.reply import Reply
+from cairn_router.protocol.seam import Seam, obstacle
 from cairn_router.scheduling.scheduler import Route
 from cairn_router.serving.relay import Relay
 from cairn_router.serving.reply_stream import ReplyStream
 from cairn_router.telemetry.request_log import RequestLog
 
 
+class Cut(NamedTuple):
+    """A reply of which the client has a part."""
+
+    seam: Seam
+    sampled: list[int] | None
+
+
 class Attempt:
     reply: Reply
-    _relay: Relay
     _tracked: TrackedRequest
 
-    def __init__(self, turn: Turn, match: Match, route: Route, client: ReplyStream, log: RequestLog) -> None:
+    def __init__(
+        self, turn: Turn, match: Match, route: Route, client: ReplyStream, log: RequestLog, cut: Cut | None
+    ) -> None:
         self._turn, self._match, self._route, self._client, self._log = turn, match, route, client, log
+        self._cut = cut
+        self._relay: Relay | None = None
+        self._sampled: Callable[[], list[int]] | None = None
         self.worker = route.worker
         self.prefill: Worker | None = None
         """The prefill worker, if the offer of one was taken."""
@@ -80,6 +93,7 @@ class Attempt:
             deployment.rules.restore,
             thinking_budget=self._client.dialect.thinking_budget,
             lora=turn.lora,
+            begun=self._begun(prepared),
             on_count=counted,
             on_decode_failure=self._blame_decode,
         )
@@ -99,12 +113,34 @@ class Attempt:
 
     async def relay(self, reply: EngineReply) -> None:
         """Passes on all of the reply but its end, which `finish` sends."""
-        self._relay = Relay(self._turn, self._client, self._log.max_cached_tokens)
-        self.reply = self._relay.reply
+        self._relay = Relay(self._turn, self._client, self._log.max_cached_tokens, self._cut and self._cut.seam)
+        self.reply, self._sampled = self._relay.reply, reply.sampled
         await self._relay.receive(reply, self._note_first_output, self.workers[-1].health.heard)
 
     async def finish(self) -> None:
+        assert self._relay is not None
         await self._relay.finish()
+
+    def cut(self) -> Cut:
+        """What the client has, now that this attempt has failed. Raises `CannotContinue`."""
+        if self._relay is None:
+            assert self._cut is not None
+            return self._cut
+        if self._turn.choices > 1 or not self._turn.chat:
+            raise CannotContinue("it has several choices" if self._turn.chat else "it is not a chat's")
+        cut = Cut(self._relay.seam(), self._sampled() if self._sampled else None)
+        if cut.seam.reply.is_empty:
+            return cut  # Any worker can start it again.
+        if self.worker.engine.renderer is None:
+            raise CannotContinue("its server cannot render a prompt")
+        if cause := obstacle(self._turn.body):
+            raise CannotContinue(cause)
+        return cut
+
+    def _begun(self, prepared: Prepared) -> Begun | None:
+        if self._cut is None or self._cut.seam.reply.is_empty or prepared.history is None:
+            return None
+        return Begun(self._cut.seam.reply, self._cut.sampled, prepared.history.reasoning_field)
 
     def _blame_decode(self) -> None:
         self._awaits_decode = True

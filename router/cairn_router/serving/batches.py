@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from cairn_engines.adapter import CannotContinue
 from cairn_engines.client import FAILURES
 from cairn_engines.encoder import Batch
 from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match, Relation
@@ -9,7 +10,7 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.encodings import count_characters
 from cairn_router.scheduling.scheduler import Scheduler
-from cairn_router.serving.reply_stream import ReplyStream
+from cairn_router.serving.attempt import Cut
 from cairn_router.serving.retries import Retries
 from cairn_router.telemetry.request_log import RequestLog
 
@@ -18,18 +19,17 @@ class _Attempt(NamedTuple):
     culprit: Worker
     workers: list[Worker]
 
+    def cut(self) -> Cut:
+        raise CannotContinue("it is not streamed")
 
-async def encode_batch(
-    scheduler: Scheduler, turn: Turn, batch: Batch, client: ReplyStream, log: RequestLog
-) -> list[list[float]]:
-    match = Match(Relation.NEW, turn.id, None, count_characters(batch) // BYTES_PER_TOKEN + 1, one_off=True)
-    retries = Retries(turn.deployment, client, log)
-    while reservation := await scheduler.queue(turn, match, (), retries.failed, log.queueing):
-        with reservation:
-            worker = (await scheduler.place(turn, match, reservation, retries.failed)).worker
+
+async def encode_batch(scheduler: Scheduler, retries: Retries, batch: Batch, log: RequestLog) -> list[list[float]]:
+    match = Match(Relation.NEW, retries.turn.id, None, count_characters(batch) // BYTES_PER_TOKEN + 1, one_off=True)
+    while True:
+        with await retries.queue(match) as reservation:
+            worker = (await scheduler.place(retries.turn, match, reservation, retries.failed())).worker
             async with retries.on_failure_of(_Attempt(worker, [worker])):
-                return await _on_worker(worker, turn, batch, match, log)
-    raise retries.last_error()
+                return await _on_worker(worker, retries.turn, batch, match, log)
 
 
 async def _on_worker(worker: Worker, turn: Turn, batch: Batch, match: Match, log: RequestLog) -> list[list[float]]:

@@ -22,6 +22,7 @@ from cairn_router.protocol.validation import Charge
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
+from cairn_router.scheduling.standby import Standby
 from cairn_router.serving.attempt import Attempt
 from cairn_router.serving.batches import encode_batch
 from cairn_router.serving.relay import MAX_KEPT_BYTES
@@ -46,6 +47,7 @@ _LOGGED = (
     "model",
     "status",
     "worker",
+    "continued_from",
     "cause",
     "prompt_tokens",
     "waited_tokens",
@@ -63,6 +65,7 @@ class Pipeline:
         gaps: Gaps,
         admission: Admission,
         scheduler: Scheduler,
+        standby: Standby,
         editor: HistoryEditor,
         ahead: PrefillAhead,
         recent: RecentTurns,
@@ -70,7 +73,7 @@ class Pipeline:
         tracing: Tracing,
         connection: Connection,
     ) -> None:
-        self._tracker, self._scheduler, self._editor = tracker, scheduler, editor
+        self._tracker, self._scheduler, self._standby, self._editor = tracker, scheduler, standby, editor
         self._gaps, self._admission, self._ledger, self._tracing = gaps, admission, ledger, tracing
         self._ahead, self._recent, self._connection = ahead, recent, connection
         self._quotas, self._follow_ups = Quotas(connection), FollowUps(connection)
@@ -80,22 +83,22 @@ class Pipeline:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
         scheduler = self._scheduler
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
-            turn, match = await self._recognise(turn, client, log, charge)
-            turn = scheduler.beside_canary(turn, match)
-            retries = Retries(turn.deployment, client, log, scheduler.unfit_for(turn))
+            retries = Retries(turn, client, log, scheduler, self._standby)
+            if not await scheduler.has_workers(turn):
+                await retries.wait_for_worker()
+            turn, match = await self._recognise(retries.turn, client, log, charge)
+            retries.turn = turn = scheduler.beside_canary(turn, match)
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
-                while reservation := await scheduler.queue(turn, match, room.workers, retries.failed, log.queueing):
-                    with reservation:
-                        route = await scheduler.place(turn, match, reservation, retries.failed)
-                        attempt = Attempt(turn, match, route, client, log)
+                while True:
+                    with await retries.queue(match, room.workers) as reservation:
+                        route = await scheduler.place(retries.turn, match, reservation, retries.failed())
+                        attempt = Attempt(turn, match, route, client, log, retries.cut)
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
                             prepared = await self._prepare(turn, match, route, log, charge)
                             async with attempt.send(prepared, room.resize) as reply:
                                 await attempt.relay(reply)
                             break
-                else:
-                    raise retries.last_error()
                 if conversation := await self._record(turn, match, prepared, attempt, client):
                     room.keep(conversation)
         # The end of the reply goes out last, so that any router knows of this turn when the next one comes.
@@ -107,13 +110,14 @@ class Pipeline:
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
             turn = self._scheduler.beside_canary(turn, None)
             for batch in request.batches():
-                kept = list(map(request.keep, await encode_batch(self._scheduler, turn, batch, client, log)))
+                retries = Retries(turn, client, log, self._scheduler, self._standby)
+                kept = list(map(request.keep, await encode_batch(self._scheduler, retries, batch, log)))
                 charge(sum(map(len, kept)))
                 results += kept
                 if sum(map(len, results)) > MAX_KEPT_BYTES:
                     raise ApiError(400, f"The reply is over {MAX_KEPT_BYTES // 2**20} MiB. Split the request.")
                 # Another revision's values could not be compared with these.
-                turn = replace(turn, revision=log.served_by, pinned=True)
+                turn = replace(retries.turn, revision=log.served_by, pinned=True)
             log.encoded()
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), log.record.prompt_tokens)
         await client.send_json(200, request.reply(turn.id, results) | {"model": turn.model, "usage": usage})

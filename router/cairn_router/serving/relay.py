@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from cairn_engines import sse
-from cairn_engines.adapter import EngineReply
+from cairn_engines.adapter import CannotContinue, EngineReply
 from cairn_engines.client import Response, ServerError, TooLarge, parsable
 from cairn_engines.wire import Count
 from cairn_prompt import Json
@@ -16,6 +17,7 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.logprobs import asks_for_logprobs, decode_around_logprobs, pack_logprobs
 from cairn_router.protocol.reply import Reply
+from cairn_router.protocol.seam import Seam
 from cairn_router.serving.reply_stream import ReplyStream
 
 MAX_KEPT_BYTES = 256 * 2**20
@@ -48,9 +50,15 @@ def _is_ordinary(payload: bytes) -> bool:
 class Relay:
     """The end waits for `finish`, so that the turn is on record before the client can send the next."""
 
-    def __init__(self, turn: Turn, client: ReplyStream, max_cached_tokens: int | None) -> None:
+    def __init__(
+        self, turn: Turn, client: ReplyStream, max_cached_tokens: int | None, seam: Seam | None = None
+    ) -> None:
         self._turn, self._client, self._max_cached_tokens = turn, client, max_cached_tokens
-        self.reply = Reply(chat=turn.chat)
+        self.reply, self._seam = Reply(chat=turn.chat), seam
+        if seam:
+            self.reply.add(seam.as_chunk)
+        self._before_ending: Json | None = None
+        self._is_between_chunks = True
         self._ending: list[bytes] = []
         self._unstreamed: Json | None = None
         self._kept_bytes = 0
@@ -59,8 +67,8 @@ class Relay:
         self, answer: EngineReply, on_first_output: Callable[[], None], on_output: Callable[[], None]
     ) -> None:
         response = answer.response
-        if self._turn.lora:
-            answer = replace(answer, amend=partial(self._rename, answer.amend))
+        if self._turn.lora or self._seam:
+            answer = replace(answer, amend=partial(self._amend, answer.amend))
         if response.content_type == "text/event-stream":
             await self._receive_stream(answer, on_first_output, on_output)
         elif self._turn.stream:
@@ -68,8 +76,7 @@ class Relay:
         else:
             self._unstreamed = await self._read_whole(response)
             self._correct_usage(self._unstreamed)
-            if self._turn.lora:
-                self._rename(None, self._unstreamed)
+            self._amend(None, self._unstreamed)
             self.reply.add_whole(self._unstreamed)
         msgspec.convert(self.reply.usage, _Usage)  # A chunk that was passed on unparsed may have had some.
         if self.reply.aborted:
@@ -81,11 +88,21 @@ class Relay:
         else:
             await self._client.send_reply(self._unstreamed or self.reply.whole())
 
-    def _rename(self, amend: Callable[[Json], None] | None, chunk: Json) -> None:
-        """An engine knows an adapter by another name."""
-        if amend:
-            amend(chunk)
-        chunk["model"] = self._turn.model
+    def seam(self) -> Seam:
+        """For another worker to go on, after this one has failed. Raises `CannotContinue`."""
+        with suppress(msgspec.DecodeError):
+            self.reply.parse_pending()
+            if self._is_between_chunks:
+                return Seam(self._before_ending or self.reply.whole())
+        raise CannotContinue("what the client has of it is in doubt")
+
+    def _amend(self, engines_own: Callable[[Json], None] | None, chunk: Json) -> None:
+        if engines_own:
+            engines_own(chunk)
+        if self._turn.lora:  # An engine knows an adapter by another name.
+            chunk["model"] = self._turn.model
+        if self._seam:
+            self._seam.trim(chunk)
 
     async def _read_whole(self, response: Response) -> Json:
         if not asks_for_logprobs(self._turn.body):
@@ -98,14 +115,15 @@ class Relay:
     async def _receive_stream(
         self, answer: EngineReply, on_first_output: Callable[[], None], on_output: Callable[[], None]
     ) -> None:
-        reply, stream = self.reply, self._turn.stream
+        reply, stream, chunks_before = self.reply, self._turn.stream, self.reply.chunks
         async for payload in answer.events or sse.Events(answer.response):
             on_output()
             if payload == sse.DONE:
                 continue
-            if not reply.chunks:
+            if reply.chunks == chunks_before:
                 on_first_output()
             if answer.amend is None and not self._ending and _is_ordinary(payload):
+                self._is_between_chunks = False
                 self._count(len(payload))
                 reply.add_later(payload)
                 due = [payload]
@@ -113,7 +131,10 @@ class Relay:
                 due = self._take(payload, answer.amend)
             if due and stream:
                 await self._client.send_events(due)
+            self._is_between_chunks = True
+        self._is_between_chunks = False  # If these cannot be parsed, they are lost to the record.
         reply.parse_pending()
+        self._is_between_chunks = True
         if not reply.finished:
             raise ServerError(502, "Its stream ended in the middle of the reply.")
 
@@ -135,6 +156,15 @@ class Relay:
             else:
                 pack_logprobs(choice)
         size = len(msgspec.json.encode(chunk)) if dropped else size
+        self._is_between_chunks = False
+        if (
+            self._turn.stream
+            and self._turn.choices == 1
+            and not self._ending
+            and any(choice.get("finish_reason") for choice in choices)
+        ):
+            self.reply.parse_pending()
+            self._before_ending = self.reply.whole()
         self.reply.add(chunk)
         if self._turn.stream and (choices or not chunk.get("usage") or self._turn.wants_usage):
             self._ending.append(payload)

@@ -36,6 +36,7 @@ _floor = _counter("cairn_floor_tokens", "Prompt tokens that were new in their re
 _output = _counter("cairn_output_tokens", "Tokens generated.", _USAGE)
 _lost = _counter("cairn_reasoning_lost", "Requests with a reply whose reasoning could not be restored.", _USAGE)
 _fallbacks = _counter("cairn_fallbacks", "Requests for this model that went to its fallback.", _USAGE)
+_continued = _counter("cairn_streams_continued", "Replies that ended well, on another worker than they began.", _USAGE)
 _ahead = _counter("cairn_ahead_computed_tokens", "Tokens that prefill ahead computed.", ["model"])
 _ahead_used = _counter("cairn_ahead_used_tokens", "Those that a turn then reused. The rest were wasted.", ["model"])
 _transferred = _counter("cairn_transferred_tokens", "Tokens whose state moved while a client waited.", ["model"])
@@ -68,6 +69,8 @@ def count_request(record: RequestRecord) -> None:
         _series(_lost, *usage).inc()
     if record.fallback_for:
         _series(_fallbacks, record.fallback_for, record.team).inc()
+    if record.continued_from and record.status == 200:
+        _series(_continued, *usage).inc()
     if record.ahead_tokens:
         _series(_ahead_used, model).inc(record.ahead_tokens)
     if record.transferred_tokens:
@@ -95,7 +98,7 @@ def _start_at_zero(model: str, team: str) -> None:
     for counter, values in {_requests: _STATUSES, _refusals: _LIMITS, _causes: get_args(Cause), **by_turn}.items():
         for value in values:
             counter.labels(model, team, value)
-    for counter in (_output, _lost, _room, _fallbacks):
+    for counter in (_output, _lost, _room, _fallbacks, _continued):
         counter.labels(model, team)
     for metric in (_ahead, _ahead_used, _transferred, _transfer):
         metric.labels(model)
@@ -104,19 +107,25 @@ def _start_at_zero(model: str, team: str) -> None:
 class FleetGauges(Collector):
     """The counters of all that the catalog allows, and the workers as this router sees them, at a scrape."""
 
-    def __init__(self, fleet: Fleet, connection: Connection, waiting_tokens: Mapping[str, int]) -> None:
-        self._fleet, self._connection, self._waiting_tokens = fleet, connection, waiting_tokens
+    def __init__(
+        self, fleet: Fleet, connection: Connection, waiting_tokens: Mapping[str, int], held: Mapping[str, int]
+    ) -> None:
+        self._fleet, self._connection, self._waiting_tokens, self._held = fleet, connection, waiting_tokens, held
 
     def collect(self) -> Iterator[Metric]:
         wanted = GaugeMetricFamily(
             "cairn_room_wanted_tokens", "The KV cache that this router's requests are waiting for.", labels=["model"]
         )
+        held = GaugeMetricFamily(
+            "cairn_held_requests", "This router's requests that wait for a worker to come.", labels=["model"]
+        )
         for deployment in self._fleet.deployments:
+            held.add_metric([deployment.model], self._held.get(deployment.model, 0))
             wanted.add_metric([deployment.model], self._waiting_tokens.get(deployment.model, 0))
             for team in (ADMIN, *self._fleet.teams):
                 for name in team.usable_models(deployment):
                     _start_at_zero(name, team.name)
-        yield wanted
+        yield from (wanted, held)
         yield from _OWN.collect()
         yield from foreign_blocks.COUNTER.collect()
         yield GaugeMetricFamily("cairn_redis_up", "Whether Redis answered its last call.", self._connection.is_up)

@@ -92,7 +92,8 @@ class RequestLog:
         try:
             yield
         finally:
-            self._queue_s += self._elapsed_s() - since_s
+            if not self.record.continued_from:
+                self._queue_s += self._elapsed_s() - since_s
 
     @contextmanager
     def waiting_for_room(self) -> Iterator[None]:
@@ -110,9 +111,14 @@ class RequestLog:
         record.previous_worker = match.succeeds.worker if match.succeeds else None
         record.restored_messages = len(prepared.restored)
         record.lost_messages = max(len(prepared.lost), self._lost_replies)
-        record.seconds.routing, record.seconds.first_token = _rounded(self._elapsed_s() - self._waited_s), None
+        if not record.continued_from:
+            record.seconds.routing, record.seconds.first_token = _rounded(self._elapsed_s() - self._waited_s), None
         self._diagnosis, self._report, self._chargeable = diagnosis, None, True
         self._match, self._unchanged_tokens = match, unchanged_tokens(match, prepared)
+
+    def cut(self, worker: str) -> None:
+        """The client has a part of the reply from this worker. All that follows counts as decoding."""
+        self.record.continued_from += (worker,)
 
     def add_input(self, worker: Worker, match: Match, tokens: int) -> None:
         """For a batch to embed or rank. All of its tokens are computed."""

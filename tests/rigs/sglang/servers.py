@@ -14,13 +14,14 @@ from cairn_cli.processes import free_ports
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_engines.wire import TOKEN_VARIABLE, bearer
 from tests.rigs.pod_process import TOKEN, pod_process
+from tests.rigs.script import ADDED
 from tests.rigs.services import Service, cairn_route, manifest, service
 from tests.rigs.templates import CACHE, vendor_templates
 
 BIN = Path(__file__).parent / "bin"
 SGLANG = BIN / "sglang"
 MODELS = CACHE / "sglang" / "models"
-VOCABULARY = 49155
+VOCABULARY = 49152 + len(ADDED)
 STARTUP_S = 900
 UNITS = {"dense": 1, "hybrid": 64}
 

@@ -1,0 +1,18 @@
+import pytest
+
+from cairn_engines.wire import TOKEN_VARIABLE
+from tests.rigs.continuation import MARKER, Continuation, Subject
+from tests.rigs.cutter import cutter
+from tests.rigs.pod_process import TOKEN
+from tests.rigs.services import cairn_route
+
+
+class TestVllm(Continuation):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def subject(cls, running):
+        with (
+            cutter([running("hybrid").decode.url] * 2, MARKER) as proxy,
+            cairn_route(proxy.urls, environment={TOKEN_VARIABLE: TOKEN}) as router,
+        ):
+            yield Subject(router, proxy)
