@@ -61,6 +61,8 @@ router:
     requests: {cpu: 50m, memory: 384Mi}
 
 operator:
+  # One leads, and the others stand by.
+  replicas: 2
   podLabels: {}
   podAnnotations: {}
   env: []

@@ -9,15 +9,18 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 import kopf
+from prometheus_client import REGISTRY, disable_created_metrics
 
 from cairn_crds.resource import GROUP, VERSION
 from cairn_logs import log_as_json
 from cairn_operator import naming
-from cairn_operator.api_health import ApiHealth
 from cairn_operator.catalog_publisher import CatalogPublisher, ObjectKey
+from cairn_operator.http_port import http_port
 from cairn_operator.installation import Installation
 from cairn_operator.kube import OWNED_KINDS, ApiError, Kube
-from cairn_operator.metrics import health_port
+from cairn_operator.leadership import Leadership
+from cairn_operator.lease import Lease
+from cairn_operator.metrics import Gauges
 from cairn_operator.name_owners import NameOwners
 from cairn_operator.reconciler import Reconciler
 from cairn_operator.secret_values import InstallationKeys, get_or_create
@@ -33,9 +36,10 @@ _RECURSION_LIMIT = 22_000
 async def run(arguments: argparse.Namespace) -> None:
     namespace = arguments.namespace
     installation = Installation(**{field.name: getattr(arguments, field.name) for field in fields(Installation)})
-    # Keys have connections of their own, so that a revocation does not wait behind every ModelDeployment.
+    # Keys and the Lease have connections of their own, so that they do not wait behind every ModelDeployment.
     kube, kube_for_keys = Kube(), Kube()
-    keys = InstallationKeys(kube_for_keys, namespace, arguments.admin_key_secret, arguments.metrics_key_secret)
+    key_secrets = arguments.admin_key_secret, arguments.metrics_key_secret, arguments.catalog_key_secret
+    keys = InstallationKeys(kube_for_keys, namespace, *key_secrets)
     await keys.refresh()
     for name in keys.empty_secrets:
         _exit_for_empty(namespace, name, "key")
@@ -52,20 +56,28 @@ async def run(arguments: argparse.Namespace) -> None:
     publisher = CatalogPublisher(Connection(os.environ[URL_VARIABLE], password), owners)
     deployments = Reconciler(kube, owners, publisher, installation)
     teams = TeamReconciler(kube_for_keys, publisher, namespace, keys)
-    queue, team_queue = WorkQueue("ModelDeployment", deployments.reconcile), WorkQueue("Team", teams.reconcile)
-    api_health = ApiHealth(kube, keys, owners, publisher, queue)
-    await api_health.resync()
-    team_queue.enqueue(teams_of(namespace))
+    queue = WorkQueue("ModelDeployment", deployments.reconcile, lambda: publisher.leads)
+    team_queue = WorkQueue("Team", teams.reconcile, lambda: publisher.leads)
+
+    def on_lead(all_deployments: list[ObjectKey], all_teams: list[ObjectKey]) -> None:
+        for key in (*all_deployments, *deployments.conditions):
+            queue.enqueue(key)
+        for its_namespace in {namespace, *(key.namespace for key in all_teams)}:
+            team_queue.enqueue(teams_of(its_namespace))
+
+    leadership = Leadership(kube, Lease(Kube(), namespace, arguments.lease), keys, owners, publisher, on_lead)
+    await leadership.renew()
     registry, settings = _watches(queue, team_queue, owners, publisher)
-    conditions = {"ModelDeployment": deployments.conditions, "Team": teams.conditions}
-    async with (
-        health_port(arguments.host, arguments.health_port, keys, publisher, conditions),
-        asyncio.TaskGroup() as group,
-    ):
-        loops = [group.create_task(publisher.keep_published()), group.create_task(api_health.keep())]
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    REGISTRY.register(
+        Gauges(leadership, publisher, {"ModelDeployment": deployments.conditions, "Team": teams.conditions})
+    )
+    async with http_port(arguments.host, arguments.health_port, keys, publisher), asyncio.TaskGroup() as group:
+        loops = [group.create_task(publisher.keep_published()), group.create_task(leadership.keep())]
         await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
         for loop in loops:
             loop.cancel()
+    await leadership.resign()
 
 
 def _exit_for_empty(namespace: str, secret: str, key: str) -> NoReturn:
@@ -120,6 +132,8 @@ def main() -> None:
     parser.add_argument("--health-port", type=int, default=9090)
     parser.add_argument("--admin-key-secret", required=True)
     parser.add_argument("--metrics-key-secret", required=True)
+    parser.add_argument("--catalog-key-secret", default="cairn-catalog-key")
+    parser.add_argument("--lease", default="cairn-operator", help="Of those that run at once, its holder acts.")
     parser.add_argument("--redis-secret", help=f"Has the password for {URL_VARIABLE}.")
     parser.add_argument("--worker-image", default=defaults.worker_image)
     parser.add_argument("--worker-digests", type=json.loads, default={}, help="A JSON object, by engine.")

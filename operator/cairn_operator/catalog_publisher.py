@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from cairn_crds.status import CanaryStatus, SideStatus
 from cairn_operator.kube import ApiError
+from cairn_operator.lease import LEASE_S
 from cairn_operator.name_owners import NameOwners
 from cairn_prompt.policy import Policy
 from cairn_store.canaries import Tally, read_tally
@@ -23,8 +25,8 @@ from cairn_store.templates import read_template, template_key
 
 log = logging.getLogger(__name__)
 
-API_TIMEOUT_S = 15
-"""With no answer from the API server for this long, nothing is published."""
+API_TIMEOUT_S = LEASE_S - 4
+"""Once the Lease has not been renewed for this long, nothing is changed or published."""
 
 # Every router reads all the chatTemplateKwargs twice a second. Small ones are bounded by a namespace's names.
 _MAX_NAMESPACE_KWARGS_BYTES, _SMALL_KWARGS_BYTES = 2**20, 512
@@ -34,6 +36,7 @@ COMPARE_S = 15
 _CHECK_S = 1
 # Routers read the catalog twice a second, and then probe its new workers.
 _UPTAKE_S = 1
+_DEPOSED = "this operator has not held the Lease throughout, so what it observed may be stale"
 _NO_ANSWER = "Redis does not answer, or takes no writes."
 
 
@@ -72,24 +75,33 @@ class CatalogPublisher:
         self._to_carry_over: set[ObjectKey] = set()
         self._complete = asyncio.Event()
         self._writing = asyncio.Lock()
-        self._checked = self._written = False
-        self.resynced_at = self.api_answered_at = -float("inf")
+        self._checked = self._written = self._unsuitable = False
+        self.resynced_at = self.renewed_at = -math.inf
         self.redis_error = _NO_ANSWER
         """Why the catalog is not published, while it is not."""
 
     @property
-    def api_unreachable(self) -> bool:
-        return time.monotonic() > self.api_answered_at + API_TIMEOUT_S
+    def leads(self) -> bool:
+        return time.monotonic() < self.renewed_at + API_TIMEOUT_S
 
     @property
     def published(self) -> bool:
-        return self._written and not self.api_unreachable
+        return self._written and self.leads
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """For a router that cannot read Redis. None unless it is whole and up to date."""
+        is_whole = self._complete.is_set() and not self._to_carry_over
+        return self._joined() if self.leads and is_whole and not self._unsuitable else None
+
+    def step_down(self) -> None:
+        self.renewed_at = -math.inf
 
     def start_over(self, names: Mapping[ObjectKey, Sequence[str]]) -> None:
         """`names` has every ModelDeployment, with the names that its status says it holds."""
         self._names, self._awaited, self._teams, self._written = dict(names), set(names), None, False
         self._entries = {key: entry for key, entry in self._entries.items() if key in names}
-        self.resynced_at = self.api_answered_at = time.monotonic()
+        self.resynced_at = time.monotonic()
         self._complete.set()
         self._complete = asyncio.Event()
 
@@ -194,6 +206,8 @@ class CatalogPublisher:
     async def _tell_routers(self, changed: bool) -> bool:
         published = await self._publish()
         await asyncio.sleep(_UPTAKE_S if published and changed else 0)
+        if not self.leads:  # The caller is about to change what it has observed.
+            raise ApiError(None, _DEPOSED)
         return published
 
     async def _publish(self) -> bool:
@@ -204,22 +218,25 @@ class CatalogPublisher:
                 # Redis is not checked at the very start: the chart's waits for the password that the operator makes.
                 if not self._checked:
                     await self._connection.check()
-                    self._checked = True
+                    self._checked, self._unsuitable = True, False
                 stored = await read_catalog(self._connection)
-                if self.api_unreachable or complete is not self._complete:
-                    raise ApiError(None, "the API server has been out of reach, so what was observed may be stale")
+                if not self.leads or complete is not self._complete:
+                    raise ApiError(None, _DEPOSED)
                 self._take_from(stored or Catalog(()))
-                if stored != (catalog := Catalog(tuple(self._owned_entries()), self._teams or ())):
+                if stored != (catalog := self._joined()):
                     await publish_catalog(self._connection, catalog)
             except UnsuitableRedis as error:
                 if self.redis_error != str(error):
                     log.error("no catalog is published. %s", error)
-                self._written, self.redis_error = False, str(error)
+                self._written, self._unsuitable, self.redis_error = False, True, str(error)
             except StoreUnavailable:
                 self._written, self.redis_error = False, _NO_ANSWER
             else:
                 self._written = True
             return self._written
+
+    def _joined(self) -> Catalog:
+        return Catalog(tuple(self._owned_entries()), self._teams or ())
 
     def _take_from(self, stored: Catalog) -> None:
         while self._to_carry_over:

@@ -26,6 +26,7 @@ OWNED_KINDS = {
 _API_VERSIONS = {
     **OWNED_KINDS,
     "ReplicaSet": "apps/v1",
+    "Lease": "coordination.k8s.io/v1",
     **dict.fromkeys(("ModelDeployment", "Team", "ServedName"), f"{GROUP}/{VERSION}"),
 }
 _MANAGER = "cairn"
@@ -70,6 +71,17 @@ class Kube:
     async def create(self, body: Object) -> None:
         """An object that exists is left as it is."""
         await self._unless(409, self._client.create, body["kind"], body=body, field_manager=_MANAGER)
+
+    async def write_unless_changed(self, body: Object) -> bool:
+        """Replaces the version of the object that was read, or creates a new one. False if another writer was first."""
+        write = self._client.replace if "resourceVersion" in body["metadata"] else self._client.create
+        try:
+            await self._call(write, body["kind"], body=body, field_manager=_MANAGER)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+            return False
+        return True
 
     async def apply(self, body: Object) -> None:
         apply = self._client.server_side_apply

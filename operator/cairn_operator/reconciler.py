@@ -41,7 +41,6 @@ _REFUSALS = (400, 403, 422, 500)
 class Reconciler:
     def __init__(self, kube: Kube, owners: NameOwners, publisher: CatalogPublisher, installation: Installation) -> None:
         self._kube, self._owners, self._publisher, self._installation = kube, owners, publisher, installation
-        self._started_at = time.monotonic()
         self._scaled_down_at: dict[ObjectKey, float] = {}
         self._refusals: dict[ObjectKey, list[Problem]] = {}
         self.conditions: dict[ObjectKey, list[Condition]] = {}
@@ -82,7 +81,8 @@ class Reconciler:
         # A forbidden resource must not claim a name, since that name is about to be served from another namespace.
         await self._owners.claim(key.namespace, [] if observed.forbidden_fields else deployment.served_names)
         taken_names = self._publisher.taken(key, [*deployment.served_names, *before.served_names])
-        quiet = time.monotonic() - self._scaled_down_at.get(key, self._started_at) > _QUIET_S
+        # The leader before this one may have just stopped a worker.
+        quiet = time.monotonic() - max(self._scaled_down_at.get(key, 0), self._publisher.resynced_at) > _QUIET_S
         observed = replace(observed, quiet=quiet, taken_names=taken_names)
         stored = secret_text(observed.find(token_secret(deployment, None)), naming.TOKEN_KEY)
         token = stored or self._publisher.token(key) or new_secret_text()
@@ -100,7 +100,7 @@ class Reconciler:
         observed = replace(observed, policy=policy, slow_transfers=slow_transfers, worker_note=note, canary=canary)
         problems = [*find_problems(deployment, observed, plan), *refusals]
         if not published:
-            effect = "Routers keep the workers that they know, and no worker is replaced."
+            effect = "No worker is stopped meanwhile."
             problems.append(Problem("RedisUnavailable", f"{self._publisher.redis_error} {effect}"))
         await self._report(
             resource, before, derive_status(deployment, observed, plan, problems, generation, timestamp())

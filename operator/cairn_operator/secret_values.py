@@ -38,25 +38,35 @@ async def get_or_create(kube: Kube, namespace: str, name: str, key: str) -> str:
 
 
 class InstallationKeys:
-    """The admin key and the metrics key, as their Secrets have them now."""
+    """The admin key, the metrics key and the routers' key to the catalog, as their Secrets have them now."""
 
-    def __init__(self, kube: Kube, namespace: str, admin_secret: str, metrics_secret: str) -> None:
+    def __init__(self, kube: Kube, namespace: str, admin_secret: str, metrics_secret: str, catalog_secret: str) -> None:
         self._kube, self._namespace = kube, namespace
-        self._admin_secret, self._metrics_secret = admin_secret, metrics_secret
-        self.admin = self._metrics = ""
+        self._admin, self._metrics, self._catalog = admin_secret, metrics_secret, catalog_secret
+        self._keys = dict.fromkeys((admin_secret, metrics_secret, catalog_secret), "")
+
+    @property
+    def admin(self) -> str:
+        return self._keys[self._admin]
 
     async def refresh(self) -> None:
         """A Secret that was deleted is made again, with a new key. An empty key is never accepted."""
-        self.admin = await get_or_create(self._kube, self._namespace, self._admin_secret, "key")
-        self._metrics = await get_or_create(self._kube, self._namespace, self._metrics_secret, "key")
+        for name in self._keys:
+            self._keys[name] = await get_or_create(self._kube, self._namespace, name, "key")
 
     @property
     def empty_secrets(self) -> list[str]:
-        keys = {self._admin_secret: self.admin, self._metrics_secret: self._metrics}
-        return [name for name, key in keys.items() if not key.strip()]
+        return [name for name, key in self._keys.items() if not key.strip()]
 
     def may_read_metrics(self, authorization: str) -> bool:
+        return self._is_one_of(authorization, self._admin, self._metrics)
+
+    def may_read_catalog(self, authorization: str) -> bool:
+        """Not with the admin key: the catalog has the workers' tokens."""
+        return self._is_one_of(authorization, self._catalog)
+
+    def _is_one_of(self, authorization: str, *secret_names: str) -> bool:
         scheme, _, bearer = authorization.partition(" ")
         given = bearer.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-        keys = (key.strip().encode() for key in (self.admin, self._metrics))
+        keys = (self._keys[name].strip().encode() for name in secret_names)
         return bool(given) and any(hmac.compare_digest(given, key) for key in keys)

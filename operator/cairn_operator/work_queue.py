@@ -20,8 +20,10 @@ _duration = Histogram("cairn_operator_pass_seconds", "The time of a pass.", ["ki
 
 
 class WorkQueue:
-    def __init__(self, kind: str, reconcile: Callable[[ObjectKey], Awaitable[float | None]]) -> None:
-        self._reconcile, self._duration = reconcile, _duration.labels(kind)
+    def __init__(
+        self, kind: str, reconcile: Callable[[ObjectKey], Awaitable[float | None]], may_act: Callable[[], bool]
+    ) -> None:
+        self._reconcile, self._may_act, self._duration = reconcile, may_act, _duration.labels(kind)
         # Every series is made at once, because rate() cannot see the step from no series to 1.
         self._results = {result: _reconciles.labels(kind, result) for result in ("ok", "api_error", "failed")}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -39,7 +41,8 @@ class WorkQueue:
         due = self._due[key]
         while True:
             due.clear()
-            wait_s = await self._attempt(key)
+            # Every resource is queued again when this operator comes to lead.
+            wait_s = await self._attempt(key) if self._may_act() else None
             if wait_s is None and not due.is_set():
                 del self._due[key]
                 return

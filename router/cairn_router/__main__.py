@@ -13,8 +13,10 @@ import uvloop
 
 from cairn_logs import log_as_json
 from cairn_router.api.auth import ADMIN_KEY_FILE_VARIABLE, Authenticator
+from cairn_router.api.key_file import KeyFile
 from cairn_router.api.listener import listen
 from cairn_router.api.origins import cors_origins
+from cairn_router.fleet.catalog_sources import Operators
 from cairn_router.server import Replica, serve
 from cairn_router.telemetry.tracing import check_tracing
 from cairn_store.connection import URL_VARIABLE
@@ -35,6 +37,8 @@ def main() -> None:
     parser.add_argument("--host", default="::" if socket.has_dualstack_ipv6() else "0.0.0.0")
     parser.add_argument("--health-port", type=int, default=9090)
     parser.add_argument("--drain-s", type=int, default=600, help="How long a stopping replica finishes its streams.")
+    parser.add_argument("--operator-url", help="Where a replica gets the catalog while Redis has none.")
+    parser.add_argument("--catalog-key-file", type=Path, default="/etc/cairn/catalog-key/key")
     parser.add_argument("--no-auth", action="store_true")
     arguments = parser.parse_args()
     log_as_json()
@@ -50,7 +54,10 @@ def main() -> None:
         listener, replica = socket.socket(fileno=arguments.fd), None
     else:
         listener = listen(arguments.host, arguments.port)
-        replica = Replica(listen(arguments.host, arguments.health_port), arguments.drain_s)
+        operators = arguments.operator_url and Operators(
+            arguments.operator_url, KeyFile(arguments.catalog_key_file).read
+        )
+        replica = Replica(listen(arguments.host, arguments.health_port), arguments.drain_s, operators)
     auth = Authenticator.of(listener, Path(admin_key_file) if admin_key_file else None, needs_key=not arguments.no_auth)
     uvloop.run(serve_until_terminated(listener, auth, replica))
 

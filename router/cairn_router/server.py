@@ -29,7 +29,7 @@ from cairn_router.conversation.editor import HistoryEditor
 from cairn_router.conversation.gaps import Gaps
 from cairn_router.conversation.recent import RecentTurns
 from cairn_router.conversation.tracker import ConversationTracker
-from cairn_router.fleet.catalog_sources import Servers, discover, follow_redis
+from cairn_router.fleet.catalog_sources import Operators, Servers, discover, follow_catalog
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.body_budget import BodyBudget
@@ -59,6 +59,7 @@ class Replica:
 
     health_listener: socket.socket
     drain_s: int
+    operators: Operators | None = None
     terminated: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -103,8 +104,9 @@ async def serve(
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             await server.serve_forever()
 
-        jobs = [discover(fleet, session, servers) if servers else follow_redis(fleet, connection), drain.run()]
-        jobs += [keep_sharing_load(fleet, Loads(connection)), ledger.keep_flushing()]
+        operators = replica.operators if replica else None
+        jobs = [discover(fleet, session, servers) if servers else follow_catalog(fleet, connection, session, operators)]
+        jobs += [drain.run(), keep_sharing_load(fleet, Loads(connection)), ledger.keep_flushing()]
         if replica:
             health = new_app()
             health.include_router(health_routes(auth, fleet, _until_first_ready(fleet.not_settled)))

@@ -19,6 +19,8 @@ from cairn_store.connection import PREFIX, Connection
 log = logging.getLogger(__name__)
 
 _KEY = PREFIX + "catalog"
+OPERATOR_PATH = "/catalog"
+"""Where the leading operator serves it, for when Redis does not."""
 
 _Entry = TypeVar("_Entry")
 
@@ -194,11 +196,11 @@ async def publish_catalog(connection: Connection, catalog: Catalog) -> None:
 async def read_catalog(connection: Connection) -> Catalog | None:
     async with connection.attempt():
         document = await connection.redis.get(_KEY)
-    return _decode(document) if document else None
+    return decode_catalog(document) if document else None
 
 
 @lru_cache(maxsize=1)
-def _decode(document: str | bytes) -> Catalog | None:
+def decode_catalog(document: str | bytes) -> Catalog | None:
     """An entry that this release cannot read is left out, so that it costs no other entry its service."""
     try:
         parts = msgspec.json.decode(document)

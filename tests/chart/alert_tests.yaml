@@ -24,7 +24,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The operator reports no metrics.
+              summary: No leading operator reports metrics.
               description: While it is down, routers learn of no new worker and no revoked key.
 
   - name: first one router loses Redis, and later the operator
@@ -40,7 +40,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A router or the operator cannot reach Redis.
-              description: Each router counts quotas for itself, and learns of no new worker and no revoked key.
+              description: Each router counts quotas for itself, no reasoning is restored, and no rollout goes on.
       - {eval_time: 15m, alertname: CairnRedisDown}
       - {eval_time: 30m, alertname: CairnRedisDown, exp_alerts: *redis}
 

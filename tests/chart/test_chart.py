@@ -222,6 +222,15 @@ def test_pods_read_the_secrets_that_the_operator_makes(default):
     ]
 
 
+@pytest.mark.parametrize("component", ["operator", "router"])
+def test_no_one_node_or_eviction_takes_all_replicas(default, component):
+    [spread] = pod(default, component)["spec"]["topologySpreadConstraints"]
+    budget = default[f"PodDisruptionBudget/cairn-{component}"]["spec"]
+    assert (default[f"Deployment/cairn-{component}"]["spec"]["replicas"], budget["maxUnavailable"]) == (2, 1)
+    for selector in (spread["labelSelector"], budget["selector"]):
+        assert selected(default, selector["matchLabels"]) == [component]
+
+
 @pytest.mark.parametrize("name", ["admin", "metrics"])
 def test_a_router_reads_each_key_from_a_file_that_follows_its_secret(default, name):
     file = Path(env(default, "router")[f"CAIRN_{name.upper()}_KEY_FILE"])

@@ -16,12 +16,17 @@ def evict(team, pod):
     team.kubectl("create", "--raw", path, "--filename=-", given=json.dumps(eviction))
 
 
-def endless_stream(cairn):
+def endless_stream(cairn, **fields):
     """The scripted model, kept from ending, writes until its context is full."""
     messages = [{"role": "user", "content": "Hello"}]
     completions = sdk(cairn.url, cairn.key).chat.completions
     return completions.create(
-        model="scripted", messages=messages, stream=True, extra_body={"ignore_eos": True}, **steering(call=False)
+        model="scripted",
+        messages=messages,
+        stream=True,
+        extra_body={"ignore_eos": True},
+        **steering(call=False),
+        **fields,
     )
 
 
@@ -73,13 +78,42 @@ def test_a_stream_outlasts_its_worker_s_and_its_router_s_termination(cairn, team
     cairn.rolled_out("router")
 
 
-def test_a_stream_past_the_drain_timeout_ends_with_an_error(cairn, team):
+def test_a_stream_past_the_drain_timeout_goes_on_at_the_worker_that_replaces_its_own(cairn, team):
     team.deploy(model={"contextLength": 131072}, rollout={"drainTimeout": "2s"})
     team.ready()
-    with endless_stream(cairn) as stream:
-        evict(team, pod_of(stream.response.headers["x-cairn-worker"]))
-        last = [line for line in stream.response.iter_lines() if line][-1]
-    assert json.loads(last.removeprefix("data: "))["error"]["code"] == 503
+    with endless_stream(cairn, max_tokens=20_000) as stream:
+        first = stream.response.headers["x-cairn-worker"]
+        evict(team, pod_of(first))
+        assert [choice for chunk in stream for choice in chunk.choices][-1].finish_reason == "length"
+    record = cairn.get(f"/admin/requests/{stream.response.headers['x-request-id']}").json()
+    assert (record["continued_from"], record["completion_tokens"]) == ([first], 20_000)
+
+
+def test_the_leading_operator_and_then_redis_go_while_workers_are_replaced(cairn, team):
+    def leader():
+        return cairn.system.get("lease", "cairn-operator")["spec"].get("holderIdentity", "").partition("_")[0]
+
+    def replace_the_worker():
+        [old] = names(team.pods("scripted"))
+        team.kubectl("delete", "pod", old, "--grace-period=1")
+        soon(lambda: any(pod_of(worker) != old for worker, _ in traffic.served[-1:]))
+
+    team.deploy()
+    team.ready()
+    cairn.rolled_out("operator")
+    with steady_traffic(cairn.url, cairn.key) as traffic:
+        soon(lambda: traffic.served)
+        first = soon(leader)
+        cairn.system.kubectl("delete", "pod", first, "--force")
+        replace_the_worker()
+        assert leader() != first
+        cairn.system.kubectl("scale", "deployment/cairn-redis", "--replicas=0")
+        try:
+            cairn.rolled_out("redis")
+            replace_the_worker()
+        finally:
+            cairn.system.kubectl("scale", "deployment/cairn-redis", "--replicas=1")
+            cairn.rolled_out("redis")
 
 
 def test_redis_is_emptied_and_then_lost(cairn, team):

@@ -39,7 +39,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A router or the operator cannot reach Redis.
-          description: Each router counts quotas for itself, and learns of no new worker and no revoked key.
+          description: Each router counts quotas for itself, no reasoning is restored, and no rollout goes on.
       - alert: CairnQueueLong
         expr: histogram_quantile(0.95, sum by (model, le) (rate(cairn_queue_seconds_bucket[5m]))) > 10
         for: 10m
@@ -87,7 +87,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The operator reports no metrics.
+          summary: No leading operator reports metrics.
           description: While it is down, routers learn of no new worker and no revoked key.
       - alert: CairnOperatorFailing
         expr: sum by (kind) (rate(cairn_operator_passes_total{result!="ok"}[5m])) > 0

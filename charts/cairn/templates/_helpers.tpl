@@ -121,3 +121,29 @@ seccompProfile: {type: RuntimeDefault}
   {{- end -}}
 {{- end -}}
 {{- end }}
+
+{{/* These two take (list ROOT COMPONENT). */}}
+{{- define "cairn.spread" -}}
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    matchLabelKeys: [pod-template-hash]
+    labelSelector:
+      matchLabels: {{- include "cairn.selector" . | nindent 8 }}
+{{- end }}
+
+{{- define "cairn.disruptionBudget" -}}
+{{- $root := first . -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "cairn.name" $root }}-{{ last . }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  {{- include "cairn.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "cairn.selector" . | nindent 6 }}
+{{- end }}

@@ -8,8 +8,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   {{- include "cairn.metadata" $operator | nindent 2 }}
 spec:
-  # There is no leader election, so two must not run at once.
-  replicas: 1
+  replicas: {{ int ((.Values.operator).replicas | default 2) }}
+  # Two releases never act at once, and the operator of 0.1.0 takes no Lease.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "cairn.selector" $operator | nindent 6 }}
@@ -19,6 +19,7 @@ spec:
     spec:
       {{- include "cairn.podSettings" . | nindent 6 }}
       serviceAccountName: {{ $name }}-operator
+      {{- include "cairn.spread" $operator | nindent 6 }}
       containers:
         - name: operator
           image: {{ include "cairn.image" (list . "control-plane") | quote }}
@@ -29,6 +30,8 @@ spec:
             - --health-port=9090
             - --admin-key-secret={{ $name }}-admin-key
             - --metrics-key-secret={{ $name }}-metrics-key
+            - --catalog-key-secret={{ $name }}-catalog-key
+            - --lease={{ $name }}-operator
             {{- if not $externalRedis }}
             - --redis-secret={{ $name }}-redis
             {{- end }}
@@ -69,3 +72,17 @@ spec:
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: tmp, emptyDir: {}}
+---
+{{ include "cairn.disruptionBudget" $operator }}
+---
+# Routers ask it for the catalog while Redis is away.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "cairn.metadata" $operator | nindent 2 }}
+spec:
+  selector: {{- include "cairn.selector" $operator | nindent 4 }}
+  ports:
+    - {name: health, port: 9090, targetPort: health}

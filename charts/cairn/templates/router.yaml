@@ -20,13 +20,7 @@ spec:
       automountServiceAccountToken: false
       # After SIGTERM a router goes on accepting for 5 s, and only then drains.
       terminationGracePeriodSeconds: {{ add .Values.router.drainSeconds 15 }}
-      topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          matchLabelKeys: [pod-template-hash]
-          labelSelector:
-            matchLabels: {{- include "cairn.selector" $router | nindent 14 }}
+      {{- include "cairn.spread" $router | nindent 6 }}
       containers:
         - name: router
           image: {{ include "cairn.image" (list . "control-plane") | quote }}
@@ -36,6 +30,7 @@ spec:
             - --port=8000
             - --health-port=9090
             - --drain-s={{ int .Values.router.drainSeconds }}
+            - --operator-url=http://{{ $name }}-operator:9090
             {{- if not .Values.auth.enabled }}
             - --no-auth
             {{- end }}
@@ -80,22 +75,14 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: admin-key, mountPath: /etc/cairn/admin-key, readOnly: true}
             - {name: metrics-key, mountPath: /etc/cairn/metrics-key, readOnly: true}
+            - {name: catalog-key, mountPath: /etc/cairn/catalog-key, readOnly: true}
       volumes:
         - {name: tmp, emptyDir: {}}
         - {name: admin-key, secret: {secretName: {{ $name }}-admin-key}}
         - {name: metrics-key, secret: {secretName: {{ $name }}-metrics-key}}
+        - {name: catalog-key, secret: {secretName: {{ $name }}-catalog-key}}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $name }}-router
-  namespace: {{ .Release.Namespace | quote }}
-  {{- include "cairn.metadata" $router | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "cairn.selector" $router | nindent 6 }}
+{{ include "cairn.disruptionBudget" $router }}
 ---
 apiVersion: v1
 kind: Service

@@ -17,11 +17,14 @@ class KeyFile:
         self._key: bytes | None = None
         self._read_at = -math.inf
 
-    def matches(self, given: str) -> bool:
-        """While the file is empty or cannot be read, no key matches: not even the key that it last held."""
+    def read(self) -> bytes:
         if time.monotonic() - self._read_at >= _REREAD_S:
             self._key, self._read_at = self._read(), time.monotonic()
-        return bool(self._key) and hmac.compare_digest(given.encode(), self._key or b"")
+        return self._key or b""
+
+    def matches(self, given: str) -> bool:
+        """While the file is empty or cannot be read, no key matches: not even the key that it last held."""
+        return bool(key := self.read()) and hmac.compare_digest(given.encode(), key)
 
     def _read(self) -> bytes:
         try:

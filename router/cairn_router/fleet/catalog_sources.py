@@ -1,8 +1,10 @@
-"""Where a router's catalog comes from: Redis, or the servers that it was given."""
+"""Where a router's catalog comes from: Redis, the operator, or the servers that it was given."""
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -16,12 +18,12 @@ from cairn_engines.wire import TOKEN_VARIABLE
 from cairn_prompt.policy import Rules
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import PROBE_TIMEOUT_S
-from cairn_store.catalog import Catalog, Deployment, WorkerEntry, read_catalog
+from cairn_store.catalog import OPERATOR_PATH, Catalog, Deployment, WorkerEntry, decode_catalog, read_catalog
 from cairn_store.connection import Connection, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.5
+_POLL_S, _ASKING_S, _CATCHING_UP_S = 0.5, 2, 10
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,36 @@ class _Identity(NamedTuple):
         return self.entry.each_rank(self.ranks)
 
 
-async def follow_redis(fleet: Fleet, connection: Connection) -> None:
-    """A missing catalog means "keep the last one", never "empty"."""
+@dataclass(frozen=True)
+class Operators:
+    """The operators' Service. Only the leader gives the catalog."""
+
+    url: str
+    key: Callable[[], bytes]
+
+    async def catalog(self, session: Session) -> Catalog | None:
+        # The Service picks an operator for each connection.
+        client = Client(session, self.url, self.key().decode(errors="replace"), {"Connection": "close"})
+        with suppress(*FAILURES):
+            async with asyncio.timeout(_ASKING_S):
+                return decode_catalog(await client.read(OPERATOR_PATH))
+        return None
+
+
+async def follow_catalog(fleet: Fleet, connection: Connection, session: Session, operators: Operators | None) -> None:
+    """From Redis, or else from the operator. A missing catalog means "keep the last one", never "empty"."""
+    told_at = -math.inf
     while True:
+        catalog = None
         with suppress(StoreUnavailable):
             catalog = await read_catalog(connection)
-            if catalog and catalog != fleet.catalog:
-                fleet.adopt(catalog)
+        # A Redis that is just back has the catalog of before, with keys that have been revoked since.
+        may_be_old = time.monotonic() < told_at + _CATCHING_UP_S and catalog != fleet.catalog
+        if operators and (catalog is None or may_be_old):
+            catalog = await operators.catalog(session)
+            told_at = time.monotonic() if catalog else told_at
+        if catalog and catalog != fleet.catalog:
+            fleet.adopt(catalog)
         await asyncio.sleep(_POLL_S)
 
 

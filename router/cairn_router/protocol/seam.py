@@ -56,7 +56,7 @@ def _has_grammar(chat: Json) -> bool:
         any(map(chat.get, _GRAMMARS))
         or (isinstance(shape, dict) and shape.get("type") not in (None, "text"))
         or chat.get("tool_choice") not in (None, "auto", "none")
-        or any(tool.get("function", {}).get("strict") for tool in tools)
+        or any(isinstance(tool.get("function"), dict) and tool["function"].get("strict") for tool in tools)
     )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import Protocol
@@ -27,8 +27,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 3
 """In a row, with nothing new for the client."""
-MAX_DEATHS = 2
-"""Of workers that had the request, and were not stopping anyway. It may be what kills them."""
+_REFUSALS = (404, 409, 429, 503)
 
 
 class _Attempt(Protocol):
@@ -52,7 +51,9 @@ class Retries:
         self._failed_at: dict[Worker, float] = {}
         self._unserved: set[Worker] = set()
         self._busy: dict[Worker, ApiError] = {}
-        self._attempts = self._deaths = 0
+        self._attempts = 0
+        self._died: list[Callable[[], bool]] = []
+        """For each worker that failed while it had the request, whether that is known to have been its end."""
         self._cause = ""
 
     def failed(self) -> list[Worker]:
@@ -102,8 +103,8 @@ class Retries:
         self._log.failed_revisions.add(worker.entry.revision)
         if isinstance(error, Unreachable):
             worker.mark_down(error)
-        elif not isinstance(error, ServerError) and worker.entry.state != "draining" and worker.listed:
-            self._deaths += 1
+        elif worker.entry.state != "draining" and worker.listed:
+            self._note_suspicion(worker, error)
         if busy := worker_busy(error):
             self._busy[worker] = busy
         elif committed:
@@ -113,8 +114,17 @@ class Retries:
         self._attempts += 1
         if committed:
             self._go_on_from(attempt)
-        if self._attempts == MAX_ATTEMPTS or self._deaths == MAX_DEATHS:
+        # The request may be what kills them. Whether the last one has died shows only at its next probe.
+        if self._attempts == MAX_ATTEMPTS or any(has_died() for has_died in self._died[:-1]):
             raise self._last_error("several workers have failed with it")
+
+    def _note_suspicion(self, worker: Worker, error: Exception) -> None:
+        """vLLM answers with an error as it dies."""
+        failed_at = self._failed_at[worker]
+        if isinstance(error, ServerError) and error.status in _REFUSALS:
+            return
+        is_sure = self._client.committed or not isinstance(error, ServerError)
+        self._died.append(lambda: is_sure or not worker.ready or worker.up_since > failed_at)
 
     def _go_on_from(self, attempt: _Attempt) -> None:
         before, self.cut = self.cut, attempt.cut()
