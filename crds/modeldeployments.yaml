@@ -473,11 +473,40 @@ spec:
               prefill:
                 properties:
                   replicas:
-                    description: The number of workers.
+                    description: The number of workers. With autoscaling, the first number.
                     maximum: 1000
                     minimum: 0
                     type: integer
                     default: 1
+                  autoscaling:
+                    properties:
+                      minReplicas:
+                        description: With 0 for decode, an idle model has no workers at all.
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                        default: 1
+                      maxReplicas:
+                        description: The most workers.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      idleTimeout:
+                        description: How long after its last request a pool may go to 0.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not a duration of a second or more; write one like 90s, 10m or 1h30m
+                          rule: self.matches(r'(?s)^(?:(\d{1,5}(\.\d{1,3})?[hms]){1,3})$') && duration(self) >= duration('1s')
+                        default: 15m
+                    required:
+                    - maxReplicas
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .minReplicas
+                      message: is above maxReplicas; lower it
+                      rule: self.minReplicas <= self.maxReplicas
+                    description: Let the number of workers follow the load.
                   gpus:
                     maximum: 64
                     minimum: 0
@@ -718,11 +747,40 @@ spec:
               decode:
                 properties:
                   replicas:
-                    description: The number of workers.
+                    description: The number of workers. With autoscaling, the first number.
                     maximum: 1000
                     minimum: 0
                     type: integer
                     default: 1
+                  autoscaling:
+                    properties:
+                      minReplicas:
+                        description: With 0 for decode, an idle model has no workers at all.
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                        default: 1
+                      maxReplicas:
+                        description: The most workers.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      idleTimeout:
+                        description: How long after its last request a pool may go to 0.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not a duration of a second or more; write one like 90s, 10m or 1h30m
+                          rule: self.matches(r'(?s)^(?:(\d{1,5}(\.\d{1,3})?[hms]){1,3})$') && duration(self) >= duration('1s')
+                        default: 15m
+                    required:
+                    - maxReplicas
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .minReplicas
+                      message: is above maxReplicas; lower it
+                      rule: self.minReplicas <= self.maxReplicas
+                    description: Let the number of workers follow the load.
                   gpus:
                     maximum: 64
                     minimum: 0
@@ -1599,6 +1657,9 @@ spec:
                     description: Those of them that run the spec's revision.
                     type: integer
                     default: 0
+                  desiredReplicas:
+                    type: integer
+                    description: With autoscaling, the number that it has chosen.
                   selector:
                     description: The label selector of their pods.
                     type: string
@@ -1618,6 +1679,9 @@ spec:
                     description: Those of them that run the spec's revision.
                     type: integer
                     default: 0
+                  desiredReplicas:
+                    type: integer
+                    description: With autoscaling, the number that it has chosen.
                   selector:
                     description: The label selector of their pods.
                     type: string

@@ -135,6 +135,15 @@ class ModelDeploymentSpec(Section):
     def roles(self) -> tuple[Role, ...]:
         return ROLES if self.prefill else ("decode",)
 
+    @property
+    def is_autoscaled(self) -> bool:
+        return any(self.pool(role).autoscaling for role in self.roles)
+
+    @property
+    def is_asleep(self) -> bool:
+        """Once the operator has put its chosen sizes into `replicas`: a request would wake it."""
+        return bool(self.decode.autoscaling) and not self.decode.replicas
+
     def pool(self, role: Role) -> Pool:
         """A prefill pool that was left out is an empty one."""
         return (self.prefill or _NO_POOL) if role == "prefill" else self.decode

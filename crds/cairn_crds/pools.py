@@ -5,6 +5,7 @@ from pydantic import Field
 from cairn_crds.checks import Check
 from cairn_crds.flags import Arguments
 from cairn_crds.pod_template import PodTemplate
+from cairn_crds.quantities import Duration
 from cairn_crds.resource import Section
 
 _CEL_PROCESSES = "((has(self.gpus) && self.gpus > 0 ? self.gpus : 1) * self.nodes)"
@@ -22,8 +23,24 @@ class Parallelism(Section):
     expert: bool = Field(False, description="Spread a mixture's experts over the GPUs.")
 
 
+class Autoscaling(Section):
+    min_replicas: int = Field(1, ge=0, le=1000, description="With 0 for decode, an idle model has no workers at all.")
+    max_replicas: int = Field(ge=1, le=1000, description="The most workers.")
+    idle_timeout: Duration = Field("15m", description="How long after its last request a pool may go to 0.")
+
+    checks = (
+        Check(
+            field="minReplicas",
+            message="is above maxReplicas; lower it",
+            cel="self.minReplicas <= self.maxReplicas",
+            holds=lambda autoscaling: autoscaling.min_replicas <= autoscaling.max_replicas,
+        ),
+    )
+
+
 class Pool(Section):
-    replicas: int = Field(1, ge=0, le=1000, description="The number of workers.")
+    replicas: int = Field(1, ge=0, le=1000, description="The number of workers. With autoscaling, the first number.")
+    autoscaling: Autoscaling | None = Field(None, description="Let the number of workers follow the load.")
     gpus: int | None = Field(None, ge=0, le=64, description="GPUs for each pod. Default: 1, and 0 for llamacpp.")
     nodes: int = Field(1, ge=1, le=64, description="Pods in one worker, which start and stop together.")
     parallelism: Parallelism | None = Field(None, description="How one worker is split over its GPUs.")

@@ -32,6 +32,7 @@ class PoolStatus(_StatusSection):
     replicas: int = Field(0, description="Workers of all revisions, but for draining ones.")
     ready_replicas: int = Field(0, description="Those of them that are ready.")
     updated_replicas: int = Field(0, description="Those of them that run the spec's revision.")
+    desired_replicas: int | None = Field(None, description="With autoscaling, the number that it has chosen.")
     selector: str = Field("", description="The label selector of their pods.")
 
 

@@ -53,6 +53,8 @@ class Status(msgspec.Struct, frozen=True):
     """The room in its cache beside the running requests."""
     cache_tokens: Count | None = None
     """The most that it can keep without computing any again."""
+    used_share: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0
+    """Of its memory, if it keeps no cache: what its requests take, and as much again at most for those that wait."""
     note: _Text = ""
     """A feature that is off, and why."""
     run: _Text = ""

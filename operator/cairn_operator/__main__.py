@@ -14,6 +14,7 @@ from prometheus_client import REGISTRY, disable_created_metrics
 from cairn_crds.resource import GROUP, VERSION
 from cairn_logs import log_as_json
 from cairn_operator import naming
+from cairn_operator.autoscaling import Autoscaling
 from cairn_operator.catalog_publisher import CatalogPublisher, ObjectKey
 from cairn_operator.http_port import http_port
 from cairn_operator.installation import Installation
@@ -53,13 +54,15 @@ async def run(arguments: argparse.Namespace) -> None:
     await kube.list("ServedName")
 
     owners = NameOwners(kube)
-    publisher = CatalogPublisher(Connection(os.environ[URL_VARIABLE], password), owners)
-    deployments = Reconciler(kube, owners, publisher, installation)
+    connection = Connection(os.environ[URL_VARIABLE], password)
+    publisher, autoscaling = CatalogPublisher(connection, owners), Autoscaling(connection)
+    deployments = Reconciler(kube, owners, publisher, autoscaling, installation)
     teams = TeamReconciler(kube_for_keys, publisher, namespace, keys)
     queue = WorkQueue("ModelDeployment", deployments.reconcile, lambda: publisher.leads)
     team_queue = WorkQueue("Team", teams.reconcile, lambda: publisher.leads)
 
     def on_lead(all_deployments: list[ObjectKey], all_teams: list[ObjectKey]) -> None:
+        autoscaling.forget()  # Another operator may have chosen other sizes meanwhile.
         for key in (*all_deployments, *deployments.conditions):
             queue.enqueue(key)
         for its_namespace in {namespace, *(key.namespace for key in all_teams)}:
@@ -73,7 +76,9 @@ async def run(arguments: argparse.Namespace) -> None:
         Gauges(leadership, publisher, {"ModelDeployment": deployments.conditions, "Team": teams.conditions})
     )
     async with http_port(arguments.host, arguments.health_port, keys, publisher), asyncio.TaskGroup() as group:
-        loops = [group.create_task(publisher.keep_published()), group.create_task(leadership.keep())]
+        loops = list(
+            map(group.create_task, (publisher.keep_published(), leadership.keep(), autoscaling.keep(queue.enqueue)))
+        )
         await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
         for loop in loops:
             loop.cancel()

@@ -91,6 +91,10 @@ class Kube:
         body = {"spec": fields}
         await self._unless(404, self._client.patch, obj["kind"], body=body, content_type=_MERGE, **_at(obj))
 
+    async def annotate(self, obj: Object, annotations: dict[str, str]) -> None:
+        body = {"metadata": {"annotations": annotations}}
+        await self._unless(404, self._client.patch, obj["kind"], body=body, content_type=_MERGE, **_at(obj))
+
     async def delete(self, obj: Object) -> None:
         await self._unless(404, self._client.delete, obj["kind"], propagation_policy="Background", **_at(obj))
 

@@ -88,7 +88,7 @@ def expects_workers(deployment: ModelDeployment, observed: Observed, plan: Plan,
         return all(problem.reason in _TRANSIENT for problem in found)
 
     spec = deployment.spec
-    has_pools = all(map(spec.replicas, runtime_of(spec).needed_roles(spec)))
+    has_pools = spec.is_asleep or all(map(spec.replicas, runtime_of(spec).needed_roles(spec)))
     wants_some = has_pools and deployment.served_name not in observed.taken_names
     under_way = any(is_under_way(worker) for worker in observed.workers if worker.role == "decode")
     return under_way or (wants_some and is_transient(problems))

@@ -13,6 +13,7 @@ from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.status import Condition, Problem, Status
 from cairn_engines.revision import revision
 from cairn_operator import naming
+from cairn_operator.autoscaling import Autoscaling
 from cairn_operator.catalog_publisher import API_TIMEOUT_S, COMPARE_S, CatalogPublisher, NoRoom, ObjectKey
 from cairn_operator.installation import Installation
 from cairn_operator.kube import ApiError, Kube
@@ -39,7 +40,15 @@ _REFUSALS = (400, 403, 422, 500)
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, owners: NameOwners, publisher: CatalogPublisher, installation: Installation) -> None:
+    def __init__(
+        self,
+        kube: Kube,
+        owners: NameOwners,
+        publisher: CatalogPublisher,
+        autoscaling: Autoscaling,
+        installation: Installation,
+    ) -> None:
+        self._autoscaling = autoscaling
         self._kube, self._owners, self._publisher, self._installation = kube, owners, publisher, installation
         self._scaled_down_at: dict[ObjectKey, float] = {}
         self._refusals: dict[ObjectKey, list[Problem]] = {}
@@ -61,6 +70,7 @@ class Reconciler:
             self._scaled_down_at.pop(key, None)
             self._refusals.pop(key, None)
             self.conditions.pop(key, None)
+            self._autoscaling.forget(key)
             self._publisher.reserve_room(key, {})
             await self._publisher.put(key, None)
             return None
@@ -77,6 +87,7 @@ class Reconciler:
             await self._report(resource, before, unreadable_status(before, cause, generation, timestamp()))
             return _LATER_S
 
+        deployment = self._autoscaling.sized(key, deployment, before)
         observed = await observe(self._kube, resource, deployment, before, self._installation)
         # A forbidden resource must not claim a name, since that name is about to be served from another namespace.
         await self._owners.claim(key.namespace, [] if observed.forbidden_fields else deployment.served_names)
@@ -90,6 +101,11 @@ class Reconciler:
 
         # The routers must know of a worker before the one that it replaces stops.
         published = await self._publisher.put(key, self._entry(key, deployment, observed, plan))
+        self._autoscaling.observe(key, observed, plan.catalog_entry.model if plan.catalog_entry else None)
+        for pod, annotations in (
+            self._autoscaling.deletion_costs(key, observed) if plan.scales_down and published else ()
+        ):
+            await self._kube.annotate(pod, annotations)
         refusals = self._refusals[key] = await self._change(resource, plan, published=published)
         if plan.scales_down or is_scaling_down(observed):
             self._scaled_down_at[key] = time.monotonic()

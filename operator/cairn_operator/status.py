@@ -124,6 +124,8 @@ def _ready(
         if problem.reason in _NEVER_READY:
             return ConditionState(False, *problem)
     needed = runtime_of(spec).needed_roles(spec)
+    if spec.is_asleep:
+        return ConditionState(False, "ScaledToZero", "It is idle, and its next request starts its workers.")
     if empty := [role for role in needed if not spec.replicas(role)]:
         return ConditionState(False, "ScaledToZero", f"spec.{empty[-1]}.replicas is 0.")
     serving = [worker for worker in workers if worker.ready and worker.revision in plan.step.serving]
@@ -229,6 +231,7 @@ def _pool(deployment: ModelDeployment, role: Role, workers: Sequence[Worker]) ->
         replicas=len(members),
         ready_replicas=sum(worker.ready for worker in members),
         updated_replicas=sum(worker.revision == revision(deployment) for worker in members),
+        desired_replicas=deployment.spec.replicas(role) if deployment.spec.is_autoscaled else None,
         selector=naming.as_text(naming.selector(deployment, role)),
     )
 

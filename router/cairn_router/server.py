@@ -22,6 +22,7 @@ from cairn_router.api.origins import cors_origins
 from cairn_router.api.records import record_routes
 from cairn_router.api.ui.routes import ui_routes
 from cairn_router.api.usage import usage_routes
+from cairn_router.background.demand import DemandReporter
 from cairn_router.background.drain import Drain
 from cairn_router.background.load_sharing import keep_sharing_load
 from cairn_router.background.prefill_ahead import PrefillAhead
@@ -107,6 +108,7 @@ async def serve(
         operators = replica.operators if replica else None
         jobs = [discover(fleet, session, servers) if servers else follow_catalog(fleet, connection, session, operators)]
         jobs += [drain.run(), keep_sharing_load(fleet, Loads(connection)), ledger.keep_flushing()]
+        jobs.append(DemandReporter(fleet, admission, standby, recent, connection).run())
         if replica:
             health = new_app()
             health.include_router(health_routes(auth, fleet, _until_first_ready(fleet.not_settled)))

@@ -97,6 +97,8 @@ class Deployment(msgspec.Struct, frozen=True):
     max_wait_for_worker_s: float = 0
     waiting_for: str = "a worker to start"
     """What a team is told while no worker is ready."""
+    autoscaled: bool = False
+    """Routers tell the operator of their demand for it."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -137,6 +139,8 @@ class Deployment(msgspec.Struct, frozen=True):
             task=spec.model.task,
             adapters=tuple(adapters),
             fallback=spec.model.fallback,
+            expects_workers=spec.decode.replicas > 0,
+            autoscaled=spec.is_autoscaled,
             max_wait_for_worker_s=to_seconds(spec.model.max_wait_for_worker),
         )
 

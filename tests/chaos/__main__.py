@@ -4,9 +4,14 @@ import argparse
 import sys
 from collections import Counter
 
-from tests.chaos import failing_parts, noisy_neighbour, usage
+from tests.chaos import failing_parts, noisy_neighbour, single_faults, usage
 
-SCENARIOS = {"failing-parts": failing_parts.run, "noisy-neighbour": noisy_neighbour.run, "usage": usage.run}
+SCENARIOS = {
+    "failing-parts": failing_parts.run,
+    "single-faults": single_faults.run,
+    "noisy-neighbour": noisy_neighbour.run,
+    "usage": usage.run,
+}
 
 
 def main():
@@ -17,9 +22,9 @@ def main():
         "--faults",
         type=int,
         default=100,
-        help="in failing-parts, beside the clients that leave; a quarter of it in usage",
+        help="in failing-parts and single-faults; a quarter of it in usage",
     )
-    parser.add_argument("--requests", type=int, default=2000, help="in failing-parts, at least")
+    parser.add_argument("--requests", type=int, default=2000, help="in the same two, at least")
     arguments = parser.parse_args()
     broken = Counter()
     for name in [arguments.only] if arguments.only else SCENARIOS:

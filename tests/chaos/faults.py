@@ -19,6 +19,14 @@ def killed(cluster, part, chance):
     eventually(part.listens, 180)
 
 
+def drained(cluster, part, chance):
+    """With so short a notice that streams are left."""
+    entry = cluster.entries[part.name]
+    cluster.drain(part.name)
+    killed(cluster, part, chance)
+    cluster.entries[part.name] = entry
+
+
 def frozen_briefly(cluster, part, chance):
     with part.frozen():
         time.sleep(chance.uniform(0.5, 4))

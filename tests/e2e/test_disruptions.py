@@ -5,29 +5,15 @@ import time
 
 import requests
 
-from tests.rigs.agent import sdk, steering
+from tests.rigs.agent import sdk
 from tests.rigs.kube import names, pod_of, soon
-from tests.rigs.traffic import steady_traffic
+from tests.rigs.traffic import endless_stream, steady_traffic
 
 
 def evict(team, pod):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
     path = f"/api/v1/namespaces/{team.name}/pods/{pod}/eviction"
     team.kubectl("create", "--raw", path, "--filename=-", given=json.dumps(eviction))
-
-
-def endless_stream(cairn, **fields):
-    """The scripted model, kept from ending, writes until its context is full."""
-    messages = [{"role": "user", "content": "Hello"}]
-    completions = sdk(cairn.url, cairn.key).chat.completions
-    return completions.create(
-        model="scripted",
-        messages=messages,
-        stream=True,
-        extra_body={"ignore_eos": True},
-        **steering(call=False),
-        **fields,
-    )
 
 
 def lives(pods):

@@ -45,3 +45,17 @@ def steady_traffic(url, key, model="scripted", agents=2):
             thread.join()
     assert not traffic.failures, traffic.failures
     assert traffic.served
+
+
+def endless_stream(cairn, **fields):
+    """The scripted model, kept from ending, writes until its context is full."""
+    messages = [{"role": "user", "content": "Hello"}]
+    completions = sdk(cairn.url, cairn.key).chat.completions
+    return completions.create(
+        model="scripted",
+        messages=messages,
+        stream=True,
+        extra_body={"ignore_eos": True},
+        **steering(call=False),
+        **fields,
+    )

@@ -25,8 +25,8 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create, patch, delete]}
-  # What its status and the catalog are derived from.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # What its status and the catalog are derived from. Autoscaling annotates a pod with the cost of its deletion.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}

@@ -64,6 +64,11 @@ class RankLoad(msgspec.Struct, frozen=True):
     def busy(self) -> bool:
         return bool(self.num_running_reqs or self.num_waiting_reqs or self.num_unreceived_reqs)
 
+    @property
+    def used_share(self) -> float:
+        used = min(1, self.num_used_tokens / max(1, self.max_total_num_tokens))
+        return used * (1 + min(1, self.num_waiting_reqs / max(1, self.num_running_reqs)))
+
     def kept_tokens(self, settings: Settings) -> int:
         """Host memory has a copy of what the GPU has, so the two do not add up."""
         ratio = settings.hicache_ratio or 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from contextlib import suppress
 
@@ -22,7 +23,7 @@ from cairn_router.protocol.end_user import end_user
 from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
-from cairn_router.serving.fallback import find_fallback
+from cairn_router.scheduling.fallback import find_fallback
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.serving.reply_stream import ClientLeft, ReplyStream
 from cairn_router.serving.stored_histories import recall_history, store_history_at_end
@@ -107,6 +108,8 @@ class Inference:
     async def _turn(self, http: Exchange, path: str, client: ReplyStream, team: TeamEntry, body: Json) -> Turn:
         asked = self._fleet.deployment(body["model"], team)
         turn = Turn.read(client.request_id, path, http.headers, body, team, asked)
+        if asked.autoscaled:
+            self._fleet.asked_at[asked.model] = time.monotonic()
         if other := await find_fallback(self._fleet, turn):
             turn = Turn.read(client.request_id, path, http.headers, body | {"model": asked.fallback}, team, other)
             turn = replace(turn, fallback_for=asked.model)

@@ -34,6 +34,8 @@ class Fleet:
         self.teams_by_key: dict[str, TeamEntry] = {}
         self.awaited: list[str] = []
         """Servers that belong in the catalog, and have not yet said what they serve."""
+        self.asked_at: dict[str, float] = {}
+        """When each autoscaled model was last asked for, on the monotonic clock. That wakes one with no workers."""
         self._workers: dict[str, Worker] = {}
         self._adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self._watches: set[asyncio.Task[None]] = set()

@@ -87,6 +87,11 @@ class Load:
         return self._own_backlog_tokens() + self._others.backlog_tokens
 
     @property
+    def waiting_prompts(self) -> int:
+        """This router's requests that have no first token yet."""
+        return len(self._waiting_prompts())
+
+    @property
     def requests(self) -> int:
         """Those of all routers."""
         return self.active + self._others.requests

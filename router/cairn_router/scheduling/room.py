@@ -12,7 +12,7 @@ from cairn_store.holds import Hold
 
 # Shares of a cache. A conversation is let in below the first, which leaves the others room to grow, and is paused
 # above the second. The rest is for the replies being generated.
-_ADMIT, _KEEP = 0.8, 0.95
+ADMIT, _KEEP = 0.8, 0.95
 # A request passes if it adds no more than this many tokens, or this share of the cache.
 _SHORT_TOKENS, _SHORT_SHARE = 512, 1 / 512
 # A worker that stands idle for this share of a prompt's time may as well compute it, whatever that evicts.
@@ -72,7 +72,7 @@ def has_room(need: Need, cache: Cache, *, at_home: bool = False) -> bool:
     if need.behind_others:
         return False
     return (
-        used <= (_KEEP if at_home else _ADMIT) * cache.capacity
+        used <= (_KEEP if at_home else ADMIT) * cache.capacity
         or _is_within_share(need, others, cache.capacity)
         or _stands_idle(need, others, cache)
     )
@@ -92,7 +92,7 @@ def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
     group, groups = need.hold.group, {one.group for one in others}
     if group not in groups and len(others) > len(groups):
         return True  # However large it is, a group's first conversation goes before another's second.
-    share = _ADMIT * capacity / len({group, *groups})
+    share = ADMIT * capacity / len({group, *groups})
     own = [one for one in others if one.group == group]
     return used_tokens(own if need.by_person else [*own, need.hold]) <= share
 

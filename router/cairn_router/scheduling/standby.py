@@ -10,6 +10,7 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, unavailable
+from cairn_router.scheduling.fallback import find_fallback
 
 MAX_HELD = 128
 """For each team and model, so that no team can take another's places."""
@@ -29,7 +30,7 @@ class Standby:
     ) -> Turn | None:
         """The turn, with its model's workers as they are once one can take it. None if none is coming."""
         model, team, limit_s = turn.deployment.model, turn.team.name, turn.deployment.max_wait_for_worker_s
-        if not limit_s or is_hopeless() or not self._expects_worker(turn := self._up_to_date(turn)):
+        if not limit_s or is_hopeless() or not await self._is_worth_waiting(turn := self._up_to_date(turn)):
             return None
         if self._by_team[model, team] >= MAX_HELD:
             raise _still_waiting(turn, f"The team {team} has {MAX_HELD} requests that wait for one")
@@ -37,7 +38,7 @@ class Standby:
         self.held[model] += 1
         try:
             async with asyncio.timeout(limit_s):
-                while not is_hopeless() and self._expects_worker(turn):
+                while not is_hopeless() and await self._is_worth_waiting(turn):
                     await asyncio.sleep(_POLL_S)
                     turn = self._up_to_date(turn)
                     pool = self._fleet.pool(turn.deployment, "home", turn.revision if turn.pinned else None)
@@ -54,12 +55,13 @@ class Standby:
         current = self._fleet.deployment(turn.model, turn.team)
         return replace(turn, deployment=current.storing_no_more_than(turn.deployment))
 
-    def _expects_worker(self, turn: Turn) -> bool:
-        """A revision whose workers have all gone, while another serves, gets no new one."""
+    async def _is_worth_waiting(self, turn: Turn) -> bool:
         deployment = turn.deployment
+        # A revision whose workers have all gone, while another serves, gets no new one.
         if turn.pinned and not self._fleet.members(deployment, "home", turn.revision):
             return deployment.expects_workers and not self._fleet.pool(deployment, "home")
-        return deployment.expects_workers
+        # With a fallback, the client's retry is answered at once.
+        return deployment.expects_workers and not await find_fallback(self._fleet, turn)
 
 
 def _still_waiting(turn: Turn, limit: str) -> ApiError:

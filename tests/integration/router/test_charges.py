@@ -99,8 +99,8 @@ def test_a_body_counts_as_what_it_takes_when_parsed(up):
 
 
 def test_the_tokens_of_a_stream_that_its_worker_cut_are_charged_and_recorded(up):
-    headers = {"x-api-key": key_of("cut")}
-    with requests.post(f"{up.url}/v1/chat/completions", json=ENDLESS, headers=headers, stream=True) as stream:
+    headers, not_continued = {"x-api-key": key_of("cut")}, ENDLESS | {"logprobs": True, "top_logprobs": 1}
+    with requests.post(f"{up.url}/v1/chat/completions", json=not_continued, headers=headers, stream=True) as stream:
         lines = filter(None, stream.iter_lines())
         chunks = len([next(lines) for _ in range(50)])
         up.child("cairn_worker").kill()

@@ -60,15 +60,16 @@ def test_decode_serves_alone_when_prefill_is_dead(whole):
         eventually(lambda: not is_ready(whole, "scripted-prefill-0"))
 
 
-def test_a_worker_that_dies_mid_stream_ends_it_with_an_error_event(whole):
+def test_a_stream_whose_worker_dies_ends_well_on_another(whole):
+    body = ENDLESS | {"stream": True, "max_tokens": 3000}
     with (
-        requests.post(f"{whole.url}/v1/chat/completions", json=ENDLESS | {"stream": True}, stream=True) as response,
+        requests.post(f"{whole.url}/v1/chat/completions", json=body, stream=True) as response,
         dead(whole, name := response.headers["x-cairn-worker"]),
     ):
-        last = [line for line in response.iter_lines() if line][-1]
+        assert [line for line in response.iter_lines() if line][-1] == b"data: [DONE]"
         eventually(lambda: not is_ready(whole, name))
-    assert last.startswith(b'data: {"error":')
-    assert b'"code":503' in last
+    record = requests.get(f"{whole.url}/admin/requests/{response.headers['x-request-id']}").json()
+    assert (record["continued_from"], record["completion_tokens"]) == ([name], 3000)
 
 
 def test_serving_goes_on_without_redis_which_is_restarted_and_gets_the_catalog_again(whole):

@@ -15,6 +15,8 @@ from tests.rigs.services import cairn_route, eventually, manifest
 from tests.rigs.stack import stack
 
 ENDLESS = {"model": "scripted", "messages": [{"role": "user", "content": "Go"}], "ignore_eos": True, "stream": True}
+# With log-probabilities no other worker can go on, so the error shows when the first is given up.
+ENDLESS |= {"logprobs": True, "top_logprobs": 1}
 
 
 @pytest.fixture(scope="module")

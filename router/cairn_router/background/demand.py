@@ -1,0 +1,67 @@
+"""Telling the operator how many workers each autoscaled model needs."""
+
+import asyncio
+import time
+import uuid
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+from cairn_router.conversation.recent import RecentTurns
+from cairn_router.fleet.fleet import Fleet
+from cairn_router.fleet.worker import Worker
+from cairn_router.scheduling import room
+from cairn_router.scheduling.admission import Admission
+from cairn_router.scheduling.standby import Standby
+from cairn_store.catalog import Deployment
+from cairn_store.connection import Connection, StoreUnavailable
+from cairn_store.demand import SHARE_S, Demand, publish_demand
+from cairn_store.holds import Holds
+
+# Longer than the operator takes between two looks.
+_JUST_ASKED_S = 6
+
+
+class DemandReporter:
+    def __init__(
+        self, fleet: Fleet, admission: Admission, standby: Standby, recent: RecentTurns, connection: Connection
+    ) -> None:
+        self._fleet, self._admission, self._standby, self._recent = fleet, admission, standby, recent
+        self._connection, self._router = connection, uuid.uuid4().hex
+
+    async def run(self) -> None:
+        while True:
+            for deployment in self._fleet.deployments:
+                if deployment.autoscaled:
+                    with suppress(StoreUnavailable):
+                        await publish_demand(
+                            self._connection, deployment.model, self._router, await self._of(deployment)
+                        )
+            await asyncio.sleep(SHARE_S)
+
+    async def _of(self, deployment: Deployment) -> Demand:
+        model = deployment.model
+        workers = list(filter(None, (self._fleet.worker(entry.name) for entry in deployment.workers)))
+        own, shared = defaultdict[str, float](float), defaultdict[str, float](float)
+        for worker in workers:
+            own[worker.entry.role] += _share_of_requests(worker)
+            shared[worker.entry.role] += worker.status.used_share
+        if homes := [one for one in workers if one.entry.duty == "home" and one.status.cache_tokens]:
+            role, capacity = homes[0].entry.role, room.ADMIT * (homes[0].status.cache_tokens or 1)
+            holds = await Holds(self._connection).exchange(time.time(), [home.name for home in homes])
+            shared[role] += sum(map(room.used_tokens, holds)) / capacity
+            own[role] += self._admission.waiting_tokens[model] / capacity
+        live_tokens = Counter[str]()
+        for completed in self._recent.live():
+            if completed.turn.deployment.model == model:
+                live_tokens[completed.worker.name] += completed.conversation.tokens
+        just_asked = time.monotonic() < self._fleet.asked_at.get(model, -_JUST_ASKED_S) + _JUST_ASKED_S
+        in_use = just_asked or bool(self._standby.held[model]) or any(worker.load.active for worker in workers)
+        return Demand(in_use, own, shared, live_tokens)
+
+
+def _share_of_requests(worker: Worker) -> float:
+    """How far this router's requests fill it, but for the memory that they take."""
+    entry, slots = worker.entry, worker.status.slots
+    if entry.role == "prefill" or entry.task != "generate":
+        return worker.load.waiting_prompts
+    return (worker.concurrency.taken + worker.concurrency.waiting) / slots if slots else 0
