@@ -8,6 +8,8 @@ from cairn_engines.no_output import without_output
 from cairn_prompt import Json
 from cairn_prompt.unfinished import Writer, written
 
+MAX_CHARACTERS = 2_000_000
+"""Of a reply that is continued, about half a million tokens. It is compared and parsed in the router's own loop."""
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 
 Amend = Callable[[Json], None]

@@ -56,6 +56,7 @@ async def run(arguments: argparse.Namespace) -> None:
     owners = NameOwners(kube)
     connection = Connection(os.environ[URL_VARIABLE], password)
     publisher, autoscaling = CatalogPublisher(connection, owners), Autoscaling(connection)
+    kube.may_change = kube_for_keys.may_change = lambda: publisher.leads
     deployments = Reconciler(kube, owners, publisher, autoscaling, installation)
     teams = TeamReconciler(kube_for_keys, publisher, namespace, keys)
     queue = WorkQueue("ModelDeployment", deployments.reconcile, lambda: publisher.leads)

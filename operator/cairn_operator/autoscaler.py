@@ -9,7 +9,7 @@ _FULL = 0.85
 _SMOOTHING_S, _TREND_S = 30, 600
 # A pool shrinks once it has been too large for this long, or for as long as a worker takes to start.
 _MIN_PATIENCE_S = 300
-_MAX_START_S = 1800
+MAX_START_S = 1800
 
 
 class Autoscaler:
@@ -22,7 +22,7 @@ class Autoscaler:
 
     def update(self, now: float, need: float, least: int, most: int, start_s: float) -> int:
         """`need` is in full workers, and `start_s` is how long one takes to become ready."""
-        start_s = min(start_s, _MAX_START_S)
+        start_s = min(start_s, MAX_START_S)
         self._needs.append((now, need))
         while self._needs[0][0] <= now - 2 * _TREND_S:
             self._needs.popleft()

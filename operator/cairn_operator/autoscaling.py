@@ -11,7 +11,7 @@ from cairn_crds.model_deployment import ModelDeployment, ModelDeploymentSpec, Ro
 from cairn_crds.quantities import to_seconds
 from cairn_crds.status import Status
 from cairn_engines.registry import runtime_of
-from cairn_operator.autoscaler import Autoscaler
+from cairn_operator.autoscaler import MAX_START_S, Autoscaler
 from cairn_operator.catalog_publisher import ObjectKey
 from cairn_operator.naming import Object
 from cairn_operator.observed import Observed
@@ -21,7 +21,7 @@ from cairn_store.demand import Demand, read_demand
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 2
+_POLL_S, _SILENCE_S = 2, 30
 _DELETION_COST, _MAX_COST = "controller.kubernetes.io/pod-deletion-cost", 2**31 - 1
 
 
@@ -34,27 +34,39 @@ class Scaled:
     sizes: dict[Role, int]
     model: str = ""
     start_s: float = 0
+    is_up: bool = True
+    """It has a ready decode worker."""
     demand: Demand = field(default_factory=Demand)
+    _woken_at: float | None = None
+    _heard_at: float | None = None
     _autoscalers: dict[Role, Autoscaler] = field(default_factory=dict)
 
     def update(self, now: float, demand: Demand | None) -> None:
-        """With no word from the routers no pool shrinks, and none stays empty."""
-        if demand is None or demand.in_use:
+        """With no word from the routers each pool keeps its size, but none stays empty for long."""
+        if demand or self._heard_at is None:
+            self._heard_at = now
+        if not self.sizes.get("decode") or self._woken_at is None:
+            self._woken_at = now
+        # Or a short idleTimeout would stop its workers before they had started.
+        is_starting = bool(self.sizes.get("decode")) and not self.is_up and now < self._woken_at + MAX_START_S
+        if is_starting or (demand.in_use if demand else now > self._heard_at + _SILENCE_S):
             self.used_at = now
         self.demand = demand or self.demand
         self.sizes = {role: self._size(role, now, demand) for role in self.spec.roles}
 
     def _size(self, role: Role, now: float, demand: Demand | None) -> int:
-        spec = self.spec
-        if self._is_idle("decode", now) or self._is_idle(role, now):
+        spec, size = self.spec, self.sizes.get(role, self.spec.replicas(role))
+        if (demand or not size) and (self._is_idle("decode", now) or self._is_idle(role, now)):
             self._autoscalers.pop(role, None)
             return 0
         if not (bounds := spec.pool(role).autoscaling):
             return spec.replicas(role)
-        size, least = self.sizes.get(role, spec.replicas(role)), max(1, bounds.min_replicas)
+        least, most = max(1, bounds.min_replicas), bounds.max_replicas
+        if demand is None:
+            self._autoscalers.pop(role, None)
+            return min(most, max(least, size))
         autoscaler = self._autoscalers.setdefault(role, Autoscaler(size, now))
-        need = demand.need(role) / spec.ranks(role) if demand else 0
-        return autoscaler.update(now, need, least if demand else max(least, size), bounds.max_replicas, self.start_s)
+        return autoscaler.update(now, demand.need(role) / spec.ranks(role), least, most, self.start_s)
 
     def _is_idle(self, role: Role, now: float) -> bool:
         bounds = self.spec.pool(role).autoscaling
@@ -82,7 +94,7 @@ class Autoscaling:
             self._scaled[key] = Scaled(spec, float("-inf") if sizes.get("decode") == 0 else now, sizes)
         if (scaled := self._scaled[key]).spec != spec or is_new:
             scaled.spec = spec
-            scaled.update(now, scaled.demand)
+            scaled.update(now, None)
         pools: dict[str, object] = {
             role: spec.pool(role).model_copy(update={"replicas": size}) for role, size in scaled.sizes.items()
         }
@@ -92,6 +104,7 @@ class Autoscaling:
         """`model` is the name that it has in the catalog."""
         if scaled := self._scaled.get(key):
             scaled.model = model or ""
+            scaled.is_up = any(worker.ready and worker.role == "decode" for worker in observed.workers)
             scaled.start_s = min(_start_times_s(observed), default=scaled.start_s)
 
     def deletion_costs(self, key: ObjectKey, observed: Observed) -> Iterator[tuple[Object, dict[str, str]]]:

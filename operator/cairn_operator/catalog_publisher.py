@@ -90,9 +90,8 @@ class CatalogPublisher:
 
     @property
     def catalog(self) -> Catalog | None:
-        """For a router that cannot read Redis. None unless it is whole and up to date."""
-        is_whole = self._complete.is_set() and not self._to_carry_over
-        return self._joined() if self.leads and is_whole and not self._unsuitable else None
+        """For a router that cannot read Redis. It lacks what is still to be carried over from there."""
+        return self._joined() if self.leads and self._complete.is_set() and not self._unsuitable else None
 
     def step_down(self) -> None:
         self.renewed_at = -math.inf

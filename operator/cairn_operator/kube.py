@@ -49,6 +49,8 @@ class Kube:
         except kubernetes.config.ConfigException:
             kubernetes.config.load_kube_config()
         self._client = DynamicClient(kubernetes.client.ApiClient())
+        self.may_change: Callable[[], bool] = lambda: True
+        """Asked at the last moment, since a call can queue for long. Creating an object changes none."""
         self._resources: dict[str, Any] = {}
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         # A namespace with thousands of resources then has only a few calls ahead of another's.
@@ -124,6 +126,8 @@ class Kube:
                 self._resources[kind] = self._client.resources.get(api_version=_API_VERSIONS.get(kind, "v1"), kind=kind)
             namespace = arguments.get("namespace") or arguments.get("body", {}).get("metadata", {}).get("namespace")
             async with self._shares[namespace], self._connections:
+                if verb not in (self._client.get, self._client.create) and not self.may_change():
+                    raise ApiError(None, "this operator no longer leads")
                 answer: Object = await asyncio.to_thread(call)
         except DynamicApiError as error:
             message = str(error.reason)

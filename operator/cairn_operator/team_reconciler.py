@@ -45,7 +45,7 @@ class TeamReconciler:
 
         checked = await self._check(resources)
         published = await self._publisher.put_teams(team.entry for team in checked)
-        effect = "Each router counts the team's quotas alone."
+        effect = "A router that still reads an old catalog there keeps the keys and limits in it."
         unpublished = Problem("RedisUnavailable", f"{self._publisher.redis_error} {effect}")
         for entry, problems in checked:
             resource, problems = resources[entry.name], problems if published else [unpublished, *problems]

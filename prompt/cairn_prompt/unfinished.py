@@ -18,9 +18,10 @@ _RESULT = "cairn-result"
 _STRING_BODY = r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+'
 _PIECE = re.compile(rf'"{_STRING_BODY}(?P<closed>")?|[][{{}}]')
 _PART_OF_A_LITERAL = re.compile(r"(?:[a-z]+|[-+.eE]+)\Z")
-# For each place where JSON can stop: in a value, in a key, before a first member, a value or a key, and after each.
+# Two endings for each place where JSON can stop. Only those of the right place make it valid.
 _IN_STRING = [('A"', 'B"'), ('A":0', 'B":0')]
 _OUTSIDE = [("", '"A":0'), ("", ',"A":0'), ("", ",0"), ("0", '"A"'), ('"A":0', '"B":0'), (":0", ':"A"')]
+_IN_NUMBER = [("1", "2"), ("", ".5"), *_OUTSIDE]
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _endings(reply: Unfinished) -> tuple[Unfinished, Unfinished, bool] | None:
 
 
 def completions(start: str) -> tuple[str, str, bool] | None:
-    """Two JSON objects that part ways where `start` ends, and whether that is in a string. None if there are none."""
+    """Two JSON objects that part ways where `start` ends, and whether that is inside a value."""
     start, closers, in_string = start.lstrip() or "{", [], False
     for piece in _PIECE.finditer(start):
         if piece[0] in "{[":
@@ -107,12 +108,13 @@ def completions(start: str) -> tuple[str, str, bool] | None:
         elif not piece["closed"]:
             start, in_string = start[: piece.end()], True
             break
-    stems = [start] if in_string else [start, start[:-8] + _PART_OF_A_LITERAL.sub("", start[-8:])]
+    stems = [start] if in_string else [start, start[:-8] + _PART_OF_A_LITERAL.sub("", start[-8:]) or start]
     for stem in stems:
-        for pair in _IN_STRING if in_string else _OUTSIDE:
+        in_number = not in_string and stem[-1] in "0123456789"
+        for pair in _IN_STRING if in_string else _IN_NUMBER if in_number else _OUTSIDE:
             one, other = (stem + ending + "".join(reversed(closers)) for ending in pair)
             if parsed_arguments(one) is not None and parsed_arguments(other) is not None:
-                return one, other, in_string
+                return one, other, in_string or in_number
     return None
 
 

@@ -56,6 +56,7 @@ async def publish_demand(connection: Connection, model: str, router: str, demand
     await connection.run(_WRITE, router, msgspec.json.encode(demand), keys=[_KEY + model])
 
 
-async def read_demand(connection: Connection, model: str) -> Demand:
+async def read_demand(connection: Connection, model: str) -> Demand | None:
+    """None if no router has told of it lately."""
     found = await connection.run(_READ, keys=[_KEY + model])
-    return Demand.of_all([msgspec.json.decode(one, type=Demand) for one in found])
+    return Demand.of_all([msgspec.json.decode(one, type=Demand) for one in found]) if found else None

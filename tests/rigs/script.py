@@ -16,7 +16,8 @@ TWO_CALLS = (
     "<parameter=glob>\n",
 )
 NOTE_TOKENS, CRAB = 30, ("ĠðŁ", "¦", "Ģ")
-ADDED = (END_THINK, OPEN_CALL, CLOSE_CALL, *TWO_CALLS)
+AFTER_NUMBER = CLOSE_CALL + TWO_CALLS[4]
+ADDED = (END_THINK, OPEN_CALL, CLOSE_CALL, *TWO_CALLS, AFTER_NUMBER)
 
 
 def token_ids(vocabulary):
@@ -40,6 +41,7 @@ def successors(ids):
         [END_THINK, "The", "Ġpre", "fill", "s", answer[0]],
         ["ĊĊ", "Here"],
         [*TWO_CALLS[:2], "Dear", *note[:10], *CRAB, *note[10:], *TWO_CALLS[2:], "logs", CLOSE_CALL],
+        ["7", AFTER_NUMBER, TWO_CALLS[5]],
     ]
     return [(ids[a], ids[b]) for chain in chains for a, b in pairwise(chain)]
 

@@ -4,6 +4,7 @@ A chat's parsers start afresh. They can be started inside the reasoning or after
 rest of the calls is generated as plain text, and all of them are parsed at the end.
 """
 
+import io
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import msgspec
 from cairn_engines import sse
 from cairn_engines.adapter import Begun, CannotContinue
 from cairn_engines.client import ServerError
-from cairn_engines.continuation import Amend, after_output, written_text
+from cairn_engines.continuation import MAX_CHARACTERS, Amend, after_output, written_text
 from cairn_engines.sglang.server import SglangServer
 from cairn_engines.tokens import Tokens
 from cairn_prompt import Json
@@ -67,16 +68,19 @@ class Continuation:
             yield payload
 
     async def _with_calls_parsed(self, generated: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-        pieces = [self.calls_text]
+        text = io.StringIO()
+        text.write(self.calls_text)
         async for payload in generated:
             chunk = {} if payload == sse.DONE else msgspec.json.decode(payload, type=Json)
             if not chunk.get("choices"):
                 yield payload
                 continue
             choice = chunk["choices"][0]
-            pieces.append(choice.get("delta", {}).get("content") or "")
+            text.write(msgspec.convert((choice.get("delta") or {}).get("content") or "", str))
+            if text.tell() > MAX_CHARACTERS:
+                raise CannotContinue("it is too long")
             if reason := choice.get("finish_reason"):
-                calls = await self._parse("".join(pieces))
+                calls = await self._parse(text.getvalue())
                 yield _chunk({"tool_calls": calls}, "tool_calls" if reason == "stop" else reason)
 
     async def _parse(self, text: str) -> list[Json]:

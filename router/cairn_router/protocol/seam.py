@@ -7,6 +7,7 @@ that would not fit ends with an error, and never with wrong text.
 import msgspec
 
 from cairn_engines.adapter import CannotContinue
+from cairn_engines.continuation import MAX_CHARACTERS
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts
 from cairn_prompt.unfinished import ToolCall, Unfinished
@@ -73,6 +74,8 @@ class _Overlap:
         return self._at == len(self._characters)
 
     def beyond(self, piece: str) -> str:
+        if len(piece) > 2 * MAX_CHARACTERS:
+            raise CannotContinue(_DIFFERS)
         for at, character in enumerate(piece):
             if not self.is_passed:
                 if character == self._characters[self._at]:
@@ -94,6 +97,9 @@ class Seam:
         self._given: Json = next((choice["message"] for choice in so_far["choices"] if "message" in choice), {})
         message = self._message = msgspec.convert(self._given, _Message)
         self._calls = message.tool_calls or []
+        texts = [*(getattr(message, name) for name in _PROSE), *(call.function.arguments for call in self._calls)]
+        if sum(len(text or "") + 1 for text in texts) > MAX_CHARACTERS:
+            raise CannotContinue("it is too long")
         self._prose = {name: _Overlap(getattr(message, name)) for name in _PROSE}
         self._arguments = [_Overlap(call.function.arguments) for call in self._calls]
         self._unnamed = {index for index, call in enumerate(self._calls) if call.function.name}

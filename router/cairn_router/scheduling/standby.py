@@ -1,6 +1,7 @@
 """Holding requests while their model has no worker for them, but one is coming."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
@@ -26,9 +27,12 @@ class Standby:
         """By model."""
 
     async def wait(
-        self, turn: Turn, failed: Callable[[], Collection[Worker]], is_hopeless: Callable[[], bool]
+        self, turn: Turn, failed: Callable[[], Collection[Worker]], is_hopeless: Callable[[], bool], since: float
     ) -> Turn | None:
-        """The turn, with its model's workers as they are once one can take it. None if none is coming."""
+        """The turn, with its model's workers as they are once one can take it. None if none is coming.
+
+        Its time counts from `since`, on the monotonic clock.
+        """
         model, team, limit_s = turn.deployment.model, turn.team.name, turn.deployment.max_wait_for_worker_s
         if not limit_s or is_hopeless() or not await self._is_worth_waiting(turn := self._up_to_date(turn)):
             return None
@@ -37,11 +41,11 @@ class Standby:
         self._by_team[model, team] += 1
         self.held[model] += 1
         try:
-            async with asyncio.timeout(limit_s):
+            async with asyncio.timeout(since + limit_s - time.monotonic()):
                 while not is_hopeless() and await self._is_worth_waiting(turn):
                     await asyncio.sleep(_POLL_S)
                     turn = self._up_to_date(turn)
-                    pool = self._fleet.pool(turn.deployment, "home", turn.revision if turn.pinned else None)
+                    pool = self._fleet.pool(turn.deployment, "home", turn.revision)
                     if set(pool).difference(failed()):
                         return turn
         except TimeoutError:
@@ -53,7 +57,8 @@ class Standby:
 
     def _up_to_date(self, turn: Turn) -> Turn:
         current = self._fleet.deployment(turn.model, turn.team)
-        return replace(turn, deployment=current.storing_no_more_than(turn.deployment))
+        revision = turn.revision if turn.pinned else None  # A canary's side may be gone.
+        return replace(turn, deployment=current.storing_no_more_than(turn.deployment), revision=revision)
 
     async def _is_worth_waiting(self, turn: Turn) -> bool:
         deployment = turn.deployment

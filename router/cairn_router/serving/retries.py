@@ -55,6 +55,7 @@ class Retries:
         self._died: list[Callable[[], bool]] = []
         """For each worker that failed while it had the request, whether that is known to have been its end."""
         self._cause = ""
+        self._held_since: float | None = None
 
     def failed(self) -> list[Worker]:
         """Those not to try: the unfit, the culprits, and the halves of pairs that they leave with no other half."""
@@ -71,8 +72,9 @@ class Retries:
         return place
 
     async def wait_for_worker(self) -> None:
+        self._held_since = self._held_since or time.monotonic()
         with self._log.queueing():
-            turn = await self._standby.wait(self.turn, self.failed, self._is_hopeless)
+            turn = await self._standby.wait(self.turn, self.failed, self._is_hopeless, self._held_since)
         if turn is None:
             raise self._last_error("no other worker of its revision is ready")
         self.turn = turn
@@ -129,7 +131,7 @@ class Retries:
     def _go_on_from(self, attempt: _Attempt) -> None:
         before, self.cut = self.cut, attempt.cut()
         if before is None or before.seam.reply != self.cut.seam.reply:
-            self._attempts = 0
+            self._attempts, self._held_since = 0, None
             self._log.cut(attempt.workers[-1].name)
         self.turn = replace(self.turn, revision=attempt.culprit.entry.revision, pinned=True)
 

@@ -33,7 +33,7 @@ def test_a_pool_keeps_to_its_bounds_and_never_shrinks_soon_after_it_has_grown(ne
 
 def test_a_need_that_wavers_at_a_boundary_changes_the_size_once():
     chance = random.Random(0)
-    assert changes(sizes_for([3.4 + chance.uniform(-0.3, 0.3) for _ in range(1000)], size=4)) == [1]
+    assert changes([4, *sizes_for([3.4 + chance.uniform(-0.3, 0.3) for _ in range(1000)], size=4)]) == [1]
 
 
 def test_a_queue_that_grows_while_workers_start_asks_for_no_more_than_twice_as_many():
@@ -49,9 +49,9 @@ def test_over_a_day_it_has_workers_ready_in_time_and_few_to_spare():
     assert all(count >= need for count, need in zip(ready, needs, strict=True))
 
 
-def scaled(engine="vllm", **pools):
+def scaled(engine="vllm", is_up=True, **pools):
     spec = ModelDeploymentSpec.model_validate({"model": {"source": "hf://a/b"}, "engine": {"type": engine}} | pools)
-    one = Scaled(spec, 0, {})
+    one = Scaled(spec, 0, {}, is_up=is_up)
 
     def at(now, demand):
         one.update(now, demand)
@@ -71,7 +71,13 @@ def test_both_pools_go_when_the_model_is_idle_and_come_back_with_a_request():
 
 def test_with_no_word_from_the_routers_nothing_shrinks_and_nothing_sleeps():
     at = scaled(decode=TO_ZERO | {"replicas": 3})
-    assert [at(0, None), at(1000, None), at(2000, Demand()), at(2001, None)] == [(3,), (3,), (0,), (1,)]
+    assert [at(0, None), at(1000, None), at(1002, Demand(own={"decode": 1}))] == [(3,), (3,), (3,)]
+    assert [at(2000, Demand()), at(2010, None), at(2040, None)] == [(0,), (0,), (1,)]
+
+
+def test_a_pool_that_is_still_starting_is_not_idle():
+    at = scaled(decode=TO_ZERO, is_up=False)
+    assert [at(now, Demand()) for now in (0, 1000, 1799, 2400)] == [(1,), (1,), (1,), (0,)]
 
 
 def test_a_prefill_pool_goes_to_zero_alone_only_where_decode_can_do_without():

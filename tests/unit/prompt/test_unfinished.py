@@ -63,6 +63,8 @@ CALL = "Hm.\n</think>\n\n<tool_call>\n"
         ("qwen3_6", Unfinished("Hm.\n", "\n\nIt is "), "Hm.\n</think>\n\nIt is "),
         ("qwen3_6", calling(""), CALL + "<function=read>\n"),
         ("qwen3_6", calling('{"path": "a\\nb\\u00'), CALL + "<function=read>\n<parameter=path>\na\nb"),
+        ("qwen3_6", calling('{"line": 12'), CALL + "<function=read>\n<parameter=line>\n12"),
+        ("qwen3_6", calling('{"line": 0'), CALL + "<function=read>\n<parameter=line>\n0"),
         ("qwen3_6", calling("{}"), CALL + "<function=read>\n</function>\n</tool_call>"),
         ("qwen3", Unfinished("Let me"), "<think>\nLet me"),
         ("qwen3", calling('{"path": "no'), "<think>\n" + CALL + '{"name": "read", "arguments": {"path": "no'),
