@@ -18,7 +18,7 @@ from tests.rigs.services import Service, eventually
 
 MARKER = b"Leave a note."
 SCHEMAS = {
-    "write": {"type": "object", "properties": {"note": {"type": "string"}, "mode": {"type": "integer"}}},
+    "jot": {"type": "object", "properties": {"note": {"type": "string"}, "mode": {"type": "integer"}}},
     "find": {"type": "object", "properties": {"glob": {"type": "string"}}},
 }
 SCHEMAS = {name: schema | {"required": list(schema["properties"])} for name, schema in SCHEMAS.items()}
@@ -122,7 +122,7 @@ class Continuation:
         asked = question()
         whole = {ask: subject.uncut(ask, asked) for ask in DIALECTS}
         expected, events = whole[ask_chat]
-        assert [name for _, name, _ in expected["calls"]] == ["write", "find"]
+        assert [name for _, name, _ in expected["calls"]] == ["jot", "find"]
         assert "🦀" in expected["calls"][0][2]["note"]
         for number, point in enumerate(points(events, 21, seed=0)):
             ask = DIALECTS[number % len(DIALECTS)]

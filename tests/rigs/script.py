@@ -8,7 +8,7 @@ OPEN_CALL = "<tool_call>\n<function=read>\n<parameter=path>\n"
 CLOSE_CALL = "\n</parameter>\n</function>\n</tool_call>"
 # Two calls, in pieces that end wherever a parser may stop: a continuation then starts from a token of the script.
 TWO_CALLS = (
-    "<tool_call>\n<function=write>\n",
+    "<tool_call>\n<function=jot>\n",
     "<parameter=note>\n",
     "\n</parameter>\n<parameter=mode>\n",
     "7" + CLOSE_CALL,
