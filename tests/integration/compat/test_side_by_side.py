@@ -200,7 +200,7 @@ def test_a_requests_record_reads_the_same_on_both(routers, in_order):
     step = agent_at(in_order[0]).say(max_tokens=2)
     old, new = (fields(routers.record(router, step.id)) for router in (routers.old, routers.new))
     assert old[".id"] == step.id
-    assert old.items() - new.items() == set()
+    assert {name: new.get(name, ...) for name in old} == old
     assert step.id in [record["id"] for record in routers.get(in_order[1], "/admin/requests?team=agents").json()]
 
 

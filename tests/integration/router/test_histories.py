@@ -9,6 +9,7 @@ from cairn_bench.workload import READ_TOOL
 from tests.integration.router.test_dialects import OnMessages, OnResponses, claude
 from tests.rigs.agent import FRAME, Agent, sdk, steering, words
 from tests.rigs.script import REASONING_TOKENS
+from tests.rigs.services import eventually
 
 # "Let", the reasoning, its end, the call's opening and "notes": all but the call's end.
 TOKENS_INTO_THE_CALL = REASONING_TOKENS + 4
@@ -75,9 +76,11 @@ def test_a_stream_that_its_client_left_is_taken_back_into_its_conversation(up):
     agent.history.append(user())
     first = agent.api.create(**agent.request(), max_tokens=5)
     agent.history += [{"role": "assistant", "content": first.content}, user()]
-    with agent.api.stream(**agent.request(), max_tokens=1000) as events:
+    # The model would otherwise end its reply about as soon as the client can leave.
+    with agent.api.stream(**agent.request(), max_tokens=10_000, extra_body={"ignore_eos": True}) as events:
         next(event for event in events if event.type == "thinking")
         so_far = events.current_message_snapshot.content
+    assert eventually(lambda: record(up, events.request_id).get("status")) == 499
     agent.history += [{"role": "assistant", "content": so_far}, user()]
     following = agent.api.create(**agent.request(), max_tokens=1)
     assert record(up, following._request_id)["conversation"] == record(up, first._request_id)["conversation"]
