@@ -1,7 +1,9 @@
 import time
+from collections import Counter
 
 from tests.rigs.agent import Agent, words
 from tests.rigs.kube import names, pod_of, soon
+from tests.rigs.script import REASONING_TOKENS
 from tests.rigs.traffic import endless_stream
 
 
@@ -27,8 +29,14 @@ def test_the_worker_with_the_least_to_move_goes_first(cairn, team):
     team.deploy(decode={"replicas": 3, "autoscaling": {"maxReplicas": 3}})
     team.ready()
     headers = {"authorization": f"Bearer {cairn.key}"}
-    homes = [pod_of(Agent(cairn.url, words(tokens), headers).say(call=True).worker) for tokens in (3000, 200, 1500)]
-    assert len(set(homes)) == 3
+    tokens = Counter()
+
+    def every_worker_has_a_conversation():
+        step = Agent(cairn.url, words(3000 // (1 + len(tokens))), headers).say(call=True)
+        tokens[pod_of(step.worker)] += step.prompt_tokens + REASONING_TOKENS
+        return len(tokens) == 3
+
+    soon(every_worker_has_a_conversation)
     time.sleep(4)  # For the routers to tell the operator.
     team.patch("scripted", decode={"autoscaling": {"maxReplicas": 2}})
-    soon(lambda: set(names(team.pods("scripted"))) == {homes[0], homes[2]})
+    soon(lambda: set(names(team.pods("scripted"))) == {pod for pod, _ in tokens.most_common(2)})

@@ -10,7 +10,7 @@ from cairn_engines.client import Client, ServerError, Session
 from cairn_engines.llamacpp.media import media_of, stand_in, text_runs
 from cairn_prompt import Json
 
-RENDERER_ROUTES = {"/apply-template": "POST", "/tokenize": "POST", "/props": "GET"}
+RENDERER_ROUTES = {"/apply-template": "POST", "/tokenize": "POST", "/detokenize": "POST", "/props": "GET"}
 """They change nothing in the server, so Cairn's worker passes them on."""
 
 

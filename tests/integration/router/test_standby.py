@@ -61,7 +61,7 @@ def test_a_wait_that_is_too_long_ends_with_what_the_model_waits_for():
     assert "is waiting for a worker to start. The request has waited for 1 s" in refusal.text
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(21, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [6, pytest.param(21, marks=pytest.mark.slow)])
 def test_a_reply_goes_on_when_its_only_worker_is_killed_and_comes_back(cluster, count):
     worker, entry = cluster.workers["decode-0"], cluster.entries["decode-0"]
 
