@@ -63,7 +63,7 @@ async def run(arguments: argparse.Namespace) -> None:
     team_queue = WorkQueue("Team", teams.reconcile, lambda: publisher.leads)
 
     def on_lead(all_deployments: list[ObjectKey], all_teams: list[ObjectKey]) -> None:
-        autoscaling.forget()  # Another operator may have chosen other sizes meanwhile.
+        autoscaling.forget_all()  # Another operator may have chosen other sizes meanwhile.
         for key in (*all_deployments, *deployments.conditions):
             queue.enqueue(key)
         for its_namespace in {namespace, *(key.namespace for key in all_teams)}:

@@ -104,7 +104,7 @@ class Autoscaling:
         """`model` is the name that it has in the catalog."""
         if scaled := self._scaled.get(key):
             scaled.model = model or ""
-            scaled.is_up = any(worker.ready and worker.role == "decode" for worker in observed.workers)
+            scaled.is_up = observed.is_up
             scaled.start_s = min(_start_times_s(observed), default=scaled.start_s)
 
     def deletion_costs(self, key: ObjectKey, observed: Observed) -> Iterator[tuple[Object, dict[str, str]]]:
@@ -115,8 +115,11 @@ class Autoscaling:
                 tokens = sum(count for one, count in scaled.demand.live_tokens.items() if one.partition("#")[0] == name)
                 yield pod, {_DELETION_COST: str(min(tokens, _MAX_COST))}
 
-    def forget(self, key: ObjectKey | None = None) -> None:
-        self._scaled = {other: scaled for other, scaled in self._scaled.items() if key not in (None, other)}
+    def forget(self, key: ObjectKey) -> None:
+        self._scaled.pop(key, None)
+
+    def forget_all(self) -> None:
+        self._scaled.clear()
 
     async def keep(self, on_change: Callable[[ObjectKey], None]) -> None:
         while True:

@@ -46,6 +46,10 @@ class Observed:
     def workers(self) -> list[Worker]:
         return read_workers(pod for pod in self.pods if pod not in self.stuck_pods)
 
+    @property
+    def is_up(self) -> bool:
+        return any(worker.ready and worker.role == "decode" for worker in self.workers)
+
     @cached_property
     def stuck_pods(self) -> list[Object]:
         """Pods that are long past the end of their grace period, as on a node that is gone."""

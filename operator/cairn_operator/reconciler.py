@@ -102,10 +102,9 @@ class Reconciler:
         # The routers must know of a worker before the one that it replaces stops.
         published = await self._publisher.put(key, self._entry(key, deployment, observed, plan))
         self._autoscaling.observe(key, observed, plan.catalog_entry.model if plan.catalog_entry else None)
-        for pod, annotations in (
-            self._autoscaling.deletion_costs(key, observed) if plan.scales_down and published else ()
-        ):
-            await self._kube.annotate(pod, annotations)
+        if plan.scales_down and published:
+            for pod, annotations in self._autoscaling.deletion_costs(key, observed):
+                await self._kube.annotate(pod, annotations)
         refusals = self._refusals[key] = await self._change(resource, plan, published=published)
         if plan.scales_down or is_scaling_down(observed):
             self._scaled_down_at[key] = time.monotonic()
@@ -122,8 +121,7 @@ class Reconciler:
             resource, before, derive_status(deployment, observed, plan, problems, generation, timestamp())
         )
         lacks_room = any(pool.lacks_room for pool in plan.state.pools.values())
-        is_up = any(one.ready and one.role == "decode" for one in observed.workers)
-        unprobed = is_up and deployment.spec.model.generates and observed.policy is None
+        unprobed = observed.is_up and deployment.spec.model.generates and observed.policy is None
         waits = lacks_room or unprobed or observed.stalled or any(worker.draining for worker in observed.workers)
         if problems or waits:
             return _SOON_S
