@@ -30,7 +30,7 @@ class Pair:
         return settled(self.prefill, self.decode)
 
     def assert_right(self, agent, response):
-        assert distance(response, from_nothing(self.decode, agent, response)) < ROUNDING[self.kind]
+        assert distance(response, from_nothing(self.decode, agent, response)) < ROUNDING
 
 
 @pytest.fixture(params=["hybrid", "dense", "sliding"])

@@ -44,7 +44,7 @@ def test_each_adapter_answers_as_itself_and_shares_no_cache(up):
     assert [one.json()["usage"]["prompt_tokens"] - waited(one) for one in responses] == [0, 0, 0]
     assert min(distance(base, sql), distance(base, docs), distance(sql, docs)) > 0.1
     assert "x-cairn-prefill-worker" in sql.headers
-    assert distance(sql, cold(agents[1])) < ROUNDING["dense"]
+    assert distance(sql, cold(agents[1])) < ROUNDING
 
 
 def test_a_conversation_with_an_adapter_keeps_its_cache(up):
@@ -62,7 +62,7 @@ def test_a_conversation_with_an_adapter_keeps_its_cache(up):
     def post(path, body):
         return requests.post(url + path, json=body | {"model": name}, headers=bearer(up.worker_token))
 
-    assert distance(response, from_nothing(SimpleNamespace(post=post), agent, response)) < ROUNDING["dense"]
+    assert distance(response, from_nothing(SimpleNamespace(post=post), agent, response)) < ROUNDING
 
 
 @pytest.mark.parametrize("name", ["broken", "foreign"])

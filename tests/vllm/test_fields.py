@@ -49,7 +49,7 @@ def test_an_image_is_never_taken_for_another_by_the_name_that_its_caller_gave_it
 
     agent = pair.agent(alone)
     private, own = shown(image(10) | {"uuid": "logo"}), shown(image(240) | {"uuid": "logo"})
-    assert distance(own, shown(image(240))) < ROUNDING["hybrid"] < distance(own, private)
+    assert distance(own, shown(image(240))) < ROUNDING < distance(own, private)
     by_name = shown({"type": "image_url", "image_url": None, "uuid": "logo"})
     assert (by_name.status_code, "`uuid`" in by_name.text) == (400, True)
 

@@ -35,12 +35,12 @@ def test_a_long_prompt_is_handed_over_and_gives_a_cold_runs_probabilities(pair, 
     assert pair.decode.metric("nixl_bytes_transferred_sum") > before[2]
     reference = cold(agent)
     assert "x-cairn-prefill-worker" not in reference.headers
-    assert distance(response, reference) < ROUNDING[pair.kind]
+    assert distance(response, reference) < ROUNDING
 
     # The comparison would notice: with the last third of the context kept, and the rest changed, it fails.
     agent.messages[0]["content"] = text("0", 2000) + " " + agent.messages[0]["content"].split(" ", 2000)[-1]
     print("rounding", distance(response, reference), "control", control := distance(probe(agent), reference))
-    assert control > 2 * ROUNDING[pair.kind]
+    assert control > 100 * ROUNDING
 
 
 @pytest.mark.smoke

@@ -74,7 +74,7 @@ def test_an_image_keeps_its_worker_and_another_image_never_gets_its_state(pair):
         agent.messages[3:] = [looking(240)]
         other = probe(agent)
         assert waited(other) >= 44
-        assert distance(other, seen) > 2 * ROUNDING["hybrid"]
+        assert distance(other, seen) > 100 * ROUNDING
         pair.assert_right(agent, other)
 
 

@@ -56,7 +56,7 @@ def test_cairn_up_serves_with_vllm_and_a_lost_prefill_worker_costs_only_time():
         orphans = prefill.children(recursive=True)
         prefill.kill()
         agent.messages.append({"role": "user", "content": words(1200)})
-        assert distance(probe(agent), cold(agent)) < ROUNDING["hybrid"]
+        assert distance(probe(agent), cold(agent)) < ROUNDING
         eventually(lambda: not any(map(is_alive, orphans)))
         processes += eventually(lambda: up.child("kv_producer")).children(recursive=True)
     eventually(lambda: not any(map(is_alive, processes)), timeout_s=10)
@@ -93,4 +93,4 @@ def test_stock_servers_with_no_render_route_and_with_bidirectional_transfer():
         agent.messages.append({"role": "user", "content": words(40)})
         response = probe(agent)
         assert waited(response) <= 40 + FRAME + UNIT
-        assert distance(response, cold(agent)) < ROUNDING["hybrid"]
+        assert distance(response, cold(agent)) < ROUNDING

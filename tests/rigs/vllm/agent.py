@@ -12,8 +12,7 @@ ANSWER = "The notes say that we understand nothing of it yet, so the next step i
 
 _UNDERSTAND, _OFF_SCRIPT = 1044, 30000
 _PROBE = {"logit_bias": {str(_OFF_SCRIPT): 100}, "max_tokens": 8, "temperature": 0, "logprobs": True}
-# The hybrid computes in bfloat16.
-ROUNDING = {"dense": 0.001, "sliding": 0.001, "hybrid": 0.1}
+ROUNDING = 0.001
 
 
 class DenseAgent(Agent):
@@ -43,7 +42,7 @@ def distance(one, other):
     assert other.ok, other.text
     ours, theirs = ([t["logprob"] for t in r.json()["choices"][0]["logprobs"]["content"]] for r in (one, other))
     assert len(ours) == 8
-    # The first comes after a token of the script, where the hybrid's logits are large, and coarsely rounded.
+    # The first comes after a token of the script, where the hybrid's logits are large, and rounded more coarsely.
     return max(abs(a - b) for a, b in zip(ours[1:], theirs[1:], strict=True))
 
 

@@ -43,7 +43,7 @@ def main(tokenizer_dir, out):
     torch.manual_seed(0)
     model = Qwen3_5ForConditionalGeneration(configuration(tokenizer))
     teach(model, ids)
-    model.to(torch.bfloat16).save_pretrained(out)
+    model.save_pretrained(out)
 
     pixels = PATCHES | {"merge_size": 2, "size": {"shortest_edge": 64**2, "longest_edge": 256**2}}
     pixels |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "processor_class": "Qwen3VLProcessor"}

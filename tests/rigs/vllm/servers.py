@@ -34,7 +34,7 @@ _ENGINES = {
             "--structured-outputs-config.enable_in_reasoning=true",
         ]
     },
-    "hybrid": {"args": ["--enforce-eager", "--skip-mm-profiling"], "prefixMatchUnit": UNIT},
+    "hybrid": {"args": ["--enforce-eager", "--dtype=float32", "--skip-mm-profiling"], "prefixMatchUnit": UNIT},
 }
 _ENGINES["sliding"] = _ENGINES["dense"]
 
