@@ -1,4 +1,4 @@
-"""One fault at a time, of workers and Redis, under streams with reasoning and tool calls. No client may notice."""
+"""One fault at a time, under streams with reasoning and tool calls. No client may notice, unless its router dies."""
 
 import random
 import threading
@@ -16,44 +16,64 @@ MENU = {
     "decode": (faults.killed, faults.killed, faults.drained, faults.frozen_briefly, faults.frozen_until_given_up),
     "prefill": (faults.killed, faults.drained),
     "redis": (faults.killed, faults.frozen_briefly, faults.redis_emptied),
+    "router": (faults.killed,),
 }
+LOST = "lost with its router"
+
+
+class Traffic:
+    def __init__(self, cluster):
+        questions = [question() for _ in range(QUESTIONS)]
+        self._uncut = [(ask, asked, ask(cluster.url, asked)) for ask in DIALECTS for asked in questions]
+        self.routers = list(cluster.routers)
+        """Those that get new requests, as behind a Service."""
+        self.endings, self.done = [], threading.Event()
+
+    def client(self, chance):
+        while not self.done.is_set():
+            (ask, asked, expected), router = chance.choice(self._uncut), chance.choice(self.routers)
+            process = router.process
+            try:
+                self.endings.append("right" if ask(router.url, asked) == expected else "wrong")
+            except Exception as error:
+                self.endings.append(LOST if process in router.killed else f"an error: {error!r}")
+
+    def wait_for(self, count):
+        eventually(lambda: len(self.endings) >= count, 3600)
+
+
+def continued(routers):
+    return round(sum(router.gauges("cairn_streams_continued_total")[None] for router in routers))
 
 
 def run(arguments):
     """Returns each broken promise."""
     spec = manifest(prefill={"replicas": 1, "minTokens": 100}, decode={"replicas": 2}, rollout={"drainTimeout": "1s"})
-    chance, endings, injected, done = random.Random(arguments.seed), [], Counter(), threading.Event()
+    chance, injected, streams = random.Random(arguments.seed), Counter(), 0
     with stack(spec, routers=2) as cluster, ThreadPoolExecutor(CLIENTS) as pool:
-        questions = [question() for _ in range(QUESTIONS)]
-        uncut = {(ask, asked): ask(cluster.url, asked) for ask in DIALECTS for asked in questions}
-
-        def client(own):
-            while not done.is_set():
-                (ask, asked), expected = own.choice(list(uncut.items()))
-                try:
-                    endings.append("right" if ask(own.choice(cluster.routers).url, asked) == expected else "wrong")
-                except Exception as error:
-                    endings.append(f"an error: {error}")
-
+        traffic = Traffic(cluster)
         for number in range(CLIENTS):
-            pool.submit(client, random.Random(f"{arguments.seed} {number}"))
+            pool.submit(traffic.client, random.Random(f"{arguments.seed} {number}"))
         try:
-            menu = [(part, fault) for part in cluster.parts for fault in MENU.get(part.kind, ())]
+            menu = [(part, fault) for part in cluster.parts for fault in MENU[part.kind]]
             for part, fault in chance.choices(menu, k=arguments.faults):
+                streams += continued([part] if part.kind == "router" else [])
+                traffic.routers = [router for router in cluster.routers if router is not part]
                 fault(cluster, part, chance)
-                injected[f"{part.kind}: {fault.__name__.replace('_', ' ')}"] += 1
+                injected[name := f"{part.kind}: {fault.__name__.replace('_', ' ')}"] += 1
                 eventually(cluster.is_whole)
+                traffic.routers = cluster.routers
                 # The next fault must not meet a request that has met this one.
-                count = len(endings) + 3 * CLIENTS
-                eventually(lambda count=count: len(endings) >= count)
+                traffic.wait_for(len(traffic.endings) + 3 * CLIENTS)
+                print(f"{injected.total():5} {name:32} {dict(Counter(traffic.endings))}", flush=True)
                 time.sleep(chance.uniform(0, 0.3))
-            eventually(lambda: len(endings) >= arguments.requests, 3600)
+            traffic.wait_for(arguments.requests)
         finally:
-            done.set()
+            traffic.done.set()
         pool.shutdown()
-        continued = sum(router.gauges("cairn_streams_continued_total")[None] for router in cluster.routers)
-    for title, counts in (("faults", injected), ("requests", Counter(endings))):
+        streams += continued(cluster.routers)
+    for title, counts in (("faults", injected), ("requests", Counter(traffic.endings))):
         print(f"\n{counts.total()} {title}", *(f"{n:6} {name}" for name, n in sorted(counts.items())), sep="\n")
-    print(f"{continued:.0f} streams were continued.")
-    broken = [f"a reply was {ending}" for ending in endings if ending != "right"]
-    return broken + ["no fault met a stream"] * (not continued)
+    print(f"{streams} streams were continued.")
+    broken = [f"a reply was {ending}" for ending in traffic.endings if ending not in ("right", LOST)]
+    return broken + ["no fault met a stream"] * (not streams)

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass
+from functools import cache
 
 import anthropic
 import openai
@@ -25,6 +26,15 @@ SCHEMAS = {name: schema | {"required": list(schema["properties"])} for name, sch
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": one}} for name, one in SCHEMAS.items()]
 
 
+# Making a client takes longer than a reply does.
+_openai = cache(sdk)
+
+
+@cache
+def _anthropic(url):
+    return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
+
+
 def only(branch=None):
     """With every branch banned, the model makes two calls."""
     return {"logit_bias": {str(token): -100 for name, token in scripted_model().script.items() if name != branch}}
@@ -34,7 +44,7 @@ def ask_chat(url, question, branch=None, **fields):
     messages = [{"role": "user", "content": question}]
     fields = {"tools": TOOLS, "temperature": 0, "stream_options": {"include_usage": True}} | only(branch) | fields
     ids, state = set(), ChatCompletionStreamState()
-    for chunk in sdk(url).chat.completions.create(model="scripted", messages=messages, stream=True, **fields):
+    for chunk in _openai(url).chat.completions.create(model="scripted", messages=messages, stream=True, **fields):
         ids.add(chunk.id)
         state.handle_chunk(chunk)
     reply = state.current_completion_snapshot
@@ -53,7 +63,7 @@ def ask_chat(url, question, branch=None, **fields):
 
 def ask_responses(url, question):
     tools = [{"type": "function", "name": name, "parameters": one, "strict": False} for name, one in SCHEMAS.items()]
-    with sdk(url).responses.stream(
+    with _openai(url).responses.stream(
         model="scripted", input=question, tools=tools, temperature=0, extra_body=only()
     ) as events:
         reply = events.get_final_response()
@@ -70,7 +80,7 @@ def ask_messages(url, question):
     request = {"model": "scripted", "messages": [{"role": "user", "content": question}], "max_tokens": 4000}
     request |= {"tools": [{"name": name, "input_schema": one} for name, one in SCHEMAS.items()]}
     request |= {"thinking": {"type": "adaptive"}, "extra_body": only() | {"temperature": 0}}
-    with anthropic.Anthropic(base_url=url, api_key="none", max_retries=0).messages.stream(**request) as events:
+    with _anthropic(url).messages.stream(**request) as events:
         reply = events.get_final_message()
     (thought, *calls), usage = reply.content, reply.usage
     tokens = usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens

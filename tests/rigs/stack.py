@@ -33,6 +33,8 @@ class Part:
     def __init__(self, program):
         self.program, self.name, self.url = program, program.name, f"http://127.0.0.1:{program.port}"
         self.kind, self.health_url = program.name.partition("-")[0], self.url
+        self.killed = []
+        """Its processes that `kill` has ended, or is ending."""
         self.start()
 
     def start(self):
@@ -41,6 +43,7 @@ class Part:
             self.process = psutil.Popen(self.program.command, stdout=log, stderr=subprocess.STDOUT, env=environment)
 
     def kill(self):
+        self.killed.append(self.process)
         with suppress(psutil.NoSuchProcess):
             self.process.kill()
         self.process.wait()
