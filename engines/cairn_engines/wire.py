@@ -3,7 +3,7 @@
 An inference request keeps its OpenAI body. The router's plan and the worker's report travel in headers.
 """
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -28,7 +28,17 @@ RERANK_PATH = "/v1/rerank"
 # A worker's values end up in metrics and records that all models share.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
-_Text = Annotated[str, msgspec.Meta(max_length=1000)]
+MAX_TEXT = 1000
+_Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+# A router makes prompts of a few units, to test a cache.
+MatchUnit = Annotated[int, msgspec.Meta(ge=1, le=2**16)]
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
+
+
+def within_bounds(values: _Struct) -> _Struct:
+    """msgspec checks what it decodes, but not what a constructor is given. Raises `msgspec.ValidationError`."""
+    return msgspec.convert(msgspec.structs.asdict(values), type(values))
 
 
 def bearer(token: str) -> dict[str, str]:
@@ -42,7 +52,7 @@ class Status(msgspec.Struct, frozen=True):
     """Changes when the worker restarts, and so has lost its checkpoints."""
     slots: Count | None = None
     stored_bytes: Count | None = None
-    match_unit: Count = 1
+    match_unit: MatchUnit = 1
     """It reuses a prefix in steps of this many tokens."""
     keeps_replies: bool = True
     """It keeps the state after the tokens that it generated."""

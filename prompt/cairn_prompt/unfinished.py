@@ -77,8 +77,16 @@ async def written(reply: Unfinished, field: str, chat: Json, prompt: str, writer
         one, other = [list(await writer.encode(text)) for text in texts]
         whole_tokens = await writer.spell(one[: common_prefix_length(one, other)])
         shared = whole_tokens if shared.startswith(whole_tokens) else shared
-    parts = (reply.reasoning.strip(), reply.content.strip(), *(call.name for call in reply.calls))
-    return shared if _RESULT not in shared and all(part in shared for part in parts) else None
+    return shared if _RESULT not in shared and _shows(shared, reply) else None
+
+
+def _shows(text: str, reply: Unfinished) -> bool:
+    at = 0
+    for call in reply.calls:
+        if (at := text.find(call.name, at)) < 0:
+            return False
+        at += len(call.name)
+    return reply.reasoning.strip() in text and reply.content.strip() in text
 
 
 def _endings(reply: Unfinished) -> tuple[Unfinished, Unfinished, bool] | None:

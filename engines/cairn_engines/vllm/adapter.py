@@ -18,7 +18,7 @@ from cairn_engines.vllm.media import with_scoped_media
 from cairn_engines.vllm.prompt import Prompt
 from cairn_engines.vllm.server import VllmServer
 from cairn_engines.vllm.transfer import KvTransfer, salt_for
-from cairn_engines.wire import CHAT_PATH, Plan, PrefillResult, Status
+from cairn_engines.wire import CHAT_PATH, MAX_TEXT, Plan, PrefillResult, Status
 from cairn_prompt import Json
 from cairn_prompt.prefixes import Prefix, starting
 from cairn_prompt.splices import Sampled, Splice
@@ -57,7 +57,7 @@ class VllmAdapter:
             waiting=metrics.waiting,
             free_tokens=metrics.free_tokens,
             cache_tokens=metrics.kept_tokens,
-            note=" ".join(self._server.notes),
+            note=" ".join(self._server.notes)[:MAX_TEXT],
         )
 
     @allowing_no_output

@@ -2,8 +2,11 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Self
+
+import msgspec
+
+from cairn_engines.wire import Count, MatchUnit, within_bounds
 
 # The page is mostly histograms, and every router reads it every second, so only these lines are parsed.
 _SAMPLE = re.compile(
@@ -30,18 +33,17 @@ def _rank_of(labels: str) -> int | None:
     return int(found[1]) if (found := _RANK_LABEL.search(labels)) else None
 
 
-@dataclass(frozen=True)
-class Metrics:
+class Metrics(msgspec.Struct, frozen=True):
     started: str = ""
     """Nothing, from a server with several API processes."""
-    unit: int = _DEFAULT_BLOCK_TOKENS
+    unit: MatchUnit = _DEFAULT_BLOCK_TOKENS
     """Its prefix cache matches in steps of this many tokens."""
-    running: int = 0
-    waiting: int = 0
+    running: Count = 0
+    waiting: Count = 0
     computed_tokens: float = 0
     cache_use: float = 0
-    cache_tokens: int | None = None
-    offload_tokens: int = 0
+    cache_tokens: Count | None = None
+    offload_tokens: Count = 0
     has_nixl: bool = False
     transfers: float = 0
     """One for each GPU that takes part."""
@@ -58,7 +60,7 @@ class Metrics:
                 settings[name] = labels
         labels = settings["cache_config_info"] + settings["kv_offload_config_info"]
         sizes = {name: int(value) for name, value in _NUMBER_LABEL.findall(labels)}
-        return cls(
+        metrics = cls(
             has_nixl="nixl_xfer_time_seconds_count" in totals,
             started=str(totals["process_start_time_seconds"] or ""),
             unit=next((sizes[name] for name in _UNIT_LABELS if name in sizes), _DEFAULT_BLOCK_TOKENS),
@@ -72,6 +74,7 @@ class Metrics:
             transfer_s=totals["nixl_xfer_time_seconds_sum"],
             expired_handles=totals["nixl_num_kv_expired_reqs_total"],
         )
+        return within_bounds(metrics)
 
     @property
     def progress(self) -> object:
@@ -85,7 +88,7 @@ class Metrics:
     @property
     def free_tokens(self) -> int | None:
         """Blocks that only hold a finished request's prefix count as free."""
-        return None if self.cache_tokens is None else round(self.cache_tokens * (1 - self.cache_use))
+        return None if self.cache_tokens is None else round(self.cache_tokens * max(0, 1 - self.cache_use))
 
     @property
     def kept_tokens(self) -> int | None:

@@ -30,15 +30,22 @@ class DemandReporter:
 
     async def run(self) -> None:
         while True:
-            for deployment in self._fleet.deployments:
-                if deployment.autoscaled:
-                    with suppress(StoreUnavailable):
-                        await publish_demand(
-                            self._connection, deployment.model, self._router, await self._of(deployment)
-                        )
+            autoscaled = [deployment for deployment in self._fleet.deployments if deployment.autoscaled]
+            live_tokens = self._live_tokens() if autoscaled else {}
+            for deployment in autoscaled:
+                with suppress(StoreUnavailable):
+                    demand = await self._of(deployment, live_tokens.get(deployment.model, {}))
+                    await publish_demand(self._connection, deployment.model, self._router, demand)
             await asyncio.sleep(SHARE_S)
 
-    async def _of(self, deployment: Deployment) -> Demand:
+    def _live_tokens(self) -> dict[str, dict[str, int]]:
+        """By model and worker."""
+        tokens = defaultdict[str, dict[str, int]](Counter)
+        for completed in self._recent.live():
+            tokens[completed.turn.deployment.model][completed.worker.name] += completed.conversation.tokens
+        return tokens
+
+    async def _of(self, deployment: Deployment, live_tokens: dict[str, int]) -> Demand:
         model = deployment.model
         workers = list(filter(None, (self._fleet.worker(entry.name) for entry in deployment.workers)))
         own, shared = defaultdict[str, float](float), defaultdict[str, float](float)

@@ -12,7 +12,7 @@ from cairn_engines.adapter import Adapter
 from cairn_engines.client import FAILURES
 from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.pending_calls import is_silence
-from cairn_engines.wire import Status
+from cairn_engines.wire import Status, within_bounds
 from cairn_prompt.policy import Policy
 from cairn_router.fleet.concurrency import Concurrency
 from cairn_router.fleet.health import Health
@@ -146,7 +146,7 @@ class Worker:
             try:
                 asked_at = time.monotonic()
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
-                    status = await self.engine.status()
+                    status = within_bounds(await self.engine.status())
                 self.health.heard()
                 if not self.ready and not self.entry.revision:
                     self.probe = None

@@ -19,6 +19,7 @@ _OWN_FORMS = (
     *("logprobs", "n_probs", "prompt_logprobs", "echo", "use_beam_search", "truncate_prompt_tokens"),
     *("continue_final_message", "return_token_ids", "return_prompt_text", "return_output_ids_in_sglext"),
 )
+_MAX_CALLS = 256
 _DIFFERS = "another worker read it otherwise"
 
 
@@ -98,7 +99,7 @@ class Seam:
         message = self._message = msgspec.convert(self._given, _Message)
         self._calls = message.tool_calls or []
         texts = [*(getattr(message, name) for name in _PROSE), *(call.function.arguments for call in self._calls)]
-        if sum(len(text or "") + 1 for text in texts) > MAX_CHARACTERS:
+        if len(self._calls) > _MAX_CALLS or sum(len(text or "") for text in texts) > MAX_CHARACTERS:
             raise CannotContinue("it is too long")
         self._prose = {name: _Overlap(getattr(message, name)) for name in _PROSE}
         self._arguments = [_Overlap(call.function.arguments) for call in self._calls]
@@ -118,7 +119,9 @@ class Seam:
     def trim(self, chunk: Json) -> None:
         """Leaves in one of the second worker's chunks what is new to the client."""
         chunk |= self._shared
-        for choice in chunk.get("choices") or ():
+        if len(choices := chunk.get("choices") or ()) > 1:
+            raise CannotContinue(_DIFFERS)
+        for choice in choices:
             delta = choice["delta"] = choice.get("delta") or {}
             msgspec.convert(delta, _Message)
             if self._given:

@@ -78,3 +78,11 @@ def test_host_memory_counts_only_where_it_is_the_larger(offloaded, kept):
 def test_a_long_label_is_read_in_linear_time():
     """Otherwise this would take hours, and so meet the test's timeout."""
     assert Metrics.parse(f'vllm:cache_config_info{{x="{"a" * 2**20}",block_size="32"}} 1').unit == 32
+
+
+@pytest.mark.parametrize(
+    "label", [f'cpu_kv_cache_size_tokens="{"9" * 400}"', 'block_size="1000000000"', 'block_size="0"']
+)
+def test_a_size_that_no_server_has_is_refused(label):
+    with pytest.raises(ValueError, match="Expected `int`|out of range"):
+        Metrics.parse(f"vllm:cache_config_info{{{label}}} 1")

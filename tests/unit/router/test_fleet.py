@@ -38,6 +38,22 @@ async def test_a_turn_waits_for_a_worker_whose_template_is_being_probed(monkeypa
     fleet.close()
 
 
+@pytest.mark.parametrize("wild", [{"slots": 10**400}, {"cache_tokens": -1}, {"boot": "a" * 10**6}])
+async def test_a_worker_that_reports_what_cannot_be_gets_no_work(monkeypatch, wild):
+    class Engine:
+        renderer = None
+
+        async def status(self):
+            return Status("m", **wild)
+
+    monkeypatch.setattr(Fleet, "_connect", lambda *_: Engine())
+    deployment, fleet = Deployment("m", (WorkerEntry("a", "http://a", "decode", "r", "cairn"),), ""), Fleet(None, None)
+    fleet.adopt(Catalog((deployment,)))
+    assert await fleet.home_pool(deployment, None) == []
+    assert fleet.worker("a").status == Status("")
+    fleet.close()
+
+
 async def test_a_worker_of_an_unknown_engine_costs_no_other_its_place(caplog):
     entries = tuple(WorkerEntry(kind, "http://127.0.0.1:1", "decode", "r", kind) for kind in ("to-come", "openai"))
     fleet = Fleet(None, None)

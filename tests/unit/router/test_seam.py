@@ -83,3 +83,13 @@ def test_another_reply_is_never_joined_on(other):
 )
 def test_what_stands_in_the_way(fields, cause):
     assert obstacle({"messages": [{"role": "user", "content": "Hello"}]} | fields) == cause
+
+
+def test_a_worker_cannot_make_the_work_grow_with_calls_times_choices():
+    def calling(count):
+        return {"choices": [{"message": {"tool_calls": [{"function": {"name": "f"}}] * count}}]}
+
+    with pytest.raises(CannotContinue, match="too long"):
+        Seam(calling(257))
+    with pytest.raises(CannotContinue):
+        Seam(calling(256)).trim({"choices": [{"delta": {}}, {"delta": {}}]})
