@@ -18,7 +18,15 @@ from cairn_operator.lease import LEASE_S
 from cairn_operator.name_owners import NameOwners
 from cairn_prompt.policy import Policy
 from cairn_store.canaries import Tally, read_tally
-from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry, publish_catalog, read_catalog
+from cairn_store.catalog import (
+    Catalog,
+    Deployment,
+    TeamEntry,
+    WorkerEntry,
+    confirm_catalog,
+    publish_catalog,
+    read_catalog,
+)
 from cairn_store.connection import Connection, StoreUnavailable, UnsuitableRedis
 from cairn_store.findings import Findings, read_findings
 from cairn_store.templates import read_template, template_key
@@ -90,8 +98,9 @@ class CatalogPublisher:
 
     @property
     def catalog(self) -> Catalog | None:
-        """For a router that cannot read Redis. It lacks what is still to be carried over from there."""
-        return self._joined() if self.leads and self._complete.is_set() and not self._unsuitable else None
+        """For a router that finds none confirmed. Without Redis, it lacks what is to be carried over from there."""
+        is_whole = self._complete.is_set() and not (self._to_carry_over and self._connection.is_up)
+        return self._joined() if self.leads and is_whole and not self._unsuitable else None
 
     def step_down(self) -> None:
         self.renewed_at = -math.inf
@@ -218,12 +227,13 @@ class CatalogPublisher:
                 if not self._checked:
                     await self._connection.check()
                     self._checked, self._unsuitable = True, False
-                stored = await read_catalog(self._connection)
+                stored, _ = await read_catalog(self._connection)
                 if not self.leads or complete is not self._complete:
                     raise ApiError(None, _DEPOSED)
                 self._take_from(stored or Catalog(()))
                 if stored != (catalog := self._joined()):
                     await publish_catalog(self._connection, catalog)
+                await confirm_catalog(self._connection)
             except UnsuitableRedis as error:
                 if self.redis_error != str(error):
                     log.error("no catalog is published. %s", error)

@@ -18,7 +18,8 @@ from cairn_store.connection import PREFIX, Connection
 
 log = logging.getLogger(__name__)
 
-_KEY = PREFIX + "catalog"
+_KEY, _CONFIRMED = PREFIX + "catalog", PREFIX + "catalog-confirmed"
+_CONFIRMED_S = 3
 OPERATOR_PATH = "/catalog"
 """Where the leading operator serves it, for when Redis does not."""
 
@@ -197,10 +198,17 @@ async def publish_catalog(connection: Connection, catalog: Catalog) -> None:
         await connection.redis.set(_KEY, msgspec.json.encode(catalog))
 
 
-async def read_catalog(connection: Connection) -> Catalog | None:
+async def confirm_catalog(connection: Connection) -> None:
+    """Tells the routers, for a few seconds, that the stored one is the newest."""
     async with connection.attempt():
-        document = await connection.redis.get(_KEY)
-    return decode_catalog(document) if document else None
+        await connection.redis.set(_CONFIRMED, 1, ex=_CONFIRMED_S)
+
+
+async def read_catalog(connection: Connection) -> tuple[Catalog | None, bool]:
+    """With whether it is confirmed. It is not in a Redis that is just back, or that the operator cannot write."""
+    async with connection.attempt():
+        document, confirmed = await connection.redis.mget(_KEY, _CONFIRMED)
+    return (decode_catalog(document), bool(confirmed)) if document else (None, False)
 
 
 @lru_cache(maxsize=1)

@@ -1,9 +1,11 @@
 """Two operators, and routers that ask the leader while Redis is away."""
 
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
+import redis
 import requests
 
 from cairn_cli.processes import free_ports
@@ -11,7 +13,7 @@ from cairn_engines.wire import bearer
 from tests.api_server.kubelet import LLAMACPP, model_deployment
 from tests.rigs.kube import soon
 from tests.rigs.relay import relay
-from tests.rigs.services import key_of, service
+from tests.rigs.services import key_of, redis_server, service
 from tests.rigs.services import team as team_documents
 
 
@@ -106,5 +108,28 @@ def test_without_redis_a_router_starts_and_learns_of_models_and_revoked_keys(tea
                     soon(has_caught_up)
                 for key in ("", system.secret("cairn-admin-key", "key"), installation.metrics_key):
                     assert requests.get(f"{operator.url}/catalog", headers=bearer(key)).status_code == 401
+    finally:
+        system.kubectl("delete", "team/a", "secret/a-keys", "--ignore-not-found")
+
+
+def test_a_key_is_revoked_while_redis_takes_no_writes_and_stays_so_once_the_operator_is_gone(installation):
+    system = installation.system
+    system.apply(*team_documents("a", key_of("a")))
+    try:
+        with redis_server() as url, redis.Redis.from_url(url) as client, ExitStack() as operators:
+            operator = operators.enter_context(installation.operator(redis_url=url))
+            with replica(installation, operator, url) as router:
+
+                def status():
+                    return requests.get(f"{router}/admin/models", headers=bearer(key_of("a"))).status_code
+
+                soon(lambda: status() == 200)
+                client.config_set("min-replicas-to-write", 1)
+                system.kubectl("delete", "team", "a")
+                soon(lambda: status() == 401)
+                operators.close()
+                time.sleep(3)
+                assert b'"name":"a"' in client.get("cairn:v1:catalog")
+                assert status() == 401
     finally:
         system.kubectl("delete", "team/a", "secret/a-keys", "--ignore-not-found")

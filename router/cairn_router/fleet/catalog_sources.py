@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import math
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +21,7 @@ from cairn_store.connection import Connection, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-_POLL_S, _ASKING_S, _CATCHING_UP_S = 0.5, 2, 10
+_POLL_S, _ASKING_S = 0.5, 2
 
 
 @dataclass(frozen=True)
@@ -65,17 +63,17 @@ class Operators:
 
 
 async def follow_catalog(fleet: Fleet, connection: Connection, session: Session, operators: Operators | None) -> None:
-    """From Redis, or else from the operator. A missing catalog means "keep the last one", never "empty"."""
-    told_at = -math.inf
+    """From Redis, or from the operator if that has not confirmed it. With none, the last one stays in use."""
+    last_stored = None
     while True:
-        catalog = None
+        stored, is_confirmed = None, False
         with suppress(StoreUnavailable):
-            catalog = await read_catalog(connection)
+            stored, is_confirmed = await read_catalog(connection)
         # A Redis that is just back has the catalog of before, with keys that have been revoked since.
-        may_be_old = time.monotonic() < told_at + _CATCHING_UP_S and catalog != fleet.catalog
-        if operators and (catalog is None or may_be_old):
-            catalog = await operators.catalog(session)
-            told_at = time.monotonic() if catalog else told_at
+        catalog = stored if is_confirmed or stored != last_stored else None
+        last_stored = stored or last_stored
+        if operators and not is_confirmed:
+            catalog = await operators.catalog(session) or catalog
         if catalog and catalog != fleet.catalog:
             fleet.adopt(catalog)
         await asyncio.sleep(_POLL_S)

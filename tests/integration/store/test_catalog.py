@@ -17,7 +17,7 @@ async def read(redis_url):
 
     async def published(text):
         await connection.redis.set("cairn:v1:catalog", text)
-        return await read_catalog(connection)
+        return (await read_catalog(connection))[0]
 
     yield published
     await connection.close()

@@ -84,5 +84,5 @@ def test_a_long_label_is_read_in_linear_time():
     "label", [f'cpu_kv_cache_size_tokens="{"9" * 400}"', 'block_size="1000000000"', 'block_size="0"']
 )
 def test_a_size_that_no_server_has_is_refused(label):
-    with pytest.raises(ValueError, match="Expected `int`|out of range"):
+    with pytest.raises(ValueError, match=r"Expected `int`|out of range"):
         Metrics.parse(f"vllm:cache_config_info{{{label}}} 1")
