@@ -1,6 +1,7 @@
 """Saying in plain words what is wrong with a ModelDeployment."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.quantities import HOLDS_A_CHECKPOINT
@@ -28,6 +29,9 @@ _TRANSIENT = (
     "TooManyNames",
     "AdapterUnavailable",
 )
+_NO_NODE = ("Unschedulable", "NoBlackwellNode", "NoMatchingNode", "NodesTooSmall")
+# The Cluster Autoscaler gives a new node this long.
+_NODE_START = timedelta(minutes=15)
 _CANNOT_START = {
     "ErrImagePull": "ImageUnavailable",
     "ImagePullBackOff": "ImageUnavailable",
@@ -85,17 +89,25 @@ def expects_workers(deployment: ModelDeployment, observed: Observed, plan: Plan,
         return worker.placed and not worker.draining and may_serve and is_transient(list(problems_of_pods))
 
     def is_transient(found: Sequence[Problem]) -> bool:
-        return all(problem.reason in _TRANSIENT for problem in found)
+        return all(problem.reason in transient for problem in found)
 
-    spec = deployment.spec
+    spec, transient = deployment.spec, (*_TRANSIENT, *(_NO_NODE if _awaits_node(observed) else ()))
     has_pools = spec.is_asleep or all(map(spec.replicas, runtime_of(spec).needed_roles(spec)))
     wants_some = has_pools and deployment.served_name not in observed.taken_names
     under_way = any(is_under_way(worker) for worker in observed.workers if worker.role == "decode")
     return under_way or (wants_some and is_transient(problems))
 
 
-def waiting_for(plan: Plan) -> str:
+def _awaits_node(observed: Observed) -> bool:
+    """A model that has run had a node for it, so one that was taken back or scaled away is likely to be replaced."""
+    made = [datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in _unplaced(observed.pods)]
+    return bool(observed.status.history and made) and observed.now < min(made) + _NODE_START
+
+
+def waiting_for(observed: Observed, plan: Plan) -> str:
     """For a team, which may know nothing else of the deployment."""
+    if _awaits_node(observed):
+        return "a node"
     if plan.job and not has_condition(plan.job, "Complete"):
         return "its weights to download"
     return "a new revision to pass its check" if plan.check and plan.step.awaits_check else "a worker to start"
@@ -232,7 +244,7 @@ def _of_room(deployment: ModelDeployment, observed: Observed, plan: Plan, pods: 
         yield Problem("Unschedulable", _unschedulable(unplaced[0]))
 
 
-def _unplaced(pods: list[Object]) -> list[Object]:
+def _unplaced(pods: Sequence[Object]) -> list[Object]:
     return [pod for pod in pods if condition(pod, "PodScheduled").get("reason") == "Unschedulable"]
 
 

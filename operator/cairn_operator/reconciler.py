@@ -133,7 +133,9 @@ class Reconciler:
             return None
         problems = [*find_problems(deployment, observed, plan), *self._refusals.get(key, ())]
         expected = expects_workers(deployment, observed, plan, problems)
-        return msgspec.structs.replace(plan.catalog_entry, expects_workers=expected, waiting_for=waiting_for(plan))
+        return msgspec.structs.replace(
+            plan.catalog_entry, expects_workers=expected, waiting_for=waiting_for(observed, plan)
+        )
 
     async def _change(self, resource: Object, plan: Plan, *, published: bool) -> list[Problem]:
         """An object that is refused holds up what follows it, which may depend on it."""

@@ -89,7 +89,7 @@ async def serve(
             tracker, gaps, admission, scheduler, standby, editor, ahead, recent, ledger, tracing, connection
         )
         budget = BodyBudget(fleet)
-        inference = Inference(auth, fleet, budget, pipeline, connection)
+        inference = Inference(auth, fleet, budget, standby, pipeline, connection)
         app = build_app(auth, fleet, inference)
         app.include_router(admin_routes(auth, fleet, budget, tracker, editor))
         app.include_router(record_routes(auth, fleet, connection))

@@ -24,6 +24,7 @@ from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.fallback import find_fallback
+from cairn_router.scheduling.standby import Standby
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.serving.reply_stream import ClientLeft, ReplyStream
 from cairn_router.serving.stored_histories import recall_history, store_history_at_end
@@ -42,10 +43,16 @@ _COUNTS_AT_ONCE = 4
 
 class Inference:
     def __init__(
-        self, auth: Authenticator, fleet: Fleet, budget: BodyBudget, pipeline: Pipeline, connection: Connection
+        self,
+        auth: Authenticator,
+        fleet: Fleet,
+        budget: BodyBudget,
+        standby: Standby,
+        pipeline: Pipeline,
+        connection: Connection,
     ) -> None:
         self._auth, self._fleet, self._pipeline, self._connection = auth, fleet, pipeline, connection
-        self._budget = budget
+        self._budget, self._standby = budget, standby
         # Counting passes the fair queue, so this keeps one team from filling the engines' tokenizers.
         self._counting: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_COUNTS_AT_ONCE)
@@ -93,6 +100,8 @@ class Inference:
             await self._pipeline.encode(turn, request, client, charge)
 
     async def _count(self, turn: Turn, client: ReplyStream) -> None:
+        if not await self._fleet.home_pool(turn.deployment, turn.revision):
+            turn = await self._standby.wait(turn, time.monotonic()) or turn
         async with self._counting[turn.team.name, turn.deployment.model]:
             tokens = await count_tokens(self._fleet, turn)
         await client.send_json(200, {"input_tokens": tokens})

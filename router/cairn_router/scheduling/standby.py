@@ -27,7 +27,11 @@ class Standby:
         """By model."""
 
     async def wait(
-        self, turn: Turn, failed: Callable[[], Collection[Worker]], is_hopeless: Callable[[], bool], since: float
+        self,
+        turn: Turn,
+        since: float,
+        failed: Callable[[], Collection[Worker]] = lambda: (),
+        is_hopeless: Callable[[], bool] = lambda: False,
     ) -> Turn | None:
         """The turn, with its model's workers as they are once one can take it. None if none is coming.
 

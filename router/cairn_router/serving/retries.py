@@ -74,7 +74,7 @@ class Retries:
     async def wait_for_worker(self) -> None:
         self._held_since = self._held_since or time.monotonic()
         with self._log.queueing():
-            turn = await self._standby.wait(self.turn, self.failed, self._is_hopeless, self._held_since)
+            turn = await self._standby.wait(self.turn, self._held_since, self.failed, self._is_hopeless)
         if turn is None:
             raise self._last_error("no other worker of its revision is ready")
         self.turn = turn

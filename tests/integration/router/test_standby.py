@@ -52,6 +52,14 @@ def test_requests_wait_for_a_worker_up_to_a_number(cluster):
     assert f"is waiting for a worker to start. The team _admin has {MAX_HELD} requests" in refusal.text
 
 
+def test_counting_tokens_waits_too(cluster):
+    with ThreadPoolExecutor() as pool:
+        with without_worker(cluster):
+            waiting = pool.submit(requests.post, f"{cluster.url}/v1/messages/count_tokens", json=HELLO)
+            eventually(lambda: held(cluster) == 1)
+        assert waiting.result().json()["input_tokens"] > 0
+
+
 def test_a_wait_that_is_too_long_ends_with_what_the_model_waits_for():
     with stack(manifest(model={"maxWaitForWorker": "1s"}, decode={"replicas": 1})) as cluster:
         cluster.workers["decode-0"].kill()

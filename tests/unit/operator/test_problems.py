@@ -5,10 +5,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from cairn_crds.model_deployment import ModelDeployment
+from cairn_crds.status import RevisionStatus, Status
 from cairn_operator.installation import Installation
 from cairn_operator.observed import Observed
 from cairn_operator.plan import make_plan
-from cairn_operator.problems import find_problems
+from cairn_operator.problems import expects_workers, find_problems, waiting_for
 from cairn_operator.render import render
 from tests.rigs.kube import model_deployment
 
@@ -60,3 +61,19 @@ def test_a_mount_is_reported_while_it_fails(mounted, reasons):
     warning = {"involvedObject": {"uid": "1"}, "reason": "FailedMount", "message": 'secret "s" not found'}
     starting = pod({"conditions": [{"type": "PodReadyToStartContainers", "status": mounted}]})
     assert list(look_at(starting, warnings=[warning])[1]) == reasons
+
+
+@pytest.mark.parametrize(("has_run", "minutes", "expected"), [(True, 14, True), (True, 16, False), (False, 1, False)])
+def test_a_model_that_has_run_waits_a_while_for_a_new_node(has_run, minutes, expected):
+    made = datetime.now(UTC) - timedelta(minutes=minutes)
+    unplaced = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
+    waiting = pod(unplaced, creationTimestamp=f"{made:%Y-%m-%dT%H:%M:%SZ}")
+    del waiting["spec"]["nodeName"]
+    status = Status(history=[RevisionStatus(revision="r", image="i")] * has_run)
+    observed = Observed([WORKLOAD], [waiting], status, nodes=[])
+    plan = make_plan(DEPLOYMENT, observed, Installation(), "token")
+    problems = find_problems(DEPLOYMENT, observed, plan)
+    assert [problem.reason for problem in problems] == ["NoBlackwellNode"]
+    assert (
+        expects_workers(DEPLOYMENT, observed, plan, problems) == (waiting_for(observed, plan) == "a node") == expected
+    )
