@@ -15,7 +15,7 @@ from cairn_bench.agent import run_agents
 from cairn_bench.endpoint import BenchError, Endpoint
 from cairn_bench.report import Summary, summarise, table
 from cairn_bench.workload import Branch, Workload
-from cairn_cli.bench_trace import placement, trace
+from cairn_cli.bench_trace import autoscaling, placement, trace
 from cairn_cli.options import ServerUrl
 from cairn_engines.client import FAILURES, Client, new_session
 from cairn_engines.models import listed_models
@@ -37,6 +37,7 @@ def bench() -> None:
 
 
 bench.add_command(trace)
+bench.add_command(autoscaling)
 bench.add_command(placement)
 
 

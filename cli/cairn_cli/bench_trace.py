@@ -1,4 +1,4 @@
-"""`cairn bench trace` and `cairn bench placement`: the router's own placement, on a Redis that they start."""
+"""`cairn bench trace`, `autoscaling` and `placement`: the router's own placement, on a Redis that they start."""
 
 import dataclasses
 import json
@@ -79,6 +79,36 @@ def trace(
         from cairn_bench.trace.plots import draw
 
         draw(found, runs, plot)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--workers", default=16, type=_COUNT, help="That the busiest hour needs.")
+@click.option("--start", "start_s", default=300.0, type=_Number(min=0), help="Seconds that a worker takes to start.")
+@click.option("--half", type=click.Choice(["first", "second"]), help="Of the file's lines.  [default: all]")
+@click.option("--copies", default=12, type=_COUNT, help="How many times each conversation is played.")
+@click.option("--seed", default=0, help="For when each starts.")
+@_JSON
+def autoscaling(
+    file: Path,
+    workers: int,
+    start_s: float,
+    half: Literal["first", "second"] | None,
+    copies: int,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Spread the conversations of FILE over a day, and let the autoscaler size a pool of simulated workers.
+
+    FILE is as for `cairn bench trace`.
+    """
+    from cairn_bench.trace.autoscaling import compare, over_a_day, text
+    from cairn_bench.trace.formats import read_recordings
+
+    requests = over_a_day(read_recordings(file, half), copies, seed)
+    with _own_redis() as redis_url:
+        found = compare(requests, workers, start_s, redis_url)
+    click.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else text(found))
 
 
 @click.command(context_settings={"show_default": True})

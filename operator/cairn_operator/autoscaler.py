@@ -6,10 +6,12 @@ from statistics import fmean
 
 _FULL = 0.85
 """The share of a worker that it aims to use."""
-_SMOOTHING_S, _TREND_S = 30, 600
-# A pool shrinks once it has been too large for this long, or for as long as a worker takes to start.
+_MIN_SMOOTHING_S, _TREND_S = 30, 600
+# A pool shrinks once it has been too large for this long, or for twice as long as a worker takes to start.
 _MIN_PATIENCE_S = 300
 MAX_START_S = 1800
+POLL_S = 2
+"""How often it is updated."""
 
 
 class Autoscaler:
@@ -32,7 +34,7 @@ class Autoscaler:
             wanted = min(wanted, 2 * max(1, self._size_before(now - start_s)))
             wanted = max(wanted, self.size)
         self._wanted.append((now, wanted))
-        while self._wanted[0][0] < now - max(_MIN_PATIENCE_S, start_s):
+        while self._wanted[0][0] < now - max(_MIN_PATIENCE_S, 2 * start_s):
             self._wanted.popleft()
         size = min(most, max(least, wanted, min(self.size, max(count for _, count in self._wanted))))
         if size != self.size:
@@ -47,7 +49,8 @@ class Autoscaler:
 
     def _forecast(self, now: float, start_s: float) -> float:
         """The need when a worker that is asked for now would be ready. It is never below the present one."""
-        lately = fmean(need for at, need in self._needs if at > now - _SMOOTHING_S)
+        # A short burst is over before a worker could start.
+        lately = fmean(need for at, need in self._needs if at > now - max(_MIN_SMOOTHING_S, start_s / 2))
         newer = [need for at, need in self._needs if at > now - _TREND_S]
         older = [need for at, need in self._needs if at <= now - _TREND_S]
         rise_per_s = (fmean(newer) - fmean(older)) / _TREND_S if older else 0

@@ -11,7 +11,7 @@ from cairn_crds.model_deployment import ModelDeployment, ModelDeploymentSpec, Ro
 from cairn_crds.quantities import to_seconds
 from cairn_crds.status import Status
 from cairn_engines.registry import runtime_of
-from cairn_operator.autoscaler import MAX_START_S, Autoscaler
+from cairn_operator.autoscaler import MAX_START_S, POLL_S, Autoscaler
 from cairn_operator.catalog_publisher import ObjectKey
 from cairn_operator.naming import Object
 from cairn_operator.observed import Observed
@@ -21,7 +21,7 @@ from cairn_store.demand import Demand, read_demand
 
 log = logging.getLogger(__name__)
 
-_POLL_S, _SILENCE_S = 2, 30
+_SILENCE_S = 30
 _DELETION_COST, _MAX_COST = "controller.kubernetes.io/pod-deletion-cost", 2**31 - 1
 
 
@@ -123,7 +123,7 @@ class Autoscaling:
 
     async def keep(self, on_change: Callable[[ObjectKey], None]) -> None:
         while True:
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(POLL_S)
             for key, scaled in list(self._scaled.items()):
                 before = scaled.sizes
                 try:

@@ -48,6 +48,10 @@ class SimulatedWorker:
         self._cache = Cache(cluster.cache_tokens, hybrid=cluster.hybrid)
         self._slots, self._prefill = simpy.Resource(clock, cluster.slots), simpy.Resource(clock)
 
+    @property
+    def requests(self) -> int:
+        return self._slots.count + len(self._slots.queue)
+
     def serve(
         self, request: Request, peers: Sequence["SimulatedWorker"], on_first_token: Callable[[], None]
     ) -> Process[Outcome]:

@@ -7,7 +7,7 @@ import asyncio
 import dataclasses
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import cast
@@ -22,6 +22,7 @@ from cairn_engines.adapter import Adapter
 from cairn_engines.client import Session
 from cairn_engines.wire import CHAT_PATH, Report, Status
 from cairn_prompt.policy import Rules
+from cairn_router.background.demand import needs_of
 from cairn_router.background.load_sharing import share_load
 from cairn_router.conversation.editor import HistoryEditor
 from cairn_router.conversation.gaps import Gaps
@@ -36,6 +37,7 @@ from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry
 from cairn_store.connection import Connection
 from cairn_store.conversations import Conversations
+from cairn_store.demand import Demand
 from cairn_store.holds import Holds
 from cairn_store.loads import Loads
 from cairn_store.replies import Replies
@@ -53,17 +55,21 @@ class SimulatedFleet(Fleet):
 
     def __init__(self, cluster: Cluster, connection: Connection, clock: Callable[[], float]) -> None:
         super().__init__(cast(Session, None), connection)
-        names = (f"{_POD_PREFIX}{number:04}" for number in range(cluster.workers))
-        entries = tuple(
-            WorkerEntry(name, str(number), "decode", "simulated", "cairn") for number, name in enumerate(names)
-        )
+        self._cluster, self._clock = cluster, clock
+        self.resize(range(cluster.workers))
+
+    def resize(self, numbers: Iterable[int]) -> None:
+        """To the workers with these numbers."""
+        entries = tuple(WorkerEntry(f"{_POD_PREFIX}{n:04}", str(n), "decode", "simulated", "cairn") for n in numbers)
         deployment = Deployment("simulated", entries, "", ttl_s=_TTL_S, rules=Rules(restore=False))
+        self.catalog = Catalog((deployment,))
+        self._workers = {one.name: self._workers.get(one.name) or self._new(one, deployment) for one in entries}
+
+    def _new(self, entry: WorkerEntry, deployment: Deployment) -> Worker:
+        cluster = self._cluster
         engine = cast(Adapter, SimpleNamespace(shares_state=cluster.fetch_tokens_per_s > 0, renderer=None))
         status = Status(deployment.model, slots=cluster.slots, cache_tokens=cluster.cache_tokens)
-        self.catalog = Catalog((deployment,))
-        for entry in entries:
-            worker = self._workers[entry.name] = Worker(entry, deployment, engine, Load(clock))
-            worker.status, worker.ready = status, True
+        return Worker(entry, deployment, engine, Load(self._clock), status=status, ready=True)
 
 
 class Router:
@@ -80,19 +86,23 @@ class Router:
             return clock.now
 
         self._workers, self._run, self._clock, self._request_ids = workers, loop.run_until_complete, clock, request_ids
-        self._fleet, self._gaps = SimulatedFleet(cluster, connection, now), Gaps()
-        self._scheduler = Scheduler(self._fleet, Conversations(connection), now)
-        self._admission = Admission(self._scheduler, Holds(connection), self._gaps, now)
+        self.fleet, self._gaps = SimulatedFleet(cluster, connection, now), Gaps()
+        self._scheduler = Scheduler(self.fleet, Conversations(connection), now)
+        self._holds, self._waiting_tokens = Holds(connection), 0
+        self._admission = Admission(self._scheduler, self._holds, self._gaps, now)
         self._queues: defaultdict[object, simpy.Resource] = defaultdict(lambda: simpy.Resource(clock))
         self._tracker = ConversationTracker(Conversations(connection), now)
         self._editor, self._loads = HistoryEditor(Replies(connection)), Loads(connection)
 
     def share_load(self) -> None:
-        self._run(share_load(self._fleet, self._loads))
+        self._run(share_load(self.fleet, self._loads))
+
+    def demand(self) -> Demand:
+        return self._run(needs_of(self.fleet.workers, self._holds, self._waiting_tokens, self._clock.now))
 
     def serve(self, request: Request) -> Process[Outcome]:
         """The pipeline's steps for a streamed turn, but for the fair queue: a trace has one team."""
-        turn = turn_of(request, next(self._request_ids), self._fleet.deployments[0], self._clock.now)
+        turn = turn_of(request, next(self._request_ids), self.fleet.deployments[0], self._clock.now)
         match = self._gaps.note_arrival(turn, self._run(self._tracker.recognise(turn)))
         claim = yield from self._claim(turn, match)
         room_s, renewing = self._clock.now - turn.time, self._clock.process(self._renew(claim))
@@ -123,10 +133,12 @@ class Router:
         if self._run(admission.take_on_arrival(claim, turn, match, behind_others=bool(queue.users))):
             return claim
         overdue = clock.timeout(turn.deployment.max_wait_for_room_s)
+        self._waiting_tokens += match.tokens
         with queue.request() as first_in_queue:
             yield first_in_queue | overdue
             while not overdue.processed and not self._run(admission.take_from_queue(claim, turn, match)):
                 yield clock.timeout(POLL_S) | overdue
+        self._waiting_tokens -= match.tokens
         return claim
 
     def _renew(self, claim: Claim) -> Process[None]:

@@ -18,6 +18,9 @@ from cairn_bench.trace.traffic import Request, new_tokens
 from cairn_store.connection import Connection
 from cairn_store.loads import SHARE_S
 
+Beside = Callable[[Sequence[Router], list[SimulatedWorker], simpy.Environment], Process[None]]
+"""A process that runs beside the traffic, and may add workers."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
@@ -59,7 +62,9 @@ def simulate_baseline(name: str, requests: Sequence[Request], cluster: Cluster) 
     return _replay(requests, BASELINES[name](_workers(cluster, clock)).serve, clock)
 
 
-def simulate_cairn(requests: Sequence[Request], cluster: Cluster, redis_url: str) -> list[Outcome]:
+def simulate_cairn(
+    requests: Sequence[Request], cluster: Cluster, redis_url: str, beside: Beside | None = None
+) -> list[Outcome]:
     """Empties the Redis first."""
     clock, connection = simpy.Environment(), Connection(redis_url)
     with closing(asyncio.new_event_loop()) as loop:
@@ -77,6 +82,8 @@ def simulate_cairn(requests: Sequence[Request], cluster: Cluster, redis_url: str
 
             if len(routers) > 1:
                 clock.process(_keep_sharing(routers, clock))
+            if beside:
+                clock.process(beside(routers, workers, clock))
             return _replay(requests, serve, clock)
         finally:
             loop.run_until_complete(connection.close())

@@ -4,7 +4,10 @@ import asyncio
 import time
 import uuid
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from cairn_router.conversation.recent import RecentTurns
 from cairn_router.fleet.fleet import Fleet
@@ -48,22 +51,26 @@ class DemandReporter:
     async def _of(self, deployment: Deployment, live_tokens: dict[str, int]) -> Demand:
         model = deployment.model
         workers = list(filter(None, (self._fleet.worker(entry.name) for entry in deployment.workers)))
-        own, shared = defaultdict[str, float](float), defaultdict[str, float](float)
-        for worker in workers:
-            own[worker.entry.role] += _share_of_requests(worker)
-            shared[worker.entry.role] += worker.status.used_share
-        if homes := [one for one in workers if one.entry.duty == "home" and one.status.cache_tokens]:
-            role, capacity = homes[0].entry.role, room.ADMIT * (homes[0].status.cache_tokens or 1)
-            holds = await Holds(self._connection).exchange(time.time(), [home.name for home in homes])
-            shared[role] += sum(map(room.used_tokens, holds)) / capacity
-            own[role] += self._admission.waiting_tokens[model] / capacity
-        live_tokens = Counter[str]()
-        for completed in self._recent.live():
-            if completed.turn.deployment.model == model:
-                live_tokens[completed.worker.name] += completed.conversation.tokens
+        needs = await needs_of(workers, Holds(self._connection), self._admission.waiting_tokens[model], time.time())
         just_asked = time.monotonic() < self._fleet.asked_at.get(model, -_JUST_ASKED_S) + _JUST_ASKED_S
         in_use = just_asked or bool(self._standby.held[model]) or any(worker.load.active for worker in workers)
-        return Demand(in_use, own, shared, live_tokens)
+        return replace(needs, in_use=in_use, live_tokens=live_tokens)
+
+
+async def needs_of(workers: Sequence[Worker], holds: Holds, waiting_tokens: int, now: float) -> Demand:
+    """Of one model's pools. `waiting_tokens` is the room that this router's turns wait for."""
+    own, shared = defaultdict[str, float](float), defaultdict[str, float](float)
+    for worker in workers:
+        own[worker.entry.role] += _share_of_requests(worker)
+        shared[worker.entry.role] += worker.status.used_share
+    if homes := [one for one in workers if one.entry.duty == "home" and one.status.cache_tokens]:
+        role, capacity = homes[0].entry.role, room.ADMIT * (homes[0].status.cache_tokens or 1)
+        shared[role] += sum(map(room.used_tokens, await holds.exchange(now, [home.name for home in homes]))) / capacity
+        own[role] += waiting_tokens / capacity
+        if all(worker.entry.role == "decode" for worker in workers):
+            # They compute their own prompts, and may run out of time for those long before they run out of memory.
+            shared[role] = max(shared[role], sum(home.load.busy_share for home in homes))
+    return Demand(own=own, shared=shared)
 
 
 def _share_of_requests(worker: Worker) -> float:

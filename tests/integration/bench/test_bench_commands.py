@@ -36,3 +36,16 @@ def test_a_conversation_of_100_turns_takes_under_20_kb_in_redis():
     report = bench("router", "--rounds", 1, "--streams", 20)
     assert 0 < report["redis_bytes"] < 20_000
     assert len(report["costs"]) == 10
+
+
+@pytest.mark.slow
+def test_workers_that_run_out_of_time_before_memory_are_added_by_day_and_removed_by_night(tmp_path):
+    lines = ({"timestamp": n, "input_length": 512, "output_length": 1, "hash_ids": [n]} for n in range(1500))
+    (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    report = bench("autoscaling", tmp_path / "chat.jsonl", "--workers", 4, "--copies", 1)
+
+    def size_at(hour):
+        return [size for time_s, size in report["sizes"] if time_s < hour * 3600][-1]
+
+    assert size_at(12) >= 4 > max(size_at(2), size_at(24))
+    assert report["autoscaled"]["worker_hours"] < report["at_peak"]["worker_hours"]
