@@ -9,7 +9,7 @@ PEERS := --vllm-router $(VLLM_ROUTER)/bin/python --smg $(SMG)/bin/python
 REGISTRY ?= localhost
 DIST ?= dist
 
-.PHONY: up test test-slow test-cluster test-vllm test-sglang test-clients chaos test-kernels test-kernels-gpu images release lint lint-kernels bench bench-router bench-simulator bench-limits bench-vllm bench-sglang bench-full-cache constraints crds
+.PHONY: up test test-slow test-cluster test-vllm test-sglang test-clients chaos test-kernels test-kernels-gpu images release lint lint-kernels bench bench-router bench-simulator bench-limits bench-overload bench-vllm bench-sglang bench-full-cache constraints crds
 
 up: .venv/local
 	@exec $(BIN)/cairn up examples/local.yaml $(ARGS)
@@ -84,6 +84,11 @@ bench-simulator: .venv/dev
 
 bench-limits: .venv/dev
 	$(BIN)/python -m tests.benchmarks.limits $(ARGS)
+
+bench-overload: .venv/dev
+	tests/rigs/vllm/install.sh
+	tests/rigs/sglang/install.sh
+	$(BIN)/python -m tests.benchmarks.overload $(ARGS)
 
 bench-vllm: .venv/dev $(VLLM_ROUTER)/installed
 	tests/rigs/vllm/install.sh

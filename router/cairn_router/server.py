@@ -107,7 +107,12 @@ async def serve(
 
         operators = replica.operators if replica else None
         jobs = [discover(fleet, session, servers) if servers else follow_catalog(fleet, connection, session, operators)]
-        jobs += [drain.run(), keep_sharing_load(fleet, Loads(connection)), ledger.keep_flushing()]
+        jobs += [
+            drain.run(),
+            keep_sharing_load(fleet, Loads(connection)),
+            ledger.keep_flushing(),
+            inference.shedder.watch(),
+        ]
         jobs.append(DemandReporter(fleet, admission, standby, recent, connection).run())
         if replica:
             health = new_app()

@@ -2,16 +2,18 @@
 
 import random
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.chaos import faults
-from tests.rigs.continuation import DIALECTS, question
+from tests.rigs.continuation import DIALECTS, ask_chat, question
 from tests.rigs.services import eventually, manifest
 from tests.rigs.stack import stack
 
 CLIENTS, QUESTIONS = 4, 8
+# Beside a whole reply in each dialect, of 245 tokens.
+SHORT_REPLIES = (2, 4, 8, 12, 16, 24, 32)
 MENU = {
     "decode": (faults.killed, faults.killed, faults.drained, faults.frozen_briefly, faults.frozen_until_given_up),
     "prefill": (faults.killed, faults.drained),
@@ -24,10 +26,13 @@ LOST = "lost with its router"
 class Traffic:
     def __init__(self, cluster):
         questions = [question() for _ in range(QUESTIONS)]
-        self._uncut = [(ask, asked, ask(cluster.url, asked)) for ask in DIALECTS for asked in questions]
+        asks = [*DIALECTS, *(partial(ask_chat, max_tokens=tokens) for tokens in SHORT_REPLIES)]
+        self._uncut = [(ask, asked, ask(cluster.url, asked)) for ask in asks for asked in questions]
         self.routers = list(cluster.routers)
         """Those that get new requests, as behind a Service."""
         self.endings, self.done = [], threading.Event()
+        self.due = 0
+        """Beyond this many requests, clients pause between two, so that workers restart sooner."""
 
     def client(self, chance):
         while not self.done.is_set():
@@ -37,8 +42,10 @@ class Traffic:
                 self.endings.append("right" if ask(router.url, asked) == expected else "wrong")
             except Exception as error:
                 self.endings.append(LOST if process in router.killed else f"an error: {error!r}")
+            self.done.wait(chance.uniform(1, 3) if len(self.endings) > self.due else 0)
 
     def wait_for(self, count):
+        self.due = count + CLIENTS
         eventually(lambda: len(self.endings) >= count, 3600)
 
 
@@ -66,7 +73,6 @@ def run(arguments):
                 # The next fault must not meet a request that has met this one.
                 traffic.wait_for(len(traffic.endings) + 3 * CLIENTS)
                 print(f"{injected.total():5} {name:32} {dict(Counter(traffic.endings))}", flush=True)
-                time.sleep(chance.uniform(0, 0.3))
             traffic.wait_for(arguments.requests)
         finally:
             traffic.done.set()

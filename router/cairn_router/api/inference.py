@@ -20,16 +20,18 @@ from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from cairn_router.protocol.encodings import ENCODINGS, read_encoding
 from cairn_router.protocol.end_user import end_user
-from cairn_router.protocol.errors import ApiError, unavailable
+from cairn_router.protocol.errors import ApiError, over_limit, unavailable
 from cairn_router.protocol.validation import Charge, check_body, decode_charged
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.fallback import find_fallback
+from cairn_router.scheduling.shedding import LoadShedder
 from cairn_router.scheduling.standby import Standby
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.serving.reply_stream import ClientLeft, ReplyStream
 from cairn_router.serving.stored_histories import recall_history, store_history_at_end
 from cairn_router.serving.stored_responses import recall_responses
 from cairn_router.serving.token_count import count_tokens
+from cairn_router.telemetry.metrics import count_shed
 from cairn_store.catalog import TeamEntry
 from cairn_store.connection import Connection
 
@@ -52,7 +54,7 @@ class Inference:
         connection: Connection,
     ) -> None:
         self._auth, self._fleet, self._pipeline, self._connection = auth, fleet, pipeline, connection
-        self._budget, self._standby = budget, standby
+        self._budget, self._standby, self.shedder = budget, standby, LoadShedder()
         # Counting passes the fair queue, so this keeps one team from filling the engines' tokenizers.
         self._counting: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_COUNTS_AT_ONCE)
@@ -75,7 +77,11 @@ class Inference:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""
         try:
             team = self._auth.admit(http.headers, self._fleet)
-            with self._budget.request_of(team) as charge:
+            if self.shedder.refuses(team.name):
+                count_shed(team.name)
+                await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
+                raise over_limit("This router is full.", "router", 1)
+            with self.shedder.request_of(team.name), self._budget.request_of(team) as charge:
                 await (self._encode if http.path in ENCODINGS else self._generate)(http, client, team, charge)
         except (ClientDisconnect, ClientLeft):
             pass

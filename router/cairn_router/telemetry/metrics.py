@@ -29,6 +29,7 @@ _counter, _histogram = partial(Counter, registry=_OWN), partial(Histogram, regis
 
 _requests = _counter("cairn_requests", "Requests that ended, by status.", [*_USAGE, "status"])
 _refusals = _counter("cairn_refusals", "Requests refused with a 429, by the limit reached.", [*_USAGE, "limit"])
+_shed = _counter("cairn_shed_requests", "Requests refused unread, since the router was full.", ["team"])
 _causes = _counter("cairn_cache_causes", "Answered requests, by their x-cairn-cache.", [*_USAGE, "cause"])
 _prompt = _counter("cairn_prompt_tokens", "Prompt tokens, cached or not.", _BY_TURN)
 _waited = _counter("cairn_waited_tokens", "Prompt tokens computed while a client waited.", _BY_TURN)
@@ -50,6 +51,10 @@ _transfer = _histogram("cairn_transfer_seconds", "Time that a request's state sp
 def _series(metric: _Family, *labels: object) -> _Family:
     """`labels` takes a lock and spells out each value, every time."""
     return metric.labels(*labels)
+
+
+def count_shed(team: str) -> None:
+    _series(_shed, team).inc()
 
 
 def count_request(record: RequestRecord) -> None:
@@ -100,6 +105,7 @@ def _start_at_zero(model: str, team: str) -> None:
             counter.labels(model, team, value)
     for counter in (_output, _lost, _room, _fallbacks, _continued):
         counter.labels(model, team)
+    _shed.labels(team)
     for metric in (_ahead, _ahead_used, _transferred, _transfer):
         metric.labels(model)
 
