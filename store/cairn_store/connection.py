@@ -25,6 +25,8 @@ MAX_RECORD_BYTES = 2 * 2**20
 """Redis makes room for a command before it runs, and would evict any team's keys for a huge one."""
 _TIMEOUT_S, _STEP_S = 1.0, 0.05
 _REST_S = 1.0
+# Enough that a full router falls behind in its event loop, where it looks, before calls queue here.
+_MAX_CONNECTIONS = 256
 _LARGE_READS = 4
 _LOG_INTERVAL_S = 60
 
@@ -52,10 +54,11 @@ class Connection:
         retry = Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError, ReadOnlyError))
         no_timeouts: dict[str, Any] = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "timeout"))
         # RESP3 and the client's name would take three more round trips on each new connection, out of its call's time.
-        pool = pool_for(
-            url, password=password, decode_responses=True, retry=retry, protocol=2, driver_info=None, **no_timeouts
-        )
+        settings = no_timeouts | {"protocol": 2, "driver_info": None, "max_connections": _MAX_CONNECTIONS}
+        pool = pool_for(url, password=password, decode_responses=True, retry=retry, **settings)
         self.redis = Redis.from_pool(pool)
+        # Once calls wait in the pool itself, it lets only one go on in each round of the event loop.
+        self._places = asyncio.Semaphore(pool.max_connections)
         self._script = cache(self.redis.register_script)
         self.large_reads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_READS))
         """A team makes few at a time, or it could take every connection and make others' calls time out."""
@@ -83,7 +86,7 @@ class Connection:
 
         timer = call_later(_STEP_S, step, round(_TIMEOUT_S / _STEP_S) - 1)
         try:
-            async with timeout:
+            async with timeout, self._places:
                 yield
         except ResponseError as error:
             self._failed_at = None

@@ -1,4 +1,4 @@
-"""`make bench-overload`: five times what a router or an engine can carry, and a long run. Exits 1 if a target is missed.
+"""`make bench-overload`: five times what a router or engine can carry, and a long run. Exits 1 if a target is missed.
 
 Requests come at a fixed rate, whatever becomes of the earlier ones. Each is the one turn of a new conversation.
 """
@@ -25,6 +25,7 @@ from cairn_engines.wire import CHAT_PATH
 from tests.rigs.services import cairn_route, service, stock_servers
 
 TIMES, MIN_WORK, MAX_GROWTH = 5, 0.9, 1.05
+MAX_CONNECTIONS = 2000
 _numbers = itertools.count()
 
 
@@ -57,7 +58,9 @@ class Subject:
 
 
 def new_session():
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers={"content-type": "application/json"})
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS), headers={"content-type": "application/json"}
+    )
 
 
 def steady_rate(outcomes, started_at, seconds):
@@ -128,7 +131,7 @@ async def long_run(subject, requests):
 @contextmanager
 def on_a_mock():
     [port] = free_ports(1)
-    with service(mock_command(port), port) as mock, cairn_route([mock.wait_for("/health").url]) as router:
+    with service(mock_command(port, "mock_vllm"), port) as mock, cairn_route([mock.wait_for("/metrics").url]) as router:
         yield Subject(router, MODEL, 450, 30, (16, 64))
 
 

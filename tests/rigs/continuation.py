@@ -1,9 +1,11 @@
 """Cut streams, through the official SDKs. Each engine's tier subclasses `Continuation`, and gives it a `subject`."""
 
 import json
+import os
 import random
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle
 
 import anthropic
 import openai
@@ -12,7 +14,7 @@ import requests
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.rigs.agent import sdk, words
-from tests.rigs.cutter import Cutter
+from tests.rigs.cutter import Cutter, cutter
 from tests.rigs.script import ANSWER_TOKENS, REASONING_TOKENS
 from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import Service, eventually
@@ -125,6 +127,28 @@ def points(events, count, seed):
     late = range(REASONING_TOKENS - 2, events - 1)
     late = chance.sample(late, min(len(late), count * 3 // 4))
     return chance.sample(range(1, REASONING_TOKENS - 2), count - len(late)) + late
+
+
+def assert_outlives_kills(start_victim, route, kills):
+    """Each victim is a new server beside a sound one, and each of `kills` is a way to end it.
+
+    A start takes half a minute, so CAIRN_TEST_KILLS says how many there are. By default it is one in each way.
+    """
+    count = int(os.environ.get("CAIRN_TEST_KILLS", len(kills)))
+    for number, kill in zip(range(count), cycle(kills), strict=False):
+        ask = DIALECTS[number % len(DIALECTS)]
+        with start_victim() as [victim], cutter([victim.url], MARKER) as proxy, route(proxy.urls[0]) as router:
+            while not proxy.events:  # Until one has gone to the victim.
+                ask(router.url, question())
+            point = random.Random(0).sample(points(proxy.events, 20, seed=1), 20)[number % 20]
+            # Unless the proxy closes it, a stream that is nearly over may end before the server does.
+            proxy.on_cut, proxy.closes = lambda _, kill=kill, victim=victim: kill(victim), point > proxy.events - 60
+            proxy.cuts[:] = [point]
+            while proxy.cuts:
+                reply = ask(router.url, asked := question())
+            assert Subject(router, proxy).newest_record()["continued_from"], f"after {point} events"
+            assert reply == ask(router.url, asked), f"{ask.__name__}, after {point} events"
+            print(f"{ask.__name__} was the same, with {kill.__name__} after {point} events", flush=True)
 
 
 class Continuation:

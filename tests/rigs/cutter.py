@@ -19,6 +19,8 @@ class Cutter:
     """For each of the next streams, how many of its events get through."""
     on_cut: object = None
     """Takes the server's URL."""
+    closes: bool = True
+    """Otherwise `on_cut` must end the stream, and what the server still sends gets through."""
     events: int = 0
     """Of the last stream."""
 
@@ -54,7 +56,10 @@ class Cutter:
             if len(passed) < len(events):
                 if self.on_cut:
                     self.on_cut(url)
-                return
+                if self.closes:
+                    return
+                near.sendall(_EVENT.join([b"", *events[len(passed) :]]))
+                left = None
 
 
 def _ask(near, far, asked):

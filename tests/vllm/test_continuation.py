@@ -1,10 +1,13 @@
+import signal
+
 import pytest
 
 from cairn_engines.wire import TOKEN_VARIABLE
-from tests.rigs.continuation import MARKER, Continuation, Subject
+from tests.rigs.continuation import MARKER, Continuation, Subject, assert_outlives_kills
 from tests.rigs.cutter import cutter
 from tests.rigs.pod_process import TOKEN
 from tests.rigs.services import cairn_route
+from tests.rigs.vllm.servers import vllm_servers
 
 
 class TestVllm(Continuation):
@@ -16,3 +19,22 @@ class TestVllm(Continuation):
             cairn_route(proxy.urls, environment={TOKEN_VARIABLE: TOKEN}) as router,
         ):
             yield Subject(router, proxy)
+
+
+def whole_server(server):
+    server.signal(signal.SIGKILL)
+
+
+def engine_alone(server):
+    """The API server then says so in the stream."""
+    server.service.child("EngineCore").kill()
+
+
+@pytest.mark.timeout(3600)
+def test_a_reply_outlives_a_server_that_is_killed(running):
+    sound = running("hybrid").decode.url
+    assert_outlives_kills(
+        lambda: vllm_servers("hybrid", "decode"),
+        lambda victim: cairn_route([victim, sound], environment={TOKEN_VARIABLE: TOKEN}),
+        (engine_alone, whole_server),
+    )

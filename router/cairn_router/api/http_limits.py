@@ -1,6 +1,9 @@
-"""What uvicorn's HTTP protocol lacks: limits on the size and time of a request's head, and errors in JSON."""
+"""What uvicorn's HTTP protocol lacks: limits on connections and on a request's head, and errors in JSON."""
 
 import asyncio
+import resource
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import httptools
@@ -8,13 +11,25 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from cairn_router.api.exchange import LINGER_S
-from cairn_router.protocol.errors import ApiError
+from cairn_router.protocol.errors import ApiError, unavailable
 
 MAX_HEAD_BYTES = 2**20
 """Well over what one read brings, since a read is counted whole."""
 HEAD_TIMEOUT_S = 30
 MAX_PIPELINED = 64
 """Requests that are sent ahead of their turn. uvicorn would keep any number."""
+_MAX_FILES = 2**18
+
+
+@cache
+def max_connections() -> int:
+    """Each may need two more files, for a pair of workers. Without those, the workers would seem to be down."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS allows fewer than it says.
+        wanted = _MAX_FILES if most == resource.RLIM_INFINITY else min(most, _MAX_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))  # Many systems start a process with 1,024.
+        allowed = wanted
+    return allowed // 4
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -28,6 +43,9 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._close_in(self.timeout_keep_alive)
+        if len(self.connections) > max_connections():
+            self._refuse(unavailable(f"This router has {max_connections():,} connections, and takes no more."))
+            transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._unset_keepalive_if_required()

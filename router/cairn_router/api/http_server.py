@@ -13,6 +13,8 @@ from cairn_router.api.listener import BACKLOG
 
 # Longer than clients keep an idle connection, so that they never send on one that is being closed.
 IDLE_S = 120
+# In one round, uvloop accepts one connection for each descriptor. A busy router has few rounds a second.
+_ACCEPTS_A_ROUND = 32
 
 
 class HttpServer(uvicorn.Server):
@@ -36,7 +38,7 @@ class HttpServer(uvicorn.Server):
     async def serve_forever(self) -> None:
         """Once cancelled, it cancels the requests under way, and lets them say so to their clients."""
         try:
-            await self.serve([self._listener])
+            await self.serve([self._listener, *(self._listener.dup() for _ in range(_ACCEPTS_A_ROUND - 1))])
         finally:
             for accepting in self.servers if self.started else ():
                 accepting.close()

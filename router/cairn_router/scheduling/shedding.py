@@ -4,19 +4,18 @@ Otherwise each would take ever longer, until Redis and the workers seemed to hav
 """
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_TICK_S = 0.02
-# A request takes some twenty rounds of the event loop, so this is about a second of delay.
-MAX_LAG_S = 0.05
+_TICK_S = 0.01
+# A request takes some thirty rounds of the event loop, so this is about a second of delay.
+MAX_LAG_S = 0.03
 # One large body, or a burst that is soon served, is no overload.
-_MIN_LATE_TICKS, _MIN_LATE_S = 3, 0.5
-# Refusals end the lag at once, though not the flood.
-_WARY_S = 2
+_MIN_LATE_TICKS, _MIN_LATE_S = 3, 0.3
+# Refusals end the lag, though not the flood. So shedding goes on until a period with hardly any.
+_PERIOD_S, _HARDLY_ANY = 1, 0.1
 MIN_SHARE = 32
 """A team with fewer open requests is never refused."""
 
@@ -25,9 +24,10 @@ class LoadShedder:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._open: Counter[str] = Counter()
-        self._due_at = self._on_time_at = clock()
+        self._due_at = self._on_time_at = self._period_ends_at = clock()
         self._late_ticks = 0
-        self._wary_until = -math.inf
+        self._is_shedding = False
+        self._refused: Counter[bool] = Counter()
 
     async def watch(self) -> None:
         while True:
@@ -41,17 +41,19 @@ class LoadShedder:
         else:
             self._late_ticks, self._on_time_at = 0, now
         self._due_at = now + _TICK_S
-        if self._late_ticks >= _MIN_LATE_TICKS and now > self._on_time_at + _MIN_LATE_S:
-            self._wary_until = now + _WARY_S
+        is_behind = self._late_ticks >= _MIN_LATE_TICKS and now > self._on_time_at + _MIN_LATE_S
+        if now > self._period_ends_at or (is_behind and not self._is_shedding):
+            self._is_shedding = is_behind or self._refused[True] > _HARDLY_ANY * self._refused.total()
+            self._period_ends_at, self._refused = now + _PERIOD_S, Counter()
 
     def refuses(self, team: str) -> bool:
         """Only a team that has its equal share of the open requests, or more."""
-        now, own = self._clock(), self._open[team]
-        if now > self._wary_until or own < MIN_SHARE or own * len(self._open) < self._open.total():
+        if not self._is_shedding:
             return False
-        if is_late := bool(self._late_ticks) or now > self._due_at + MAX_LAG_S:
-            self._wary_until = now + _WARY_S
-        return is_late
+        own, is_late = self._open[team], bool(self._late_ticks) or self._clock() > self._due_at + MAX_LAG_S
+        refuses = is_late and own >= MIN_SHARE and own * len(self._open) >= self._open.total()
+        self._refused[refuses] += 1
+        return refuses
 
     @contextmanager
     def request_of(self, team: str) -> Iterator[None]:

@@ -6,18 +6,19 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
 import pytest
 import requests
 
+from cairn_cli.processes import free_ports
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry
 from tests.rigs.bad_requests import DIALECTS, Chat
 from tests.rigs.replica import replica
 from tests.rigs.scripted_worker import DONE, STREAM, choice, event, routed, says_yes, scripted_worker
-from tests.rigs.services import answers, eventually
+from tests.rigs.services import CAIRN, answers, eventually, service
 
 BODY = Chat("scripted").body()
 POST = b"POST /v1/chat/completions HTTP/1.1\r\n"
@@ -192,3 +193,16 @@ def test_slow_senders_get_a_408_and_a_quiet_stream_gets_keep_alives(router):
         statuses = [threads.submit(status_for, *one) for one in slow]
         assert max(threads.map(longest_silence, [dialect("scripted") for dialect in DIALECTS])) <= 15
         assert [status.result() for status in statuses] == [b"408"] * len(slow)
+
+
+def test_connections_are_refused_before_they_take_the_files_that_workers_need(router):
+    port, limited = free_ports(1)[0], ["prlimit", "--nofile=64:400", *CAIRN, "route", "--state-dir={folder}/state"]
+    with (
+        service([*limited, f"--port={port}", f"--worker={router.scripted[0].url}"], port) as small,
+        ExitStack() as held,
+    ):
+        small.wait_for("/readyz")
+        first, *_, last = [held.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(450)]
+        assert b"This router has 100 connections" in last.recv(1000)
+        first.sendall(POST + b"host: localhost\r\n" + FRAMED)
+        assert first.recv(1000).startswith(b"HTTP/1.1 200")
