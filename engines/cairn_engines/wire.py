@@ -31,7 +31,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
 MAX_TEXT = 1000
 _Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 # A router makes prompts of a few units, to test a cache.
-MatchUnit = Annotated[int, msgspec.Meta(ge=1, le=2**16)]
+MAX_MATCH_UNIT = 2**16
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
@@ -52,7 +52,7 @@ class Status(msgspec.Struct, frozen=True):
     """Changes when the worker restarts, and so has lost its checkpoints."""
     slots: Count | None = None
     stored_bytes: Count | None = None
-    match_unit: MatchUnit = 1
+    match_unit: Annotated[int, msgspec.Meta(ge=1, le=MAX_MATCH_UNIT)] = 1
     """It reuses a prefix in steps of this many tokens."""
     keeps_replies: bool = True
     """It keeps the state after the tokens that it generated."""

@@ -98,9 +98,11 @@ class CatalogPublisher:
 
     @property
     def catalog(self) -> Catalog | None:
-        """For a router that finds none confirmed. Without Redis, it lacks what is to be carried over from there."""
-        is_whole = self._complete.is_set() and not (self._to_carry_over and self._connection.is_up)
-        return self._joined() if self.leads and is_whole and not self._unsuitable else None
+        """For a router that finds none confirmed."""
+        if not (self.leads and self._complete.is_set()) or self._unsuitable:
+            return None
+        unknown = (name for key in self._to_carry_over - self._entries.keys() for name in self._held_names(key))
+        return replace(self._joined(), unknown=tuple(unknown))
 
     def step_down(self) -> None:
         self.renewed_at = -math.inf
@@ -250,9 +252,12 @@ class CatalogPublisher:
     def _take_from(self, stored: Catalog) -> None:
         while self._to_carry_over:
             key = self._to_carry_over.pop()
-            # The entry of a name that has moved holds another namespace's token.
-            held = [name for name in self._names.get(key, ()) if self._owners.by_name.get(name) == key.namespace]
+            held = self._held_names(key)
             self._entries.update((key, entry) for entry in stored.deployments if entry.model in held)
+
+    def _held_names(self, key: ObjectKey) -> list[str]:
+        """The entry of a name that has moved holds another namespace's token."""
+        return [name for name in self._names.get(key, ()) if self._owners.by_name.get(name) == key.namespace]
 
     def _owned_entries(self) -> Iterator[Deployment]:
         """A namespace loses a name at once, even if its resource cannot be planned. No name is there twice."""

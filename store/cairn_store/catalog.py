@@ -186,6 +186,12 @@ ADMIN = TeamEntry("_admin", models=("*",))
 class Catalog(msgspec.Struct, frozen=True):
     deployments: tuple[Deployment, ...]
     teams: tuple[TeamEntry, ...] = ()
+    unknown: tuple[str, ...] = ()
+    """Models whose entries the operator has yet to read back from Redis. Only its own answer has any."""
+
+    def completed_from(self, earlier: Iterable[Deployment]) -> "Catalog":
+        kept = (one for one in earlier if one.model in self.unknown)
+        return Catalog((*self.deployments, *kept), self.teams)
 
 
 def key_digest(key: str) -> str:
@@ -218,7 +224,8 @@ def decode_catalog(document: str | bytes) -> Catalog | None:
         parts = msgspec.json.decode(document)
         for deployment in parts["deployments"]:
             deployment["workers"] = _readable(deployment.get("workers"), WorkerEntry)
-        return Catalog(_readable(parts["deployments"], Deployment), _readable(parts.get("teams"), TeamEntry))
+        deployments, teams = _readable(parts["deployments"], Deployment), _readable(parts.get("teams"), TeamEntry)
+        return Catalog(deployments, teams, tuple(parts.get("unknown", ())))
     except (msgspec.DecodeError, RecursionError, AttributeError, KeyError, TypeError) as error:
         log.error("the catalog cannot be read, so the last one stays in use: %r", error)
         return None

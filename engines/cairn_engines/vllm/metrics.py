@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from cairn_engines.wire import Count, MatchUnit, within_bounds
+from cairn_engines.wire import MAX_MATCH_UNIT, Count, within_bounds
 
 # The page is mostly histograms, and every router reads it every second, so only these lines are parsed.
 _SAMPLE = re.compile(
@@ -36,7 +36,7 @@ def _rank_of(labels: str) -> int | None:
 class Metrics(msgspec.Struct, frozen=True):
     started: str = ""
     """Nothing, from a server with several API processes."""
-    unit: MatchUnit = _DEFAULT_BLOCK_TOKENS
+    unit: int = _DEFAULT_BLOCK_TOKENS
     """Its prefix cache matches in steps of this many tokens."""
     running: Count = 0
     waiting: Count = 0
@@ -60,10 +60,12 @@ class Metrics(msgspec.Struct, frozen=True):
                 settings[name] = labels
         labels = settings["cache_config_info"] + settings["kv_offload_config_info"]
         sizes = {name: int(value) for name, value in _NUMBER_LABEL.findall(labels)}
+        # With no prefix cache, a recurrent model's block is its whole context.
+        units = (sizes[name] for name in _UNIT_LABELS if 0 < sizes.get(name, 0) <= MAX_MATCH_UNIT)
         metrics = cls(
             has_nixl="nixl_xfer_time_seconds_count" in totals,
             started=str(totals["process_start_time_seconds"] or ""),
-            unit=next((sizes[name] for name in _UNIT_LABELS if name in sizes), _DEFAULT_BLOCK_TOKENS),
+            unit=next(units, _DEFAULT_BLOCK_TOKENS),
             running=round(totals["num_requests_running"]),
             waiting=round(totals["num_requests_waiting"]),
             computed_tokens=totals["prompt_tokens_total"] + totals["generation_tokens_total"],

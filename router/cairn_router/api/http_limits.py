@@ -2,7 +2,7 @@
 
 import asyncio
 import resource
-from contextlib import suppress
+import sys
 from functools import cache
 from typing import Any
 
@@ -18,18 +18,16 @@ MAX_HEAD_BYTES = 2**20
 HEAD_TIMEOUT_S = 30
 MAX_PIPELINED = 64
 """Requests that are sent ahead of their turn. uvicorn would keep any number."""
-_MAX_FILES = 2**18
+_MAX_FILES = 10_240 if sys.platform == "darwin" else 2**18
 
 
 @cache
 def max_connections() -> int:
     """Each may need two more files, for a pair of workers. Without those, the workers would seem to be down."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS allows fewer than it says.
-        wanted = _MAX_FILES if most == resource.RLIM_INFINITY else min(most, _MAX_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))  # Many systems start a process with 1,024.
-        allowed = wanted
-    return allowed // 4
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = _MAX_FILES if most == resource.RLIM_INFINITY else min(most, _MAX_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, most))  # Many systems start a process with 1,024.
+    return files // 4
 
 
 class BoundedProtocol(HttpToolsProtocol):

@@ -81,7 +81,7 @@ class Inference:
                 count_shed(team.name)
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
-            with self.shedder.request_of(team.name), self._budget.request_of(team) as charge:
+            with self.shedder.request_of(team.name) as http.on_piece, self._budget.request_of(team) as charge:
                 await (self._encode if http.path in ENCODINGS else self._generate)(http, client, team, charge)
         except (ClientDisconnect, ClientLeft):
             pass

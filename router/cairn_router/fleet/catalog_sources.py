@@ -64,16 +64,17 @@ class Operators:
 
 async def follow_catalog(fleet: Fleet, connection: Connection, session: Session, operators: Operators | None) -> None:
     """From Redis, or from the operator if that has not confirmed it. With none, the last one stays in use."""
-    last_stored = None
+    has_heard = False
     while True:
-        stored, is_confirmed = None, False
+        catalog, is_confirmed = None, False
         with suppress(StoreUnavailable):
-            stored, is_confirmed = await read_catalog(connection)
-        # A Redis that is just back has the catalog of before, with keys that have been revoked since.
-        catalog = stored if is_confirmed or stored != last_stored else None
-        last_stored = stored or last_stored
+            catalog, is_confirmed = await read_catalog(connection)
         if operators and not is_confirmed:
-            catalog = await operators.catalog(session) or catalog
+            if told := await operators.catalog(session):
+                catalog, is_confirmed = told.completed_from(fleet.deployments), True
+            elif has_heard:  # A Redis that is just back has the catalog of before, with keys that were revoked since.
+                catalog = None
+        has_heard |= is_confirmed
         if catalog and catalog != fleet.catalog:
             fleet.adopt(catalog)
         await asyncio.sleep(_POLL_S)

@@ -5,7 +5,7 @@ Otherwise each would take ever longer, until Redis and the workers seemed to hav
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,14 +16,18 @@ MAX_LAG_S = 0.03
 _MIN_LATE_TICKS, _MIN_LATE_S = 3, 0.3
 # Refusals end the lag, though not the flood. So shedding goes on until a period with hardly any.
 _PERIOD_S, _HARDLY_ANY = 1, 0.1
-MIN_SHARE = 32
-"""A team with fewer open requests is never refused."""
+MIN_OPEN = 32
+"""With fewer open requests, none is refused."""
+# Work is counted in chunks of a stream. This many take as long as a request, and one as long as this much of a body.
+_REQUEST_CHUNKS, _CHUNK_BYTES = 20, 8192
 
 
 class LoadShedder:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._open: Counter[str] = Counter()
+        self._open = 0
+        self._work = defaultdict[str, float](float)
+        """By team. It halves in each period."""
         self._due_at = self._on_time_at = self._period_ends_at = clock()
         self._late_ticks = 0
         self._is_shedding = False
@@ -45,22 +49,27 @@ class LoadShedder:
         if now > self._period_ends_at or (is_behind and not self._is_shedding):
             self._is_shedding = is_behind or self._refused[True] > _HARDLY_ANY * self._refused.total()
             self._period_ends_at, self._refused = now + _PERIOD_S, Counter()
+            self._work = defaultdict(float, {team: work / 2 for team, work in self._work.items() if work > 1})
 
     def refuses(self, team: str) -> bool:
-        """Only a team that has its equal share of the open requests, or more."""
+        """Only a team that has lately made at least half as much work as the busiest."""
         if not self._is_shedding:
             return False
-        own, is_late = self._open[team], bool(self._late_ticks) or self._clock() > self._due_at + MAX_LAG_S
-        refuses = is_late and own >= MIN_SHARE and own * len(self._open) >= self._open.total()
+        is_late = bool(self._late_ticks) or self._clock() > self._due_at + MAX_LAG_S
+        refuses = is_late and self._open >= MIN_OPEN and 2 * self._work[team] > max(self._work.values())
         self._refused[refuses] += 1
         return refuses
 
     @contextmanager
-    def request_of(self, team: str) -> Iterator[None]:
-        self._open[team] += 1
+    def request_of(self, team: str) -> Iterator[Callable[[int], None]]:
+        """Yields what to call with the size of each piece that is read or written."""
+
+        def note(size: int) -> None:
+            self._work[team] += 1 + size / _CHUNK_BYTES
+
+        self._open += 1
+        self._work[team] += _REQUEST_CHUNKS
         try:
-            yield
+            yield note
         finally:
-            self._open[team] -= 1
-            if not self._open[team]:
-                del self._open[team]
+            self._open -= 1

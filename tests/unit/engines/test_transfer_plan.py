@@ -80,9 +80,11 @@ def test_a_long_label_is_read_in_linear_time():
     assert Metrics.parse(f'vllm:cache_config_info{{x="{"a" * 2**20}",block_size="32"}} 1').unit == 32
 
 
-@pytest.mark.parametrize(
-    "label", [f'cpu_kv_cache_size_tokens="{"9" * 400}"', 'block_size="1000000000"', 'block_size="0"']
-)
-def test_a_size_that_no_server_has_is_refused(label):
-    with pytest.raises(ValueError, match=r"Expected `int`|out of range"):
-        Metrics.parse(f"vllm:cache_config_info{{{label}}} 1")
+def test_a_size_that_no_server_has_is_refused():
+    with pytest.raises(ValueError, match="offload_tokens"):
+        Metrics.parse(f'vllm:cache_config_info{{cpu_kv_cache_size_tokens="{"9" * 400}"}} 1')
+
+
+@pytest.mark.parametrize("tokens", [0, 10**9])
+def test_a_block_does_not_decide_how_much_a_router_allocates(tokens):
+    assert Metrics.parse(f'vllm:cache_config_info{{block_size="{tokens}"}} 1').unit == 16

@@ -1,9 +1,11 @@
+import time
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from cairn_operator.catalog_publisher import CatalogPublisher, NoRoom, ObjectKey
-from cairn_store.catalog import Catalog, Deployment
+from cairn_store.catalog import Catalog, Deployment, decode_catalog
 
 
 @pytest.mark.parametrize(("owner", "token"), [("a", "token"), ("b", None)])
@@ -13,6 +15,15 @@ async def test_an_entry_is_carried_over_only_while_its_namespace_owns_the_name(o
     publisher.carry_over(key)
     publisher._take_from(Catalog((Deployment("x", (), "token"),)))
     assert publisher.token(key) == token
+
+
+async def test_without_redis_routers_keep_the_entry_of_a_resource_that_cannot_be_planned():
+    key, publisher = ObjectKey("a", "m"), CatalogPublisher(None, SimpleNamespace(by_name={"x": "a"}))
+    publisher.start_over({key: ["x"]})
+    publisher._teams, publisher.renewed_at = (), time.monotonic()
+    publisher.carry_over(key)
+    kept, deleted = Deployment("x", (), "token"), Deployment("y", (), "token")
+    assert decode_catalog(msgspec.json.encode(publisher.catalog)).completed_from([kept, deleted]) == Catalog((kept,))
 
 
 def test_a_namespace_has_a_bounded_share_of_the_catalog_and_takes_no_other_ones():

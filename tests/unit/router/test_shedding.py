@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from cairn_router.scheduling.shedding import MIN_SHARE, LoadShedder
+from cairn_router.scheduling.shedding import MIN_OPEN, LoadShedder
 
 
 class Router:
@@ -11,7 +11,7 @@ class Router:
         self.shedder = LoadShedder(lambda: self.now)
         for team, count in open_requests.items():
             for _ in range(count):
-                stack.enter_context(self.shedder.request_of(team))
+                self.note = stack.enter_context(self.shedder.request_of(team))
 
     def refusals(self, *rounds_s, team="a"):
         """Of a request in each round of the event loop."""
@@ -19,6 +19,7 @@ class Router:
         for round_s in rounds_s:
             self.now += round_s
             self.shedder.tick()
+            self.note(0)
             refused.append(self.shedder.refuses(team))
         return refused
 
@@ -40,8 +41,18 @@ def test_a_flood_is_refused_in_each_late_round_until_it_has_passed(stack):
     assert not any(router.refusals(*[0.01] * 300, 0.1))
 
 
-def test_only_a_team_with_its_share_of_the_open_requests_is_refused(stack):
-    router = Router(stack, a=1000, b=100)
+@pytest.mark.parametrize(
+    ("pieces", "refused"),
+    [([], ["a"]), ([2**25] * 20, ["b"]), ([100] * 10_000, ["b"]), ([100] * 500, ["a", "b"])],
+    ids=["requests", "large bodies", "streams", "alike"],
+)
+def test_the_teams_that_make_the_work_are_refused(stack, pieces, refused):
+    router = Router(stack, a=40, b=2)
+    for size in pieces:
+        router.note(size)
     router.refusals(*[0.11] * 3)
-    assert [router.shedder.refuses(team) for team in "abc"] == [True, False, False]
-    assert not any(Router(stack, a=MIN_SHARE - 1).refusals(*[1] * 10))
+    assert list(filter(router.shedder.refuses, "abc")) == refused
+
+
+def test_a_router_that_is_slow_with_few_requests_refuses_none(stack):
+    assert not any(Router(stack, a=MIN_OPEN - 1).refusals(*[1] * 10))
