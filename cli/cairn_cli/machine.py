@@ -46,7 +46,7 @@ class Machine:
         for file, text in runtime.files(deployment, options).items():
             options.files_dir.mkdir(mode=0o700, exist_ok=True)
             (options.files_dir / file).write_text(text, encoding="utf-8")
-        command = runtime.command(deployment, role, options)
+        command = [*runtime.wrapper(deployment.spec), *runtime.command(deployment, role, options)]
         environment = runtime.environment(deployment, role, options)
         if runtime.executable:
             environment |= {_GPUS: self._take_gpus(name, deployment.spec.gpus(role))} | local.hub_environment

@@ -75,6 +75,10 @@ class Runtime(ABC):
         """The text of each file that its command reads, by name."""
         return {}
 
+    def wrapper(self, spec: ModelDeploymentSpec) -> list[str]:
+        """What goes before `command`, and runs it, if that depends on the engine's release."""
+        return []
+
     def before_stop(self, spec: ModelDeploymentSpec, role: Role, port: int) -> str:
         """For a worker that SIGTERM would not drain: Python, with no dependencies, that waits until it is idle."""
         return ""

@@ -25,7 +25,7 @@ def engine_pod(deployment: ModelDeployment, role: Role, weights: Weights) -> Obj
     """The engine's container and volumes, to merge into a pod."""
     spec, runtime = deployment.spec, runtime_of(deployment.spec)
     options = _options(deployment, weights)
-    command = runtime.command(deployment, role, options)
+    command = [*runtime.wrapper(spec), *runtime.command(deployment, role, options)]
     env = variables(runtime.environment(deployment, role, options))
     if any(f"$({_CPUS})" in argument for argument in command):
         # Threads spin while they wait for each other, so there is one for each core that the pod is sure of.

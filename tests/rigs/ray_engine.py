@@ -67,6 +67,7 @@ async def application():
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--help", type=lambda _: parser.exit())
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     options, _ = parser.parse_known_args()

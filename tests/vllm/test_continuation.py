@@ -6,8 +6,8 @@ from cairn_engines.wire import TOKEN_VARIABLE
 from tests.rigs.continuation import MARKER, Continuation, Subject, assert_outlives_kills
 from tests.rigs.cutter import cutter
 from tests.rigs.pod_process import TOKEN
-from tests.rigs.services import cairn_route
-from tests.rigs.vllm.servers import vllm_servers
+from tests.rigs.services import cairn_route, eventually
+from tests.rigs.vllm.servers import servers_of, vllm_manifest, vllm_servers
 
 
 class TestVllm(Continuation):
@@ -19,6 +19,21 @@ class TestVllm(Continuation):
             cairn_route(proxy.urls, environment={TOKEN_VARIABLE: TOKEN}) as router,
         ):
             yield Subject(router, proxy)
+
+
+class TestWithNoPrefillPool(Continuation):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def subject(cls):
+        with (
+            servers_of(vllm_manifest("hybrid", prefill=None), "decode") as [server],
+            cutter([server.url] * 2, MARKER) as proxy,
+            cairn_route(proxy.urls, environment={TOKEN_VARIABLE: TOKEN}) as router,
+        ):
+            yield Subject(router, proxy)
+
+    def test_no_feature_is_off(self, subject):
+        eventually(lambda: not any(worker.get("note") for worker in subject.router.workers()))
 
 
 def whole_server(server):

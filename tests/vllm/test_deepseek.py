@@ -1,6 +1,7 @@
 """DeepSeek V4's history, through vLLM's own render route. No server starts."""
 
 import json
+import os
 
 import pytest
 
@@ -30,7 +31,7 @@ def engine():
 
         # Prompts come from the adapter's own code, as the tokens that it would send.
         server = VllmServer(Target("", "", "", None, None, {}))
-        server.read, started.prompt = read, prompt
+        server.read, started.prompt, started.server = read, prompt, server
         yield started
 
 
@@ -46,3 +47,7 @@ class TestOnVllm(DeepSeekHistory):
     async def test_a_loop_keeps_its_reasoning_with_no_tools_declared(self, engine, template, history, earlier):
         prompt = engine.spell(await engine.prompt(request(template, history, without_tools(chat()))))
         assert (thoughts(prompt), EMPTY_BLOCK in prompt) == ([*earlier, "first", "last"], False)
+
+
+async def test_a_server_that_ignores_token_ids_without_a_flag_is_found_out(engine):
+    assert await engine.server.takes_tokens() == (os.environ.get("CAIRN_TEST_VLLM") == "oldest")

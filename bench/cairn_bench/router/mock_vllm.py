@@ -51,7 +51,8 @@ class _Worker:
         self._numbers, self._computed = numbers_for(port), 0
 
     async def render(self, request: web.Request) -> web.Response:
-        tokens = _rendered(msgspec.json.decode(await request.read())["messages"])
+        body = msgspec.json.decode(await request.read())
+        tokens = body.get("kv_transfer_params", {}).get("prompt_token_ids") or _rendered(body["messages"])
         return web.Response(body=msgspec.json.encode({"token_ids": tokens}), content_type="application/json")
 
     async def detokenize(self, request: web.Request) -> web.Response:

@@ -31,6 +31,11 @@ while time.time() < deadline:
         break
     time.sleep(1)
 """
+# With no KV transfer, 0.36 ignores a chat's token ids unless it has this flag, and 0.33 exits if it is given that.
+_WITH_TOKEN_IDS = """\
+flag=enable-prompt-token-ids
+if "$1" serve --help=$flag | grep -e --$flag >/dev/null; then exec "$@" --$flag; else exec "$@"; fi
+"""
 _TO_GENERATE = dict.fromkeys(
     (
         "--enable-prefix-caching",
@@ -96,6 +101,9 @@ class VllmRuntime(Runtime):
         }
         arguments = [*as_flags(flags), *engine.args, *pool.args, *as_flags(for_transfers)]
         return ["vllm", "serve", options.weights.place, *arguments]
+
+    def wrapper(self, spec: ModelDeploymentSpec) -> list[str]:
+        return ["sh", "-c", _WITH_TOKEN_IDS, "sh"] if spec.model.generates and not spec.prefill else []
 
     def environment(self, deployment: ModelDeployment, role: Role, options: LaunchOptions) -> dict[str, str]:
         environment = {

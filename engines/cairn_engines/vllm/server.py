@@ -36,6 +36,10 @@ _RENDER_PATH = CHAT_PATH + "/render"
 _TEXT_KEYS = {"type", "text", "cache_control"}
 _SUPPORTED = Supported("vLLM", (0, 33), (0, 36))
 _NO_RENDER_ROUTE = "Sampled tokens are not reused, because it has no render route: it needs --enable-scale-out."
+_IGNORES_TOKENS = (
+    "Sampled tokens are not reused, streams not continued and DeepSeek V4's history not rewritten, "
+    "because it ignores a chat's token ids: it needs --enable-prompt-token-ids."
+)
 _NO_CACHE_SIZE = "Conversations are not kept within its cache, because its metrics do not give the size."
 _PAGE_S = 0.5
 
@@ -95,7 +99,7 @@ class VllmServer(Client):
         """The mean of the newest transfers to it."""
         self._flushed_at = self.runs = 0
         self._version: str | None = None
-        self._has_render_route = True
+        self._has_render_route = self._takes_tokens = True
         self._limits_thinking: bool | None = None
         self._pending, self._watchdog = PendingCalls(), Watchdog()
 
@@ -107,6 +111,7 @@ class VllmServer(Client):
             self.retention.note: True,
             self.loras.note: True,
             _NO_RENDER_ROUTE: not self._has_render_route,
+            _IGNORES_TOKENS: self._has_render_route and not self._takes_tokens,
             _NO_CACHE_SIZE: self.metrics.cache_tokens is None,
         }
         return [note for note, holds in notes.items() if note and holds]
@@ -156,6 +161,7 @@ class VllmServer(Client):
         elif now.transfers > before.transfers:
             self.seconds_per_transfer = (now.transfer_s - before.transfer_s) / (now.transfers - before.transfers)
         if self._version is None:
+            self._takes_tokens = await self.takes_tokens()
             self._version = await self._read_version()
         await self._share_flush()
         await self.retention.learn(self.runs)
@@ -177,6 +183,17 @@ class VllmServer(Client):
             return msgspec.json.decode(await self.read("/version"), type=_Version).version
         except (ServerError, msgspec.DecodeError):
             return ""
+
+    async def takes_tokens(self) -> bool:
+        """Whether token ids take the place of a chat's messages. A server that ignores them does not say so."""
+        given = Tokens.of([100, 101])
+        chat = {"model": self.model.id, "messages": [{"role": "user", "content": "Hello"}]}
+        try:
+            page = await self.read(_RENDER_PATH, Prompt(CHAT_PATH, chat, given, exact=True).whole(0).body)
+        except ServerError as error:
+            self._has_render_route = error.status not in (403, 404)
+            return False
+        return given.same_as(split_tokens(page, b"token_ids")[0])
 
     async def _keeps_replies(self) -> bool:
         test = CacheTest(self, {"model": self.model.id, "priority": -1}, "--enable-prompt-tokens-details")
@@ -248,7 +265,7 @@ class VllmServer(Client):
             return (await self._render_as_is(marked)).tokens.ids
 
         plain = without_reframing(chat)
-        if REFRAME in chat and self._has_render_route and _is_text(chat):
+        if REFRAME in chat and self._takes_tokens and self._has_render_route and _is_text(chat):
             tokens = await reframed(chat, render, self._encode)
             if tokens and self._has_render_route:  # That call may have found the route missing.
                 return Prompt(CHAT_PATH, plain, Tokens.of(tokens), exact=True)
@@ -272,7 +289,7 @@ class VllmServer(Client):
                 media = msgspec.json.decode(rest, type=_Rendered).media
                 if tokens is None:
                     raise ServerError(502, "It rendered no tokens.")
-                return Prompt(CHAT_PATH, chat, tokens, _is_text(chat), media)
+                return Prompt(CHAT_PATH, chat, tokens, self._takes_tokens and _is_text(chat), media)
         # This route reads fewer of a chat's fields, and does not tell where images are.
         effort = chat.get("reasoning_effort")
         settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

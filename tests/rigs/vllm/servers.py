@@ -96,9 +96,10 @@ def server_of(deployment, role, token=TOKEN, amend=list, port=None):
     free_port, nixl_port = free_ports(2)
     port = port or free_port
     command, environment = pod_process(deployment, role, token)
-    command = amend([f"--port={port}" if word.startswith("--port=") else word for word in command[1:]])
+    command[command.index("vllm")] = str(BIN / "vllm")
+    command = amend([f"--port={port}" if word.startswith("--port=") else word for word in command])
     environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(nixl_port)
-    with service(["setsid", BIN / "vllm", *command], port, environment=environment) as started:
+    with service(["setsid", *command], port, environment=environment) as started:
         server = Server(started)
         try:
             yield server

@@ -383,7 +383,7 @@ def test_an_image_is_mounted_as_the_weights():
     resource = model_deployment("m", model={"source": "oci://example.com/coder:1//models"})
     pod = render(ModelDeployment.model_validate(resource), Installation())[-1]["spec"]["template"]["spec"]
     assert {"name": "models", "image": {"reference": "example.com/coder:1"}} in pod["volumes"]
-    assert pod["containers"][0]["command"][:3] == ["vllm", "serve", "/models/models"]
+    assert pod["containers"][0]["command"][4:7] == ["vllm", "serve", "/models/models"]
 
 
 def test_a_pinned_image_is_the_engines_and_not_the_downloads():
