@@ -22,6 +22,8 @@ from cairn_store.holds import Holds
 
 # Longer than the operator takes between two looks.
 _JUST_ASKED_S = 6
+# Chosen in `cairn bench autoscaling`, on the first half of the Mooncake trace.
+_BUSY_WEIGHT, _CATCH_UP_S = 0.85, 600
 
 
 class DemandReporter:
@@ -69,7 +71,7 @@ async def needs_of(workers: Sequence[Worker], holds: Holds, waiting_tokens: int,
         own[role] += waiting_tokens / capacity
         if all(worker.entry.role == "decode" for worker in workers):
             # They compute their own prompts, and may run out of time for those long before they run out of memory.
-            shared[role] = max(shared[role], sum(home.load.busy_share for home in homes))
+            shared[role] = max(shared[role], sum(map(_share_of_prompts, homes)))
     return Demand(own=own, shared=shared)
 
 
@@ -79,3 +81,9 @@ def _share_of_requests(worker: Worker) -> float:
     if entry.role == "prefill" or entry.task != "generate":
         return worker.load.waiting_prompts
     return (worker.concurrency.taken + worker.concurrency.waiting) / slots if slots else 0
+
+
+def _share_of_prompts(worker: Worker) -> float:
+    """Of its time. That stops at all of it, so its queue tells how far beyond that the need goes."""
+    load = worker.load
+    return _BUSY_WEIGHT * load.busy_share + load.backlog_tokens / load.prefill_tokens_per_s.value / _CATCH_UP_S
