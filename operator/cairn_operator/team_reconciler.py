@@ -45,7 +45,7 @@ class TeamReconciler:
 
         checked = await self._check(resources)
         published = await self._publisher.put_teams(team.entry for team in checked)
-        effect = "A router that still reads an old catalog there keeps the keys and limits in it."
+        effect = "Routers ask the operator for keys and limits, and keep their old ones if Redis is unsuitable."
         unpublished = Problem("RedisUnavailable", f"{self._publisher.redis_error} {effect}")
         for entry, problems in checked:
             resource, problems = resources[entry.name], problems if published else [unpublished, *problems]

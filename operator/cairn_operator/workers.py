@@ -86,9 +86,9 @@ def read_workers(pods: Iterable[Object]) -> list[Worker]:
 
 
 def is_pooled(obj: Object) -> bool:
-    """People take a label off a pod to debug it outside its pool."""
+    """People take a label off a pod to debug it outside its pool. Routers trust a worker with an empty revision."""
     labels = obj["metadata"]["labels"]
-    return labels.get(naming.ROLE) in ROLES and naming.REVISION in labels
+    return labels.get(naming.ROLE) in ROLES and bool(labels.get(naming.REVISION))
 
 
 def pool_of(obj: Object) -> tuple[Role, str]:

@@ -19,7 +19,7 @@ from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.prompt import HANDLE_FIELD, Call
 from cairn_engines.vllm.server import VllmServer
 from cairn_engines.vllm.stream import Stream, with_token_ids
-from cairn_engines.wire import COMPLETIONS_PATH
+from cairn_engines.wire import COMPLETIONS_PATH, Count
 from cairn_prompt import Json
 
 # vLLM frees a handle's blocks when it has not heard from their reader for 30 s. The reader is not told.
@@ -98,7 +98,7 @@ async def hand_over(
     async with stream.response:
         if await asyncio.shield(handle.flush_if_wrong(misread=not call.tokens.same_as(tokens))):
             raise ServerError(502, f"{target.url} may have read the wrong state.")
-        cached_tokens = handle.fields.get("remote_prefill_cached_tokens") or 0
+        cached_tokens = msgspec.convert(handle.fields.get("remote_prefill_cached_tokens") or 0, Count)
         yield Received(stream, cached_tokens, handle.made_at - started_at, transfer_s)
     if stream.handle:
         _detach(_release(stream.handle, source))

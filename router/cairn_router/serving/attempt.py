@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cairn_engines.adapter import Begun, CannotContinue, EngineReply, EngineRequest, OnCount
 from cairn_engines.client import ServerError
+from cairn_engines.wire import within_bounds
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.tracker import ConversationTracker
@@ -146,7 +147,7 @@ class Attempt:
         self._awaits_decode = True
 
     def _note_prefill(self, reply: EngineReply) -> None:
-        if report := reply.report:
+        if report := reply.report and within_bounds(reply.report):
             self.prefill = self._route.prefill if report.handed_over else None
             self.worker.load.observe_transfers(report)
             self._tracked.transfer_s = report.transfer_s

@@ -76,7 +76,8 @@ class RequestLog:
         else:
             prompt = record.prompt_tokens
             computed = prompt if record.waited_tokens is None else record.waited_tokens
-        tokens = (min(count, _MAX_CHARGED_TOKENS) for count in (prompt - computed, computed, self._output_tokens()))
+        counts = (prompt - computed, computed, self._output_tokens())
+        tokens = (max(0, min(count, _MAX_CHARGED_TOKENS)) for count in counts)
         return Usage(today(), record.team, turn.key_name, record.model, turn.user, 1, *tokens)
 
     def tallies(self) -> dict[str, Tally]:

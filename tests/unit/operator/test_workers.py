@@ -2,7 +2,7 @@ import pytest
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_operator.installation import Installation
-from cairn_operator.naming import RANKS
+from cairn_operator.naming import RANKS, REVISION
 from cairn_operator.worker_pod import worker_pod
 from cairn_operator.workers import read_workers
 from tests.rigs.kube import GPU, model_deployment
@@ -18,3 +18,9 @@ def test_a_worker_has_no_more_ranks_than_gpus(claimed, gpus, ranks):
     pod["spec"]["containers"][0]["resources"]["limits"][GPU] = gpus
     [worker] = read_workers([pod | {"status": {"podIP": "10.0.0.1"}}])
     assert len({entry.address for entry in worker.entries([])}) == ranks
+
+
+def test_a_pod_with_an_empty_revision_is_no_worker():
+    pod = worker_pod(ModelDeployment.model_validate(model_deployment("m")), "decode", Installation())
+    pod["metadata"]["labels"][REVISION] = ""
+    assert read_workers([pod]) == []

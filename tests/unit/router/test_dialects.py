@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from cairn_prompt.canonical import canonical_message
 from cairn_prompt.reasoning import split_reasoning
+from cairn_router.protocol.dialects import responses_references
 from cairn_router.protocol.dialects.messages import Messages
 from cairn_router.protocol.dialects.responses import Responses
 from cairn_router.protocol.errors import ApiError, over_limit, unavailable
@@ -361,3 +362,18 @@ def test_a_stream_is_kept_alive_while_a_call_is_held_back():
     assert dialect.events(call) == b""
     assert parsed(dialect.keep_alive()) == [{"type": "ping"}]
     assert parsed(dialect.last_events(ending("tool_calls")))[0]["content_block"]["id"].startswith("call_")
+
+
+@pytest.mark.parametrize("kind", [Messages, Responses])
+@pytest.mark.parametrize("delta", [{"reasoning": "a", "content": "b"}, {"tool_calls": [{}] * 10_001}])
+def test_a_reply_of_endless_small_blocks_is_refused(kind, delta):
+    with pytest.raises(ApiError, match="10,000 blocks"):
+        opened(kind).events([chunk(delta)] * 5002)
+
+
+def test_a_stored_reply_is_split_once_however_often_it_is_referred_to(monkeypatch):
+    splits = []
+    monkeypatch.setattr(responses_references, "split_reasoning", lambda reply: splits.append(reply) or ("Hm", reply))
+    document = {"input": [{"id": f"rs_a_{number}"} for number in range(100)]}
+    responses_references.resolve(document, {"req_a": {"content": "Yes"}})
+    assert (document["input"], len(splits)) == ([{"type": "reasoning", "content": [{"text": "Hm"}]}], 1)

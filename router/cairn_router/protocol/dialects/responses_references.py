@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from cairn_prompt import Json
@@ -36,7 +37,7 @@ def resolve(document: Any, replies: Mapping[str, Json]) -> int:
 
 def _resolved(items: list[Any], replies: Mapping[str, Json]) -> Iterator[Any]:
     """An item is given once, so that a short request cannot grow without bound."""
-    given = set()
+    given, items_of = set(), cache(lambda request, prefix: _items(replies.get(request) or _LOST, prefix))
     for item in items:
         if not (match := isinstance(item, dict) and _reference(item)):
             yield item
@@ -45,7 +46,7 @@ def _resolved(items: list[Any], replies: Mapping[str, Json]) -> Iterator[Any]:
         prefix, number = (match[1], int(match[3])) if reply else (match[1].replace("fc", "msg"), 0)
         if (key := (prefix, match[2], number)) not in given:
             given.add(key)
-            yield from _items(reply or _LOST, prefix)[number:][:1]
+            yield from items_of(f"req_{match[2]}", prefix)[number : number + 1]
 
 
 def _items(reply: Json, prefix: str) -> list[Json]:

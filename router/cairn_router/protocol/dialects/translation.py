@@ -19,6 +19,8 @@ Kind = Literal["reasoning", "text", "call"]
 KINDS = get_args(Kind)
 # About two million tokens. On its way into a dialect's last events, the text is copied a dozen times.
 _MAX_CHARACTERS = 8_000_000
+# A block takes far more memory than its text.
+_MAX_BLOCKS = 10_000
 
 
 @dataclass(eq=False)
@@ -44,7 +46,7 @@ class Translation(Dialect, ABC):
         self._waiting: dict[Kind, Block] = {"reasoning": Block("reasoning"), "text": Block("text")}
         self._hidden: Collection[Kind] = ()
         self._begun = False
-        self._characters = 0
+        self._characters = self._prose_blocks = 0
         self._events: list[Json] = []
 
     def expect_prompt(self, prompt_tokens: int, cached_tokens: int) -> None:
@@ -140,6 +142,7 @@ class Translation(Dialect, ABC):
         # White space alone makes no block: clients drop an empty one, or refuse to send it back.
         if block is not self._open and not self._calls and piece.strip():
             self._waiting[kind] = Block(kind)
+            self._prose_blocks += 1
             self._move_to(block)
 
     def _take_call(self, index: int, call: Json) -> None:
@@ -159,6 +162,8 @@ class Translation(Dialect, ABC):
         self._characters += len(text)
         if self._characters > _MAX_CHARACTERS:
             raise ApiError(502, f"The worker's reply is over the limit of {_MAX_CHARACTERS:,} characters.")
+        if self._prose_blocks + len(self._calls) > _MAX_BLOCKS:
+            raise ApiError(502, f"The worker's reply is over the limit of {_MAX_BLOCKS:,} blocks.")
 
     def _add(self, block: Block, piece: str) -> None:
         self._count(piece)
