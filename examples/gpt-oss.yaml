@@ -10,6 +10,9 @@ spec:
   engine:
     toolCallParser: openai
     reasoningParser: openai_gptoss
-    args: [--quantization-config.moe.activation=mxfp8]
+    args:
+      - --quantization-config.moe.activation=mxfp8
+      # Not in the recipe. The model knows three efforts, and vLLM would refuse the others that clients send.
+      - '--reasoning-effort-map={"none":"low","minimal":"low","xhigh":"high","max":"high"}'
   accelerator:
     computeCapability: "10.0"

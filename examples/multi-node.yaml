@@ -30,6 +30,9 @@ spec:
       - --block-size=256
       - --moe-backend=auto
       - --attention_config.indexer_kv_dtype=fp8
+  # With tools declared, this model's template keeps all earlier reasoning, which has made it lose the thread.
+  reasoning:
+    history: strip
   accelerator:
     family: blackwell
     computeCapability: "12.0"

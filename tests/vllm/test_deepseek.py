@@ -3,8 +3,10 @@
 import json
 import os
 
+import msgspec
 import pytest
 
+from cairn_engines.client import ServerError
 from cairn_engines.interface import Target
 from cairn_engines.vllm.prompt import HANDLE_FIELD
 from cairn_engines.vllm.server import VllmServer
@@ -23,7 +25,7 @@ def engine():
 
         async def read(path, body):
             started.renders += path == started.chat_path
-            return json.dumps(started.post(path, body)).encode()
+            return json.dumps(started.post(path, json.loads(msgspec.json.encode(body)))).encode()
 
         async def prompt(chat):
             call = (await server.render_chat(chat)).whole(2**31)
@@ -51,3 +53,10 @@ class TestOnVllm(DeepSeekHistory):
 
 async def test_a_server_that_ignores_token_ids_without_a_flag_is_found_out(engine):
     assert await engine.server.takes_tokens() == (os.environ.get("CAIRN_TEST_VLLM") == "oldest")
+
+
+async def test_an_assistants_message_that_would_be_closed_and_not_continued_is_refused(engine):
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,"}]
+    chat = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    with pytest.raises(ServerError, match="cannot continue"):
+        await engine.server.render("/v1/chat/completions", chat)

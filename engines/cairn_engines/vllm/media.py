@@ -5,7 +5,7 @@ another has sent. They do go by a part's `uuid`.
 """
 
 from cairn_prompt import Json
-from cairn_prompt.canonical import digest
+from cairn_prompt.canonical import content_parts, digest
 
 _TYPES = ("image_url", "video_url", "audio_url", "input_audio")
 
@@ -14,6 +14,10 @@ def with_scoped_media(body: Json, scope: str) -> Json:
     if "messages" not in body:
         return body
     return body | {"messages": [_scoped_message(message, scope) for message in body["messages"]]}
+
+
+def has_media(chat: Json) -> bool:
+    return any(part["type"] in _TYPES for message in chat["messages"] for part in content_parts(message))
 
 
 def _scoped_message(message: Json, scope: str) -> Json:

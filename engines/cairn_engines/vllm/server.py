@@ -19,12 +19,13 @@ from cairn_engines.releases import Supported
 from cairn_engines.retention import CacheTest, Retention
 from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.lora import Loras
+from cairn_engines.vllm.media import has_media
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
 from cairn_engines.watchdog import Watchdog
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
 from cairn_prompt import Json
-from cairn_prompt.canonical import digest
+from cairn_prompt.canonical import content_parts, digest
 from cairn_prompt.reasoning import FIELDS
 from cairn_prompt.reframing import REFRAME, reframed, without_reframing
 from cairn_store.connection import StoreUnavailable
@@ -207,7 +208,16 @@ class VllmServer(Client):
         prompt = await (self.render_chat(body) if path == CHAT_PATH else self._render_text(path, body))
         if len(prompt.tokens) >= self.context_tokens:
             raise ServerError.too_long(len(prompt.tokens), self.context_tokens)
+        if path == CHAT_PATH and body.get("continue_final_message") and await self._closes_last_message(prompt, body):
+            raise ServerError(400, "This model cannot continue the assistant's message. End with a user's.")
         return prompt
+
+    async def _closes_last_message(self, prompt: Prompt, chat: Json) -> bool:
+        """The formats that vLLM renders in code, those of DeepSeek V4 and gpt-oss, ignore the request not to."""
+        text = "".join(part.get("text") or "" for part in content_parts(chat["messages"][-1]))
+        if (await self.spell(prompt.tokens.ids[-64:].tolist())).rstrip().endswith(text.rstrip()[-8:]):
+            return False
+        return prompt.tokens.same_as((await self.render_chat(chat | {"continue_final_message": False})).tokens)
 
     async def count_prompts(self, path: str, body: Json) -> int:
         """The tokens that a request has the server compute. It may have several prompts, or ask for them to be cut."""
@@ -289,6 +299,8 @@ class VllmServer(Client):
                 media = msgspec.json.decode(rest, type=_Rendered).media
                 if tokens is None:
                     raise ServerError(502, "It rendered no tokens.")
+                if not media and has_media(chat):  # For gpt-oss, it leaves them out.
+                    raise ServerError(400, "This model takes only text.")
                 return Prompt(CHAT_PATH, chat, tokens, self._takes_tokens and _is_text(chat), media)
         # This route reads fewer of a chat's fields, and does not tell where images are.
         effort = chat.get("reasoning_effort")

@@ -57,6 +57,8 @@ def normalise_history(messages: list[Json]) -> None:
 def _normalise_reply(message: Json) -> None:
     for name in filter(message.get, _NON_CONTENT_FIELDS):
         message["content"] = [*content_parts(message), _text_part({"type": name, name: message.pop(name)})]
+    if "tool_calls" in message and not message["tool_calls"]:  # vLLM cannot render a null for gpt-oss.
+        del message["tool_calls"]
     # A reply that ended while the model was reasoning has neither.
     if not message.get("content") and not message.get("tool_calls"):
         message["content"] = ""

@@ -66,3 +66,8 @@ def test_a_malformed_body_is_refused_with_its_cause(raw, cause):
 
 def test_a_byte_order_mark_is_ignored():
     assert decode_body(b"\xef\xbb\xbf" + chat()) == decode_body(chat())
+
+
+def test_a_reply_as_the_official_sdk_dumps_it_has_no_null_for_its_calls():
+    messages = [{"role": "assistant", "content": "Yes", "tool_calls": None}, {"role": "user", "content": "Go on"}]
+    assert "tool_calls" not in check_body({"model": "m", "messages": messages}, chat=True)["messages"][0]
