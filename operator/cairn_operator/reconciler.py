@@ -37,6 +37,7 @@ _QUIET_S = 12
 # Secrets, claims, nodes, Events and Redis are not watched, so a deployment that waits on one of them looks again.
 _SOON_S, _FOR_FINDINGS_S, _LATER_S = 5, 60, 300
 _REFUSALS = (400, 403, 422, 500)
+_MAX_SPEC_VALUES = 5000
 
 
 class Reconciler:
@@ -76,6 +77,7 @@ class Reconciler:
             return None
         before, generation = Status.model_validate(resource.get("status", {})), resource["metadata"]["generation"]
         try:
+            _check_size(resource.get("spec", {}))
             deployment = ModelDeployment.model_validate(resource | {"metadata": key._asdict()}, context=STORED)
             self._publisher.reserve_room(key, deployment.spec.model.template_kwargs)
         except (ValidationError, NoRoom) as error:
@@ -181,3 +183,12 @@ class Reconciler:
                 **event._asdict(),
             }
             await self._kube.create(body)
+
+
+def _check_size(spec: Object) -> None:
+    """Each pass copies a spec many times, on the one event loop that also keeps the Lease."""
+    values: list[object] = [spec | {"model": spec.get("model", {}) | {"chatTemplateKwargs": None}}]
+    for value in values:
+        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if len(values) > _MAX_SPEC_VALUES:
+            raise NoRoom(f"spec: it has over {_MAX_SPEC_VALUES:,} values; shorten podTemplate, env or args")

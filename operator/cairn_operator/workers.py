@@ -69,7 +69,7 @@ class Worker:
         ranks = annotations.get(naming.RANKS, "")
         # Each rank costs every router a probe, so there are no more than the GPUs that its pods really have.
         most = sum(map(_gpus, filter(_host, self.pods)))
-        return entry.each_rank(min(most, int(ranks)) if re.fullmatch("[0-9]{1,3}", ranks) else 1)
+        return entry.each_rank(min(most, _number(ranks) or 1))
 
 
 def read_workers(pods: Iterable[Object]) -> list[Worker]:
@@ -78,8 +78,9 @@ def read_workers(pods: Iterable[Object]) -> list[Worker]:
     for pod in pods:
         metadata = pod["metadata"]
         ended = pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
-        if is_pooled(pod) and naming.NODES in metadata.get("annotations", {}) and not ended:
-            nodes = int(metadata["annotations"][naming.NODES])
+        annotations = metadata.get("annotations", {})
+        nodes = _number(annotations.get(naming.NODES, ""))
+        if is_pooled(pod) and nodes and {naming.ENGINE, naming.SERVED_NAME} <= annotations.keys() and not ended:
             alone = metadata["name"] if nodes == 1 else ""
             members[*pool_of(pod), nodes, _ordinal(pod) // nodes, alone].append(pod)
     return [Worker(*key[:4], pods) for key, pods in sorted(members.items())]
@@ -145,4 +146,9 @@ def _gpus(pod: Object) -> int:
 
 
 def _ordinal(pod: Object) -> int:
-    return int(pod["metadata"]["labels"].get("apps.kubernetes.io/pod-index", 0))
+    return _number(pod["metadata"]["labels"].get("apps.kubernetes.io/pod-index", ""))
+
+
+def _number(text: str) -> int:
+    """A model's owner can write any text there. An error would leave its old addresses in the catalog."""
+    return int(text) if re.fullmatch("[0-9]{1,6}", text) else 0

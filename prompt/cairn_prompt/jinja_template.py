@@ -19,7 +19,7 @@ from cairn_prompt.probe import EFFORT, Refused, Template, probe_template
 from cairn_prompt.reasoning import FIELDS
 
 _LIKE_A_FIELD = re.compile(r"[a-z_]*(reason|think|thought)[a-z_]*")
-_MAX_CHOICES = 10_000
+_MAX_CHOICES, _MAX_NAMES = 10_000, 500
 _GIVEN = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -66,6 +66,8 @@ class JinjaTemplate:
             tree = environment.parse(source)
             self.choices = _choices(tree)
             """The texts that each name is compared with, as in `mode == "thinking"`."""
+            if len({name.name for name in tree.find_all(nodes.Name)}) > _MAX_NAMES:
+                raise ValueError(f"it has over {_MAX_NAMES} names")  # The tracker copies them all at each branch.
             tracker = meta.TrackingCodeGenerator(environment)
             tracker.optimizer = None  # It takes time with the cube of an expression's depth.
             tracker.visit(_WithoutConstants().visit(tree))

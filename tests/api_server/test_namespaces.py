@@ -121,6 +121,8 @@ def test_one_bad_resource_stops_no_other(team, installation, add_node, depth):
     create("before", deep)
     with installation.operator():
         create("after", deep)
+        team.apply(model_deployment("wide", podTemplate={"spec": {"volumes": [{}] * 40_000}}))
+        assert "over 5,000 values" in message("wide")
         create("huge", json.dumps({"a": "x" * 500_000}))
         team.apply(model_deployment("m", engine=LLAMACPP))
         [pod] = serve(team, 1)

@@ -37,7 +37,8 @@ class Fleet:
         self.asked_at: dict[str, float] = {}
         """When each autoscaled model was last asked for, on the monotonic clock. That wakes one with no workers."""
         self._workers: dict[str, Worker] = {}
-        self._adapters: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
+        self._peers: WeakValueDictionary[str, WeakValueDictionary[str, Adapter]] = WeakValueDictionary()
+        """By token and address, since an address passes from one model's pod to another's."""
         self._watches: set[asyncio.Task[None]] = set()
 
     def adopt(self, catalog: Catalog) -> None:
@@ -152,10 +153,11 @@ class Fleet:
         ]
 
     def _connect(self, entry: WorkerEntry, token: str) -> Adapter:
-        target = Target(entry.name, entry.url, token, self._session, self._connection, self._adapters, entry.rank)
+        peers = self._peers.setdefault(token, WeakValueDictionary())
+        target = Target(entry.name, entry.url, token, self._session, self._connection, peers, entry.rank)
         if entry.task != "generate":
             return EncoderAdapter(target.client(), reranks=entry.task == "rerank")
-        adapter = self._adapters[entry.address] = ENGINES[entry.kind].connect(target)
+        adapter = peers[entry.address] = ENGINES[entry.kind].connect(target)
         return adapter
 
 

@@ -39,6 +39,8 @@ _MAX_TEMPLATE_CHARACTERS, _MAX_RENDERED_CHARACTERS = 100_000, 16 * 2**20
 _CHARACTERS_PER_CALL = 4000
 # Parsing can take a second, and a worker chooses the text, so it is kept off the event loop.
 _PARSER = ThreadPoolExecutor(1)
+# Namespaces take turns at it.
+_TURNS: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -116,7 +118,8 @@ async def _parsed(text: str, entry: WorkerEntry) -> JinjaTemplate | None:
     try:
         if len(text) > _MAX_TEMPLATE_CHARACTERS:
             raise Refused(f"it has over {_MAX_TEMPLATE_CHARACTERS:,} characters")
-        return await asyncio.get_running_loop().run_in_executor(_PARSER, JinjaTemplate, text)
+        async with _TURNS.setdefault(entry.name.partition("/")[0], asyncio.Lock()):
+            return await asyncio.get_running_loop().run_in_executor(_PARSER, JinjaTemplate, text)
     except Refused as error:
         log.warning("only well-known switches are tried on the chat template of %s: %s", entry.name, error)
         return None

@@ -54,6 +54,17 @@ async def test_a_worker_that_reports_what_cannot_be_gets_no_work(monkeypatch, wi
     fleet.close()
 
 
+async def test_another_models_entry_at_the_same_address_is_no_peer():
+    def model(name, *ports):
+        entries = (WorkerEntry(f"{name}/{port}", f"http://127.0.0.1:{port}", "decode", "r", "vllm") for port in ports)
+        return Deployment(name, tuple(entries), token=name)
+
+    fleet = Fleet(None, None)
+    fleet.adopt(Catalog((model("a", 1, 2), model("stale", 2))))
+    fleet.close()
+    assert fleet.worker("a/1").engine._peers["http://127.0.0.1:2"] is fleet.worker("a/2").engine
+
+
 async def test_a_worker_of_an_unknown_engine_costs_no_other_its_place(caplog):
     entries = tuple(WorkerEntry(kind, "http://127.0.0.1:1", "decode", "r", kind) for kind in ("to-come", "openai"))
     fleet = Fleet(None, None)

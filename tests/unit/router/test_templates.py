@@ -25,6 +25,11 @@ def test_a_template_that_compares_every_name_with_every_text_is_refused():
         templates.JinjaTemplate(f"{{{{ [{', '.join(names)}] == {names} }}}}")
 
 
+def test_a_template_with_thousands_of_names_is_refused():
+    with pytest.raises(Refused, match="over 500 names"):
+        templates.JinjaTemplate(f"{{%set {','.join(f'a{n}' for n in range(501))}=1%}}")
+
+
 def test_deep_expressions_are_parsed_in_linear_time():
     """Otherwise this would take twenty minutes, and so meet the test's timeout."""
     assert templates.JinjaTemplate(("{{a" + "|e" * 200 + "}}") * 240).variables >= {"a"}
