@@ -140,7 +140,7 @@ def assert_outlives_kills(start_victim, route, kills):
         with start_victim() as [victim], cutter([victim.url], MARKER) as proxy, route(proxy.urls[0]) as router:
             while not proxy.events:  # Until one has gone to the victim.
                 ask(router.url, question())
-            point = random.Random(0).sample(points(proxy.events, 20, seed=1), 20)[number % 20]
+            point = points(proxy.events, 20, seed=1)[number % 20]
             # Unless the proxy closes it, a stream that is nearly over may end before the server does.
             proxy.on_cut, proxy.closes = lambda _, kill=kill, victim=victim: kill(victim), point > proxy.events - 60
             proxy.cuts[:] = [point]

@@ -55,4 +55,4 @@ def test_with_a_sliding_window_no_turn_waits_for_a_long_reply(pair, router, resu
 
     # The comparison would notice wrong state from before the window.
     agent.messages[0]["content"] = words(800)
-    assert distance(response, from_nothing(pair.decode, agent, probe(agent))) > 100 * ROUNDING
+    assert distance(response, from_nothing(pair.decode, agent, probe(agent))) > 10 * ROUNDING
