@@ -31,6 +31,7 @@ class Traffic:
         self.routers = list(cluster.routers)
         """Those that get new requests, as behind a Service."""
         self.endings, self.done = [], threading.Event()
+        self._open = set()
         self.due = 0
         """Beyond this many requests, clients pause between two, so that workers restart sooner."""
 
@@ -38,14 +39,19 @@ class Traffic:
         while not self.done.is_set():
             (ask, asked, expected), router = chance.choice(self._uncut), chance.choice(self.routers)
             process = router.process
+            self._open.add(request := object())
             try:
                 self.endings.append("right" if ask(router.url, asked) == expected else "wrong")
             except Exception as error:
                 self.endings.append(LOST if process in router.killed else f"an error: {error!r}")
+            self._open.remove(request)
             self.done.wait(chance.uniform(1, 3) if len(self.endings) > self.due else 0)
 
     def wait_for(self, count):
-        self.due = count + CLIENTS
+        """And for the requests that are open now, so that none of them meets the next fault too."""
+        earlier = self._open.copy()
+        eventually(lambda: earlier.isdisjoint(self._open.copy()), 600)
+        self.due = max(count, len(self.endings)) + CLIENTS
         eventually(lambda: len(self.endings) >= count, 3600)
 
 
@@ -70,7 +76,6 @@ def run(arguments):
                 injected[name := f"{part.kind}: {fault.__name__.replace('_', ' ')}"] += 1
                 eventually(cluster.is_whole)
                 traffic.routers = cluster.routers
-                # The next fault must not meet a request that has met this one.
                 traffic.wait_for(len(traffic.endings) + 3 * CLIENTS)
                 print(f"{injected.total():5} {name:32} {dict(Counter(traffic.endings))}", flush=True)
             traffic.wait_for(arguments.requests)
