@@ -1,5 +1,7 @@
 """From a Redis URL to a pool of connections, also where Sentinels say which server is the primary."""
 
+import asyncio
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -10,11 +12,21 @@ from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 _SENTINEL_PORT = 26379
 # Short, so that a call that meets a lost Sentinel has time to ask the next.
 _SENTINEL_TIMEOUT_S = 0.4
+_QUESTIONS_AT_ONCE = 16
 _EXAMPLE = "redis+sentinel://one:26379,two:26379/NAME"
 
 
 class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
     """redis-py's own fails a call when all its connections are in use."""
+
+    @cached_property
+    def _asking(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_QUESTIONS_AT_ONCE)
+
+    async def get_master_address(self) -> Any:
+        """Each new connection asks, and hundreds at once would not get their answers in time."""
+        async with self._asking:
+            return await super().get_master_address()  # type: ignore[no-untyped-call]
 
     async def aclose(self) -> None:
         await super().aclose()

@@ -80,7 +80,7 @@ async def test_calls_follow_a_failover_past_a_sentinel_that_is_gone(tmp_path, tl
         assert await written_to(connection, primary)
         await connection.check()
         for _ in range(2):  # More calls than connections.
-            await asyncio.gather(*(connection.run(WRITE, "b") for _ in range(120)), return_exceptions=tls)
+            await asyncio.gather(*(connection.run(WRITE, "b") for _ in range(300)), return_exceptions=tls)
         servers.processes[primary].send_signal(fault)
         try:
             assert await written_to(connection, replica)
