@@ -45,6 +45,7 @@ class _Props(msgspec.Struct):
 
 class _Slot(msgspec.Struct):
     id: int
+    is_processing: bool = False
     n_prompt_tokens: int | None = None
 
 
@@ -75,7 +76,7 @@ class StockAdapter:
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = await for_generating(request, self._server)
-        async with self._leased(request) as lease:
+        async with self._holding(request, await self._lease_for_turn(request)) as lease:
             body = body | ({"id_slot": lease.slot} if lease else {})
             reusable = await self._guard.for_turn(request)
             async with (self._streaming if body.get("stream") else self._whole)(
@@ -87,11 +88,16 @@ class StockAdapter:
         tokens = await stable_prefix(request.body, self._server.render)
         if not await on_progress(request.held_tokens):
             return PrefillResult()
-        # The slot is not held, so that the conversation's next turn can take it, and go on from where this stops.
-        while (lease := await self._take(request, _left_s(request))) is None:
+        while (lease := await self._take(request, is_job=True)) is None or not lease.granted:
             await asyncio.sleep(_POLL_S)
             if not await on_progress(request.held_tokens):
                 return PrefillResult()
+        async with self._holding(request, lease):
+            return await self._prefill(request, lease, tokens, on_progress)
+
+    async def _prefill(
+        self, request: EngineRequest, lease: SlotLease, tokens: list[int], on_progress: OnProgress
+    ) -> PrefillResult:
         reusable = await self._guard.for_job(request, len(tokens))
         for reuse in (True, False):
             async with aclosing(
@@ -144,17 +150,24 @@ class StockAdapter:
                 await self._server.apply_template(body)
             raise
 
-    async def _take(self, request: EngineRequest, lease_s: float) -> SlotLease | None:
-        return await self._leases.take(request.plan.conversation, request.plan.parent, self._slots, lease_s)
+    async def _take(self, request: EngineRequest, *, is_job: bool) -> SlotLease | None:
+        plan = request.plan
+        return await self._leases.take(plan.conversation, plan.parent, self._slots, _LEASE_S, is_job=is_job)
+
+    async def _lease_for_turn(self, request: EngineRequest) -> SlotLease | None:
+        """Without Redis there is no lease, and the server chooses."""
+        with suppress(StoreUnavailable):
+            while True:
+                async with self._lease_queue:
+                    while (lease := await self._take(request, is_job=False)) is None:
+                        await asyncio.sleep(_POLL_S)
+                if lease.granted:
+                    return lease
+                await asyncio.sleep(_POLL_S)
+        return None
 
     @asynccontextmanager
-    async def _leased(self, request: EngineRequest) -> AsyncIterator[SlotLease | None]:
-        """Without Redis there is no lease, and the server chooses."""
-        lease = None
-        with suppress(StoreUnavailable):
-            async with self._lease_queue:
-                while (lease := await self._take(request, _LEASE_S)) is None:
-                    await asyncio.sleep(_POLL_S)
+    async def _holding(self, request: EngineRequest, lease: SlotLease | None) -> AsyncIterator[SlotLease | None]:
         if lease is None:
             yield None
             return
@@ -184,13 +197,20 @@ class StockAdapter:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_MAX_LAUNCH_WAIT_S):
                     await stack.enter_async_context(self._launch_queue)
-            if lease and request.resumes and (not lease.kept or await self._was_cleared(lease)):
+            is_cleared = lease and (await self._when_idle(lease)).n_prompt_tokens == 0
+            if lease and request.resumes and (not lease.kept or is_cleared):
                 await self._server.read("/completion", {"prompt": [0], "id_slot": lease.slot, "n_predict": 0})
             yield
 
-    async def _was_cleared(self, lease: SlotLease) -> bool:
-        try:
-            slots = msgspec.json.decode(await self._server.read("/slots"), type=list[_Slot])
-        except ServerError:
-            return False  # It was started with --no-slots.
-        return any(slot.id == lease.slot and slot.n_prompt_tokens == 0 for slot in slots)
+    async def _when_idle(self, lease: SlotLease) -> _Slot:
+        """The server loads a named slot from its RAM cache even while that is busy, which ruins the request in it.
+
+        A slot can be busy with no lease, as with a request's further choices.
+        """
+        with suppress(ServerError):  # It was started with --no-slots.
+            while True:
+                slots = msgspec.json.decode(await self._server.read("/slots"), type=list[_Slot])
+                if not (own := next((one for one in slots if one.id == lease.slot), _Slot(lease.slot))).is_processing:
+                    return own
+                await asyncio.sleep(_POLL_S)
+        return _Slot(lease.slot)

@@ -9,7 +9,11 @@ from tests.rigs.services import cairn_route, stock_servers
 
 @pytest.fixture(scope="module")
 def subject():
-    with stock_servers(1) as [server], cutter([server.url] * 3, MARKER) as proxy, cairn_route(proxy.urls) as router:
+    with (
+        stock_servers(3) as servers,
+        cutter([one.url for one in servers], MARKER) as proxy,
+        cairn_route(proxy.urls) as router,
+    ):
         yield Subject(router, proxy)
 
 

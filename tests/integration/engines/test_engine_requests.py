@@ -1,5 +1,6 @@
 """Requests that llama.cpp would misread if they reached it as they were sent, on Cairn's worker and a stock server."""
 
+import re
 import sys
 from importlib.metadata import version
 
@@ -9,11 +10,11 @@ import requests
 
 from cairn_bench.workload import READ_TOOL
 from cairn_cli.processes import free_ports
-from tests.rigs.agent import sdk, steering, words
+from tests.rigs.agent import Agent, sdk, steering, words
 from tests.rigs.facade import facade
 from tests.rigs.fields import SHARED, unjudged
 from tests.rigs.scripted_model import scripted_model
-from tests.rigs.services import cairn_route, eventually, service
+from tests.rigs.services import cairn_route, eventually, service, stock_servers
 
 # The server leaves `strict` out of the prompt, and adds a description.
 WRITE_TOOL = {"type": "function", "function": {"parameters": {"type": "object"}, "name": "write", "strict": True}}
@@ -142,3 +143,15 @@ def test_a_server_that_comes_back_with_another_model_is_served_only_under_its_ne
                 eventually(lambda: status("qwen3") == 200)
                 assert status("scripted") == 404
                 assert [model.id for model in sdk(router.url).models.list()] == ["qwen3"]
+
+
+def test_no_request_names_a_slot_that_is_busy():
+    """The server would load the longer conversation's state under the job, which would then never end."""
+    with stock_servers(1, "--slots=1") as [server], cairn_route([server.url]) as router:
+        longer, shorter = Agent(router.url, words(14_000)), Agent(router.url, words(20))
+        longer.say(call=True)
+        shorter.say(call=True)
+        shorter.give_result(12_000)
+        eventually(lambda: requests.get(f"{server.url}/slots").json()[0]["is_processing"], every_s=0.01)
+        longer.give_result(call=True)
+        assert set(re.findall(r"task (\S+) \| selected slot by id", server.output)) == {"-1"}

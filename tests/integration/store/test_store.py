@@ -21,20 +21,23 @@ async def test_a_call_can_be_cancelled_at_any_moment(connection):
 async def test_a_conversation_gets_its_own_seat_its_parents_or_the_one_idle_longest(connection):
     leases = SlotLeases(connection, "worker")
 
-    async def sit(conversation, parent=None, lease_s=0):
-        return await leases.take(conversation, parent, slots=2, lease_s=lease_s)
+    async def sit(conversation, parent=None, lease_s=0, is_job=False):
+        return await leases.take(conversation, parent, slots=2, lease_s=lease_s, is_job=is_job)
 
     assert [await sit("a"), await sit("b"), await sit("a")] == [
-        SlotLease(0, False),
-        SlotLease(1, False),
-        SlotLease(0, True),
+        SlotLease(0, False, True),
+        SlotLease(1, False, True),
+        SlotLease(0, True, True),
     ]
-    assert await sit("branch", parent="a", lease_s=60) == SlotLease(0, True)
-    assert await sit("c", lease_s=60) == SlotLease(1, False)
+    assert await sit("branch", parent="a", lease_s=60) == SlotLease(0, True, True)
+    assert await sit("c", lease_s=60) == SlotLease(1, False, True)
     assert await sit("d") is None
-    await leases.lease(SlotLease(0, True), 0)
-    assert await sit("c") is None, "a job whose turn has come unseats nobody"
-    assert await sit("c", lease_s=60) == SlotLease(0, False), "its own is still leased"
+    await leases.lease(SlotLease(0, True, True), 0)
+    assert await sit("c", is_job=True) is None, "a job whose turn has come unseats nobody"
+    assert await sit("c", lease_s=60) == SlotLease(0, False, True), "its own is still leased"
+    await leases.lease(SlotLease(0, True, True), 0)
+    assert await sit("e", lease_s=60, is_job=True) == SlotLease(0, False, True)
+    assert [await sit("e"), await sit("f")] == [SlotLease(0, True, granted=False), None]
 
 
 async def test_a_record_comes_back_as_it_was_saved(connection):
