@@ -6,7 +6,7 @@ prompt then overwrite each other, so the router leases each conversation a slot 
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 
 import msgspec
@@ -54,6 +54,34 @@ def _left_s(request: EngineRequest) -> float:
     return -LIVE_S if request.plan.one_off else 0
 
 
+class _Overtaken(Exception):
+    pass
+
+
+@asynccontextmanager
+async def _while_wanted(is_wanted: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
+    """Around a job's start, which its turn must not wait for."""
+
+    async def watch() -> None:
+        with suppress(StoreUnavailable):
+            await asyncio.sleep(_POLL_S)
+            while await is_wanted():
+                await asyncio.sleep(_POLL_S)
+        block.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as block:
+            watching = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if block.expired():
+            raise _Overtaken from None
+        raise
+
+
 class StockAdapter:
     shares_state = False
 
@@ -92,8 +120,10 @@ class StockAdapter:
             await asyncio.sleep(_POLL_S)
             if not await on_progress(request.held_tokens):
                 return PrefillResult()
-        async with self._holding(request, lease):
-            return await self._prefill(request, lease, tokens, on_progress)
+        with suppress(_Overtaken):
+            async with self._holding(request, lease):
+                return await self._prefill(request, lease, tokens, on_progress)
+        return PrefillResult()
 
     async def _prefill(
         self, request: EngineRequest, lease: SlotLease, tokens: list[int], on_progress: OnProgress
@@ -103,7 +133,7 @@ class StockAdapter:
             async with aclosing(
                 self._server.prefill(lease.slot, tokens, media_of(request.body), reuse=reuse)
             ) as progress:
-                async with self._launching(request, lease):
+                async with _while_wanted(lambda: on_progress(request.held_tokens)), self._launching(request, lease):
                     held = reused = await anext(progress, None)
                 if (reused or 0) <= reusable:
                     while held is not None and await on_progress(held):
