@@ -138,18 +138,16 @@ def test_a_restart_refuses_no_good_key_and_writes_nothing(system, team, installa
     with installation.operator():
         system.kubectl("wait", "--for=condition=Ready", "teams", "--all")
         readiness(team, "stray", "WrongNamespace")
-    with redis.Redis.from_url(installation.redis_url) as client:
-
-        def all_writes():
-            return writes(), client.info("commandstats")["cmdstat_set"]["calls"]
-
-        # The check of Redis, at a start, writes a key of its own.
-        before = writes(), all_writes()[1] + 1
+    with redis.Redis.from_url(installation.redis_url) as client, client.pipeline() as unless_written:
+        before = writes()
+        unless_written.watch("cairn:v1:catalog")
         with installation.operator() as restarted:
             soon(
                 lambda: installation.metrics(restarted)("cairn_operator_passes_total", kind="Team", result="ok")[0] >= 4
             )
-            assert (all_writes(), restarted.output, caller(key_of(29))) == (before, "", "t29")
+            assert (writes(), restarted.output, caller(key_of(29))) == (before, "", "t29")
+        unless_written.multi()
+        assert unless_written.ping().execute() == [True]
 
 
 def test_a_team_is_not_ready_while_routers_cannot_be_told(system, installation):
