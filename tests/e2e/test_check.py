@@ -19,10 +19,10 @@ def test_a_revision_whose_template_loses_history_is_held_back_while_the_old_one_
         return pod_of(reply.headers["x-cairn-worker"])
 
     shutil.copyfile(smollm2_gguf(), team.claim("weights") / "smollm2.gguf")
-    model = {"source": "pvc://weights/smollm2.gguf", "contextLength": 2048}
+    model = {"source": "pvc://weights/smollm2.gguf", "contextLength": 2048, "maxWaitForWorker": "1s"}
     team.deploy("smol", model=model, rollout={"check": {"enabled": True, "tokenLimit": 500}})
     team.condition("smol", "Ready", reason="Checking")
-    with pytest.raises(openai.InternalServerError):
+    with pytest.raises(openai.InternalServerError, match="a new revision to pass its check"):
         worker_of_a_request()
     first = team.settled("smol", CHECK_S)
     [job], [old] = names(team.list("jobs")), names(team.pods("smol", role="decode"))

@@ -28,6 +28,7 @@ print(model, find_projector(weights))
 """
 # It notes its arguments, and serves its port.
 VLLM = """#!/bin/sh
+case $2 in --help=*) exit;; esac
 echo "$@" >> "$(dirname "$0")/starts"
 for word; do case $word in --port=*) port=${word#--port=};; esac; done
 exec "$TEST_PYTHON" -m http.server --bind 127.0.0.1 --directory "$(dirname "$0")" "$port"
