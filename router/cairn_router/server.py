@@ -35,6 +35,7 @@ from cairn_router.fleet.fleet import Fleet
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.scheduler import Scheduler
+from cairn_router.scheduling.shedding import LoadShedder
 from cairn_router.scheduling.standby import Standby
 from cairn_router.serving.pipeline import Pipeline
 from cairn_router.telemetry.metrics import FleetGauges
@@ -88,8 +89,8 @@ async def serve(
         pipeline = Pipeline(
             tracker, gaps, admission, scheduler, standby, editor, ahead, recent, ledger, tracing, connection
         )
-        budget = BodyBudget(fleet)
-        inference = Inference(auth, fleet, budget, standby, pipeline, connection)
+        budget, shedder = BodyBudget(fleet), LoadShedder()
+        inference = Inference(auth, fleet, budget, shedder, standby, pipeline, connection)
         app = build_app(auth, fleet, inference)
         app.include_router(admin_routes(auth, fleet, budget, tracker, editor))
         app.include_router(record_routes(auth, fleet, connection))
@@ -107,12 +108,7 @@ async def serve(
 
         operators = replica.operators if replica else None
         jobs = [discover(fleet, session, servers) if servers else follow_catalog(fleet, connection, session, operators)]
-        jobs += [
-            drain.run(),
-            keep_sharing_load(fleet, Loads(connection)),
-            ledger.keep_flushing(),
-            inference.shedder.watch(),
-        ]
+        jobs += [drain.run(), keep_sharing_load(fleet, Loads(connection)), ledger.keep_flushing(), shedder.watch()]
         jobs.append(DemandReporter(fleet, admission, standby, recent, connection).run())
         if replica:
             health = new_app()

@@ -24,7 +24,7 @@ class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ig
         return asyncio.Semaphore(_QUESTIONS_AT_ONCE)
 
     async def get_master_address(self) -> Any:
-        """Each new connection asks, and hundreds at once would not get their answers in time."""
+        """Each new connection asks, and a Sentinel's own pool fails a call when all its connections are in use."""
         async with self._asking:
             return await super().get_master_address()  # type: ignore[no-untyped-call]
 

@@ -34,6 +34,8 @@ from cairn_store.token_records import TokenRecords
 log = logging.getLogger(__name__)
 
 _RENDER_PATH = CHAT_PATH + "/render"
+# It lacks --enable-scale-out, or a proxy hides the route.
+_NO_SUCH_ROUTE = (403, 404)
 _TEXT_KEYS = {"type", "text", "cache_control"}
 _SUPPORTED = Supported("vLLM", (0, 33), (0, 36))
 _NO_RENDER_ROUTE = "Sampled tokens are not reused, because it has no render route: it needs --enable-scale-out."
@@ -192,7 +194,7 @@ class VllmServer(Client):
         try:
             page = await self.read(_RENDER_PATH, Prompt(CHAT_PATH, chat, given, exact=True).whole(0).body)
         except ServerError as error:
-            self._has_render_route = error.status not in (403, 404)
+            self._has_render_route = error.status not in _NO_SUCH_ROUTE
             return False
         return given.same_as(split_tokens(page, b"token_ids")[0])
 
@@ -291,17 +293,18 @@ class VllmServer(Client):
             try:
                 page = await self.read(_RENDER_PATH, unlimited | {"mm_payload": "none"})
             except ServerError as error:
-                if error.status not in (403, 404):
+                if error.status not in _NO_SUCH_ROUTE:
                     raise
-                self._has_render_route = False  # It lacks --enable-scale-out, or a proxy hides the route.
+                self._has_render_route = False
             else:
                 tokens, rest = split_tokens(page, b"token_ids")
                 media = msgspec.json.decode(rest, type=_Rendered).media
                 if tokens is None:
                     raise ServerError(502, "It rendered no tokens.")
-                if not media and has_media(chat):  # For gpt-oss, it leaves them out.
+                is_text = _is_text(chat)
+                if not (is_text or media) and has_media(chat):  # For gpt-oss, it leaves them out.
                     raise ServerError(400, "This model takes only text.")
-                return Prompt(CHAT_PATH, chat, tokens, self._takes_tokens and _is_text(chat), media)
+                return Prompt(CHAT_PATH, chat, tokens, self._takes_tokens and is_text, media)
         # This route reads fewer of a chat's fields, and does not tell where images are.
         effort = chat.get("reasoning_effort")
         settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

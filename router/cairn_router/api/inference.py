@@ -49,12 +49,13 @@ class Inference:
         auth: Authenticator,
         fleet: Fleet,
         budget: BodyBudget,
+        shedder: LoadShedder,
         standby: Standby,
         pipeline: Pipeline,
         connection: Connection,
     ) -> None:
         self._auth, self._fleet, self._pipeline, self._connection = auth, fleet, pipeline, connection
-        self._budget, self._standby, self.shedder = budget, standby, LoadShedder()
+        self._budget, self._shedder, self._standby = budget, shedder, standby
         # Counting passes the fair queue, so this keeps one team from filling the engines' tokenizers.
         self._counting: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_COUNTS_AT_ONCE)
@@ -77,11 +78,11 @@ class Inference:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""
         try:
             team = self._auth.admit(http.headers, self._fleet)
-            if self.shedder.refuses(team.name):
+            if self._shedder.refuses(team.name):
                 count_shed(team.name)
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
-            with self.shedder.request_of(team.name) as http.on_piece, self._budget.request_of(team) as charge:
+            with self._shedder.request_of(team.name) as http.on_piece, self._budget.request_of(team) as charge:
                 await (self._encode if http.path in ENCODINGS else self._generate)(http, client, team, charge)
         except (ClientDisconnect, ClientLeft):
             pass
