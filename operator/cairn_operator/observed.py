@@ -1,5 +1,6 @@
 """What the operator has read from the cluster about one ModelDeployment. By default, nothing is there."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -44,7 +45,7 @@ class Observed:
 
     @cached_property
     def workers(self) -> list[Worker]:
-        return read_workers(pod for pod in self.pods if pod not in self.stuck_pods)
+        return read_workers(pod for pod in self.pods if not self._is_stuck(pod))
 
     @property
     def is_up(self) -> bool:
@@ -52,9 +53,12 @@ class Observed:
 
     @cached_property
     def stuck_pods(self) -> list[Object]:
-        """Pods that are long past the end of their grace period, as on a node that is gone."""
-        deadlines = ((pod, pod["metadata"].get("deletionTimestamp")) for pod in self.pods)
-        return [pod for pod, due in deadlines if due and datetime.fromisoformat(due) + _MAX_LATE < self.now]
+        return list(filter(self._is_stuck, self.pods))
+
+    def _is_stuck(self, pod: Object) -> bool:
+        """It is long past the end of its grace period, as on a node that is gone."""
+        due = pod["metadata"].get("deletionTimestamp")
+        return bool(due and datetime.fromisoformat(due) + _MAX_LATE < self.now)
 
     @cached_property
     def stalled(self) -> list[Object]:
@@ -63,9 +67,17 @@ class Observed:
 
     def warning(self, obj: Object, *reasons: str) -> str:
         """The message of the newest such Event, while the object is stalled."""
-        uid = obj["metadata"]["uid"] if obj in self.stalled else ...
-        about = [one for one in self.warnings if one["involvedObject"].get("uid") == uid and one["reason"] in reasons]
+        events = self._warnings_by_uid.get(obj["metadata"]["uid"], ()) if _is_stalled(obj) else ()
+        about = [one for one in events if one["reason"] in reasons]
         return str(max(about, key=lambda event: event.get("lastTimestamp") or "")["message"]) if about else ""
+
+    @cached_property
+    def _warnings_by_uid(self) -> Mapping[str, list[Object]]:
+        """Each of thousands of pods may have some."""
+        indexed = defaultdict(list)
+        for event in self.warnings:
+            indexed[event["involvedObject"].get("uid")].append(event)
+        return indexed
 
     def refusal(self, owner: Object) -> str:
         """Why the API server refuses the pods of a workload or a Job, if it does."""

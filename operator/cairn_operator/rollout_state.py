@@ -10,6 +10,9 @@ from cairn_operator.observed import Observed
 from cairn_operator.rollout import Pool, RolloutState
 from cairn_operator.workers import Worker, condition, has_condition, is_paired, nodes_of, pool_of
 
+# The most replicas that a spec can ask for, and as many of surge.
+_MAX_SIZE = 2000
+
 
 def read_rollout_state(deployment: ModelDeployment, observed: Observed, check: Object | None) -> RolloutState:
     """`check` is the Job for the spec's revision, if the spec asks for one."""
@@ -33,7 +36,8 @@ def is_scaling_down(observed: Observed) -> bool:
 
 
 def size_of(workload: Object) -> int:
-    return int(workload["spec"]["replicas"]) // nodes_of(workload)
+    """Anyone in the namespace can scale it to billions. The plan then scales it back."""
+    return min(int(workload["spec"]["replicas"]) // nodes_of(workload), _MAX_SIZE)
 
 
 def _unchecked(running: set[str], observed: Observed, check: Object) -> set[str]:
@@ -56,7 +60,7 @@ def _pool(workload: Object, observed: Observed) -> Pool:
     return Pool(
         ready=[place in places for place in range(size_of(workload))],
         placed=sum(worker.placed for worker in members),
-        lacks_room=over_quota or any(could_fit(pod, observed.nodes or ()) for pod in waiting),
+        lacks_room=over_quota or bool(waiting and could_fit(waiting[0], observed.nodes or ())),
     )
 
 

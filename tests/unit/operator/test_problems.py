@@ -77,3 +77,9 @@ def test_a_model_that_has_run_waits_a_while_for_a_new_node(has_run, minutes, exp
     assert (
         expects_workers(DEPLOYMENT, observed, plan, problems) == (waiting_for(observed, plan) == "a node") == expected
     )
+
+
+def test_a_workload_that_someone_scaled_to_billions_is_scaled_back():
+    scaled = WORKLOAD | {"spec": WORKLOAD["spec"] | {"replicas": 2**31 - 1}}
+    plan = make_plan(DEPLOYMENT, Observed([scaled], [pod()]), Installation(), "token")
+    assert [pods for _, pods in plan.scale] == [1]
