@@ -1,38 +1,33 @@
-"""A stock llama.cpp server.
-
-Left to itself, it gives a request the idle slot with the most similar prompt. Conversations that share a system
-prompt then overwrite each other, so the router leases each conversation a slot of its own.
-"""
+"""A stock llama.cpp server."""
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 import msgspec
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress
 from cairn_engines.client import Response, ServerError
 from cairn_engines.interface import Target
+from cairn_engines.interruption import interrupted_if
 from cairn_engines.llamacpp.body import for_generating
 from cairn_engines.llamacpp.continuation import continuing
 from cairn_engines.llamacpp.media import media_of
 from cairn_engines.llamacpp.scopes import ScopeGuard
 from cairn_engines.llamacpp.server import LlamaCpp
+from cairn_engines.llamacpp.slots import POLL_S, Slots
 from cairn_engines.llamacpp.stream import Stream
 from cairn_engines.models import ModelCheck
 from cairn_engines.no_output import allowing_no_output
-from cairn_engines.wire import CHAT_PATH, LIVE_S, PrefillResult, Status
+from cairn_engines.wire import CHAT_PATH, PrefillResult, Status
 from cairn_prompt import Json
 from cairn_prompt.stable_prefix import stable_prefix
 from cairn_store.connection import StoreUnavailable
 from cairn_store.scopes import Scopes
 from cairn_store.slot_leases import SlotLease, SlotLeases
 
-# Short, and renewed, so that a router that dies does not keep a slot from the others for long.
-_LEASE_S = 6
-_POLL_S = 0.02
-_MAX_LAUNCH_WAIT_S = 2
 _NO_CACHE = {"cache_prompt": False}
 
 
@@ -43,43 +38,16 @@ class _Props(msgspec.Struct):
     """It is drawn at random when the server starts."""
 
 
-class _Slot(msgspec.Struct):
-    id: int
-    is_processing: bool = False
-    n_prompt_tokens: int | None = None
-
-
-def _left_s(request: EngineRequest) -> float:
-    """A one-off request's lease is backdated, so that a flood of them displaces no live conversation."""
-    return -LIVE_S if request.plan.one_off else 0
-
-
 class _Overtaken(Exception):
     pass
 
 
-@asynccontextmanager
-async def _while_wanted(is_wanted: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
-    """Around a job's start, which its turn must not wait for."""
-
-    async def watch() -> None:
-        with suppress(StoreUnavailable):
-            await asyncio.sleep(_POLL_S)
-            while await is_wanted():
-                await asyncio.sleep(_POLL_S)
-        block.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as block:
-            watching = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watching.cancel()
-    except TimeoutError:
-        if block.expired():
-            raise _Overtaken from None
-        raise
+async def _turn_comes(request: EngineRequest, on_progress: OnProgress) -> bool:
+    with suppress(StoreUnavailable):
+        await asyncio.sleep(POLL_S)
+        while await on_progress(request.held_tokens):
+            await asyncio.sleep(POLL_S)
+    return True
 
 
 class StockAdapter:
@@ -87,15 +55,12 @@ class StockAdapter:
 
     def __init__(self, target: Target) -> None:
         self._server = self.renderer = LlamaCpp(target.session, target.url, target.token)
-        self._leases = SlotLeases(target.redis, target.name)
+        self._slots = Slots(self._server, SlotLeases(target.redis, target.name))
         self._guard, self._name = ScopeGuard(Scopes(target.redis, target.name)), ModelCheck(self._server)
-        self._slots = 1
-        self._lease_queue = asyncio.Lock()
-        self._launch_queue = asyncio.Lock()
 
     async def status(self) -> Status:
         props = msgspec.json.decode(await self._server.read("/props"), type=_Props)
-        self._slots = props.total_slots
+        self._slots.count = props.total_slots
         self._guard.booted(props.media_marker)
         return Status(model=props.model_alias, slots=props.total_slots)
 
@@ -104,7 +69,7 @@ class StockAdapter:
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = await for_generating(request, self._server)
-        async with self._holding(request, await self._lease_for_turn(request)) as lease:
+        async with self._slots.holding(request, await self._slots.lease_for_turn(request)) as lease:
             body = body | ({"id_slot": lease.slot} if lease else {})
             reusable = await self._guard.for_turn(request)
             async with (self._streaming if body.get("stream") else self._whole)(
@@ -116,12 +81,12 @@ class StockAdapter:
         tokens = await stable_prefix(request.body, self._server.render)
         if not await on_progress(request.held_tokens):
             return PrefillResult()
-        while (lease := await self._take(request, is_job=True)) is None or not lease.granted:
-            await asyncio.sleep(_POLL_S)
+        while (lease := await self._slots.take(request, is_job=True)) is None or not lease.granted:
+            await asyncio.sleep(POLL_S)
             if not await on_progress(request.held_tokens):
                 return PrefillResult()
         with suppress(_Overtaken):
-            async with self._holding(request, lease):
+            async with self._slots.holding(request, lease):
                 return await self._prefill(request, lease, tokens, on_progress)
         return PrefillResult()
 
@@ -133,7 +98,9 @@ class StockAdapter:
             async with aclosing(
                 self._server.prefill(lease.slot, tokens, media_of(request.body), reuse=reuse)
             ) as progress:
-                async with _while_wanted(lambda: on_progress(request.held_tokens)), self._launching(request, lease):
+                # The turn must not wait for its job to start.
+                overtaking = interrupted_if(partial(_turn_comes, request, on_progress), _Overtaken)
+                async with overtaking, self._slots.launching(request, lease):
                     held = reused = await anext(progress, None)
                 if (reused or 0) <= reusable:
                     while held is not None and await on_progress(held):
@@ -147,7 +114,7 @@ class StockAdapter:
     ) -> AsyncIterator[EngineReply]:
         """If the server has found more than the request may reuse, the request starts again without the cache."""
         for cache in ({}, _NO_CACHE) if reusable else (_NO_CACHE,):
-            async with self._launching(request, lease):
+            async with self._slots.launching(request, lease):
                 response = await self._open(request.path, body | cache | {"return_progress": True})
             async with response:
                 stream = Stream(response)
@@ -164,7 +131,7 @@ class StockAdapter:
         self, request: EngineRequest, lease: SlotLease | None, body: Json, reusable: float
     ) -> AsyncIterator[EngineReply]:
         """Only a stream tells when it has started, and what it reuses."""
-        async with self._launching(request, lease):
+        async with self._slots.launching(request, lease):
             pass
         async with await self._open(request.path, body | ({} if reusable == math.inf else _NO_CACHE)) as response:
             yield EngineReply(response)
@@ -179,68 +146,3 @@ class StockAdapter:
             if error.status == 500 and path == CHAT_PATH:
                 await self._server.apply_template(body)
             raise
-
-    async def _take(self, request: EngineRequest, *, is_job: bool) -> SlotLease | None:
-        plan = request.plan
-        return await self._leases.take(plan.conversation, plan.parent, self._slots, _LEASE_S, is_job=is_job)
-
-    async def _lease_for_turn(self, request: EngineRequest) -> SlotLease | None:
-        """Without Redis there is no lease, and the server chooses."""
-        with suppress(StoreUnavailable):
-            while True:
-                async with self._lease_queue:
-                    while (lease := await self._take(request, is_job=False)) is None:
-                        await asyncio.sleep(_POLL_S)
-                if lease.granted:
-                    return lease
-                await asyncio.sleep(_POLL_S)
-        return None
-
-    @asynccontextmanager
-    async def _holding(self, request: EngineRequest, lease: SlotLease | None) -> AsyncIterator[SlotLease | None]:
-        if lease is None:
-            yield None
-            return
-        renewing = asyncio.create_task(self._renew(lease))
-        try:
-            yield lease
-        finally:
-            renewing.cancel()
-            with suppress(StoreUnavailable):
-                await self._leases.lease(lease, _left_s(request))
-
-    async def _renew(self, lease: SlotLease) -> None:
-        while True:
-            await asyncio.sleep(_LEASE_S / 3)
-            with suppress(StoreUnavailable):
-                await self._leases.lease(lease, _LEASE_S)
-
-    @asynccontextmanager
-    async def _launching(self, request: EngineRequest, lease: SlotLease | None) -> AsyncIterator[None]:
-        """Around the start of a request: has the server bring back a conversation that is no longer in its slot.
-
-        A named slot is loaded from the server's RAM cache only if it holds something unlike the request, so a
-        one-token prompt goes first. With a unified KV cache, which is llama-server's default and which its API
-        does not reveal, every start clears the idle slots. So requests start one at a time.
-        """
-        async with AsyncExitStack() as stack:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_MAX_LAUNCH_WAIT_S):
-                    await stack.enter_async_context(self._launch_queue)
-            is_cleared = lease and (await self._when_idle(lease)).n_prompt_tokens == 0
-            if lease and request.resumes and (not lease.kept or is_cleared):
-                await self._server.read("/completion", {"prompt": [0], "id_slot": lease.slot, "n_predict": 0})
-            yield
-
-    async def _when_idle(self, lease: SlotLease) -> _Slot:
-        """The server loads a named slot from its RAM cache even while that is busy, which ruins the request in it.
-
-        A slot can be busy with no lease, as with a request's further choices.
-        """
-        with suppress(ServerError):  # It was started with --no-slots.
-            while True:
-                slots = msgspec.json.decode(await self._server.read("/slots"), type=list[_Slot])
-                if not (own := next((one for one in slots if one.id == lease.slot), _Slot(lease.slot))).is_processing:
-                    return own
-                await asyncio.sleep(_POLL_S)
-        return _Slot(lease.slot)

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import msgspec
 
+from cairn_engines.interruption import interrupted_if
 from cairn_prompt import Json
 from cairn_router.protocol.dialects import dialect_for
 from cairn_router.protocol.errors import ApiError
@@ -55,19 +56,13 @@ class ReplyStream:
     @asynccontextmanager
     async def until_client_leaves(self, *, stream: bool) -> AsyncIterator[None]:
         """Keeps a stream alive. If the client leaves, cancels the block and raises ClientLeft."""
+        keeping_alive = asyncio.create_task(self._keep_alive()) if stream else None
         try:
-            async with asyncio.timeout(None) as block:
-                tasks = [asyncio.create_task(self._cancel_on_disconnect(block))]
-                tasks += [asyncio.create_task(self._keep_alive())] if stream else []
-                try:
-                    yield
-                finally:
-                    for task in tasks:
-                        task.cancel()
-        except TimeoutError:
-            if block.expired():
-                raise ClientLeft from None
-            raise
+            async with interrupted_if(self._leaves_early, ClientLeft):
+                yield
+        finally:
+            if keeping_alive:
+                keeping_alive.cancel()
 
     async def send_events(self, payloads: list[bytes]) -> None:
         self.committed = True
@@ -101,10 +96,9 @@ class ReplyStream:
         else:
             await self.send_json(error.status, self.dialect.error_body(error), error.headers)
 
-    async def _cancel_on_disconnect(self, block: asyncio.Timeout) -> None:
+    async def _leaves_early(self) -> bool:
         await self._transport.wait_closed()
-        if not self._finished:
-            block.reschedule(0)
+        return not self._finished
 
     async def _keep_alive(self) -> None:
         while not self._finished:
