@@ -62,7 +62,7 @@ def build_app(auth: Authenticator, fleet: Fleet, inference: Inference) -> FastAP
     return app
 
 
-def with_inference_first(app: FastAPI, inference: Inference) -> ASGIApp:
+def with_inference_first(app: ASGIApp, inference: Inference) -> ASGIApp:
     """Each chunk of a stream would otherwise pass through all of FastAPI's middleware, which it has no use for."""
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:

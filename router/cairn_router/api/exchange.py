@@ -6,7 +6,7 @@ from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from cairn_router.protocol.errors import ApiError, unavailable
 from cairn_router.protocol.validation import MAX_BODY_BYTES
@@ -69,9 +69,7 @@ class Exchange:
         self._receive, self._send = receive, send
         self.path: str = scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        self.upload = Upload(self._receive_noted, self.headers)
-        self.on_piece: Callable[[int], None] = lambda size: None
-        """Gets the size of each piece of either body."""
+        self.upload = Upload(receive, self.headers)
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         named = {**headers, **({} if self.upload.complete else {"connection": "close"})}
@@ -83,13 +81,7 @@ class Exchange:
             await self.write(data, last=False)
             await self.upload.discard()
             data = b""
-        self.on_piece(len(data))
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def wait_closed(self) -> None:
         await self._receive()  # After the body, the only message is the end of the connection or of the response.
-
-    async def _receive_noted(self) -> Message:
-        message = await self._receive()
-        self.on_piece(len(message.get("body", b"")))
-        return message

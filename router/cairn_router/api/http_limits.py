@@ -4,7 +4,7 @@ import asyncio
 import resource
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import httptools
 import msgspec
@@ -14,7 +14,10 @@ from cairn_router.api.exchange import LINGER_S
 from cairn_router.protocol.errors import ApiError, unavailable
 
 MAX_HEAD_BYTES = 2**20
-"""Well over what one read brings, since a read is counted whole."""
+# Any caller can send a head, so what each has beyond the first size comes out of the second, which all share.
+_USUAL_HEAD_BYTES, _LONG_HEADS_BYTES = 32 * 2**10, 64 * 2**20
+_BYTES_PER_HEADER = 128
+"""What Python needs for one, beside its text."""
 HEAD_TIMEOUT_S = 30
 MAX_PIPELINED = 64
 """Requests that are sent ahead of their turn. uvicorn would keep any number."""
@@ -33,6 +36,10 @@ def max_connections() -> int:
 class BoundedProtocol(HttpToolsProtocol):
     _held_bytes = 0
     """The bytes read since the parser last passed anything on. A chunked body's trailers count too."""
+    _heads_bytes = 0
+    """The memory of the parsed heads that uvicorn keeps: the last one, and any before it that has no answer yet."""
+    _excess_bytes = 0
+    _all_excess_bytes: ClassVar[int] = 0
     _in_head = False
     _refused = False
     _running: RequestResponseCycle | None = None
@@ -47,6 +54,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._unset_keepalive_if_required()
+        self._hold_excess(0)
         self.cycle = self._running or self.cycle  # The one that uvicorn tells of the loss.
         super().connection_lost(exc)
 
@@ -63,6 +71,9 @@ class BoundedProtocol(HttpToolsProtocol):
             self._refuse(ApiError(400, f"The request is not valid HTTP: {error.__context__ or error}."))
         if self._held_bytes > MAX_HEAD_BYTES and not self._refused:
             self._refuse(ApiError(431, f"The URL and headers are over the limit of {MAX_HEAD_BYTES // 2**20} MiB."))
+        if not self._hold_excess(max(0, self._heads_bytes + self._held_bytes - _USUAL_HEAD_BYTES)):
+            self._refuse(unavailable(f"This router has too many heads of over {_USUAL_HEAD_BYTES // 2**10} KiB."))
+            self.transport.close()
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.abort()
 
@@ -70,9 +81,15 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_message_begin()
         self._in_head = True
         if not self._answering:
+            self._heads_bytes = 0
             self._close_in(HEAD_TIMEOUT_S)
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._heads_bytes += len(name) + len(value) + _BYTES_PER_HEADER
+        super().on_header(name, value)
+
     def on_headers_complete(self) -> None:
+        self._heads_bytes += len(self.url)
         self._held_bytes, self._in_head = 0, False
         self._unset_keepalive_if_required()
         super().on_headers_complete()
@@ -90,6 +107,12 @@ class BoundedProtocol(HttpToolsProtocol):
     @property
     def _answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    def _hold_excess(self, size: int) -> bool:
+        """False if it has grown beyond what is left."""
+        growth, self._excess_bytes = size - self._excess_bytes, size
+        BoundedProtocol._all_excess_bytes += growth
+        return growth <= 0 or self._refused or self._all_excess_bytes <= _LONG_HEADS_BYTES
 
     def _close_in(self, seconds: float) -> None:
         self._unset_keepalive_if_required()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
@@ -82,8 +83,9 @@ class Inference:
                 count_shed(team.name)
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
-            with self._shedder.request_of(team.name) as http.on_piece, self._budget.request_of(team) as charge:
-                await (self._encode if http.path in ENCODINGS else self._generate)(http, client, team, charge)
+            answer = self._encode if http.path in ENCODINGS else self._generate
+            with self._budget.request_of(team) as charge:
+                await self._shedder.run(team.name, answer(http, client, team, charge))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
@@ -100,7 +102,7 @@ class Inference:
             await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, charge))
 
     async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> None:
-        request = read_encoding(http.path, decode_charged(await http.upload.read(charge), charge))
+        request = read_encoding(http.path, await self._document(http, team, charge))
         turn = await self._turn(http, http.path, client, team, {"model": request.model})
         turn = replace(turn, cold=True, user=end_user({"user": request.user}))
         async with client.until_client_leaves(stream=False):
@@ -115,11 +117,17 @@ class Inference:
 
     async def _read_turn(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> Turn:
         path = COMPLETIONS_PATH if http.path == COMPLETIONS_PATH else CHAT_PATH
-        document = decode_charged(await http.upload.read(charge), charge)
+        document = await self._document(http, team, charge)
         await recall_responses(self._connection, team.name, client.dialect, document, charge)
         await recall_history(self._connection, self._fleet, team, client.dialect, document, charge)
+        await self._shedder.let_others_run(team.name)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         return replace(await self._turn(http, path, client, team, body), user=end_user(document))
+
+    async def _document(self, http: Exchange, team: TeamEntry, charge: Charge) -> Any:
+        raw = await http.upload.read(charge)
+        await self._shedder.let_others_run(team.name)
+        return decode_charged(raw, charge)
 
     async def _turn(self, http: Exchange, path: str, client: ReplyStream, team: TeamEntry, body: Json) -> Turn:
         asked = self._fleet.deployment(body["model"], team)

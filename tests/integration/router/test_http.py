@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import select
 import socket
 import threading
 import time
@@ -206,3 +207,13 @@ def test_connections_are_refused_before_they_take_the_files_that_workers_need(ro
         assert b"This router has 100 connections" in last.recv(1000)
         first.sendall(POST + b"host: localhost\r\n" + FRAMED)
         assert first.recv(1000).startswith(b"HTTP/1.1 200")
+
+
+def test_long_heads_share_a_bound_that_costs_the_usual_ones_nothing(router):
+    many = POST + b"a:\r\n" * 100_000
+    with ExitStack() as stack:
+        clients = [stack.enter_context(sent(router, many)) for _ in range(8)]
+        refused, _, _ = select.select(clients, [], [], 20)
+        assert refused
+        assert answer(sent(router, POST + FRAMED))[0] == 200
+    eventually(lambda: answer(sent(router, many + FRAMED))[0] == 200)

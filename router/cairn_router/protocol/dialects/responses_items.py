@@ -147,8 +147,9 @@ def _reply(items: Iterable[Item], invalid: set[str]) -> Json:
     follows_text = False
     for item in items:
         if isinstance(item, _Reasoning):
-            thought = "\n\n".join(part.text for part in item.content or item.summary or ())
-            reasoning = [*reasoning, thought] if text or calls else [thought]
+            if not (text or calls):
+                reasoning.clear()
+            reasoning.append("\n\n".join(part.text for part in item.content or item.summary or ()))
         elif isinstance(item, Message | Other):
             content = content_of(_parts(item.content if isinstance(item, Message) else [item]))
             if not isinstance(content, str):

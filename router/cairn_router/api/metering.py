@@ -1,0 +1,48 @@
+"""A team's share of the router on the routes that read: its records, its usage and its models."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cairn_router.api.auth import Authenticator
+from cairn_router.fleet.fleet import Fleet
+from cairn_router.protocol.errors import ApiError
+from cairn_router.scheduling.shedding import LoadShedder
+from cairn_store.catalog import ADMIN, TeamEntry
+
+_ANSWERS_AT_ONCE = 4
+"""One can have megabytes, which stay in memory until its client has read them."""
+
+
+class Metered:
+    def __init__(self, app: ASGIApp, auth: Authenticator, fleet: Fleet, shedder: LoadShedder) -> None:
+        self._app, self._auth, self._fleet, self._shedder = app, auth, fleet, shedder
+        self._answering: defaultdict[tuple[str, ...], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_ANSWERS_AT_ONCE)
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_drain(message: Message) -> None:
+            """uvicorn waits for a client that is behind only before it writes."""
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        async def answer() -> None:
+            await self._app(scope, receive, send_and_drain)
+
+        if (team := self._team(scope)) is None or team is ADMIN:
+            await self._app(scope, receive, send)
+            return
+        async with self._answering[team.name, *team.models]:  # All models' rollout checks have one name.
+            await self._shedder.let_others_run(team.name)
+            await self._shedder.run(team.name, answer())
+
+    def _team(self, scope: Scope) -> TeamEntry | None:
+        with suppress(ApiError):  # The route itself says what is wrong, if it needs a key.
+            return self._auth.admit(Headers(scope=scope), self._fleet)
+        return None
