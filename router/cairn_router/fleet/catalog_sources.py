@@ -75,6 +75,7 @@ async def follow_catalog(fleet: Fleet, connection: Connection, session: Session,
             elif has_heard:  # A Redis that is just back has the catalog of before, with keys that were revoked since.
                 catalog = None
         has_heard |= is_confirmed
+        fleet.is_stale = bool(operators and has_heard and not is_confirmed)
         if catalog and catalog != fleet.catalog:
             fleet.adopt(catalog)
         await asyncio.sleep(_POLL_S)

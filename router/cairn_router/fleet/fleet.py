@@ -30,6 +30,8 @@ class Fleet:
         self._session, self._connection = session, connection
         self._templates = Templates(connection)
         self.catalog: Catalog | None = None
+        self.is_stale = False
+        """No operator vouches for the catalog now."""
         self._first_catalog_at = math.inf
         self.teams_by_key: dict[str, TeamEntry] = {}
         self.awaited: list[str] = []
@@ -54,7 +56,8 @@ class Fleet:
                     worker.entry, worker.deployment = entry, deployment
                 else:
                     worker = Worker(entry, deployment, self._connect(entry, deployment.token))
-                    self._watches.add(watch := asyncio.create_task(worker.watch(self._templates, self._connection)))
+                    watching = worker.watch(self._templates, self._connection, lambda: self.is_stale)
+                    self._watches.add(watch := asyncio.create_task(watching))
                     watch.add_done_callback(self._watches.discard)
                 workers[entry.name] = worker
             _introduce_pairs([workers[entry.name] for entry in deployment.workers if entry.name in workers])

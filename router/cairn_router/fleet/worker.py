@@ -5,11 +5,12 @@ import logging
 import math
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cairn_engines.adapter import Adapter
-from cairn_engines.client import FAILURES
+from cairn_engines.client import FAILURES, ServerError
 from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.pending_calls import is_silence
 from cairn_engines.wire import Status, within_bounds
@@ -31,6 +32,7 @@ SILENT = Status(model="")
 _UNPROBED = (
     "The reasoning policy sets no switch of its chat template, which cannot be probed. The router's log says why."
 )
+_UNVOUCHED = "Its process may be new, and no operator is there to say that its address has not passed to another pod."
 
 
 @dataclass(eq=False)
@@ -140,20 +142,23 @@ class Worker:
         else:
             self.health.served()
 
-    async def watch(self, templates: Templates, connection: Connection) -> None:
+    async def watch(self, templates: Templates, connection: Connection, is_catalog_stale: Callable[[], bool]) -> None:
         logged = ""
         while self.listed or self.health.pending:
             try:
                 asked_at = time.monotonic()
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
                     status = within_bounds(await self.engine.status())
+                restarted = (self.status.run or self.boot) not in ("", status.run or status.boot)
+                if (restarted or not (self.ready or self.boot)) and is_catalog_stale():
+                    raise ServerError(503, _UNVOUCHED)
                 self.health.heard()
                 if not self.ready and not self.entry.revision:
                     self.probe = None
                 if self.entry.duty == "home" and not self.encoder:
                     self.learning = True
                     self.probe = await templates.learn(self.deployment, self.entry, self.engine.renderer)
-                if restarted := (self.status.run or self.boot) not in ("", status.run or status.boot):
+                if restarted:
                     self.restarts, self.restarted_at = self.restarts + 1, time.time()
                 if restarted or not self.ready:
                     self.up_since = asked_at

@@ -112,3 +112,32 @@ async def test_a_turn_from_an_old_catalog_gets_no_worker_that_now_serves_another
         found.append(len(fleet.members(old, "home", None)))
     fleet.close()
     assert found == [1, 0]
+
+
+async def test_another_process_at_a_workers_address_gets_no_work_until_an_operator_vouches_for_it(monkeypatch):
+    class Engine:
+        renderer, boot = None, "first"
+
+        async def status(self):
+            return Status("m", boot=self.boot)
+
+    async def learn(*_):
+        return TemplateProbe()
+
+    async def is_ready():
+        await asyncio.sleep(0.05)
+        return fleet.worker("a").ready
+
+    monkeypatch.setattr(Fleet, "_connect", lambda *_: Engine())
+    monkeypatch.setattr(Templates, "learn", learn)
+    monkeypatch.setattr("cairn_router.fleet.worker._PROBE_S", {True: 0, False: 0})
+    fleet = Fleet(None, None)
+    fleet.adopt(Catalog((Deployment("m", (WorkerEntry("a", "http://a", "decode", "r", "cairn"),), ""),)))
+    assert await is_ready()
+    fleet.is_stale = True
+    assert await is_ready()
+    Engine.boot = "second"
+    assert not await is_ready()
+    fleet.is_stale = False
+    assert await is_ready()
+    fleet.close()
