@@ -69,6 +69,16 @@ class Status(msgspec.Struct, frozen=True):
     """A feature that is off, and why."""
     run: _Text = ""
     """Changes only when it restarts, if `boot` also changes when its cache is flushed."""
+    written_tokens: Count = 0
+    """All that it has put in its cache since it started, whoever asked. 0 if it does not say."""
+
+
+def is_evicted(tokens: int, written_then: int, written_now: int, cache_tokens: int | None) -> bool:
+    """Whether a cache has been written over since these tokens were last used, for it evicts the oldest first.
+
+    `written_then` may have been read just before they were computed, so they are allowed for once more.
+    """
+    return bool(written_then and cache_tokens and written_now - written_then >= cache_tokens + tokens)
 
 
 class PrefillOffer(msgspec.Struct, frozen=True):
@@ -102,6 +112,8 @@ class Report(msgspec.Struct, omit_defaults=True):
     cached_tokens: Count
     """The most that the reply may claim: the engine takes all that was computed before its last step as cached."""
     prompt_tokens: Count | None = None
+    text_tokens: Count = 0
+    """The prompt's without its images, whose tokens the engine alone can count."""
     handed_over: bool = False
     handover_failed: bool = False
     compute_s: _Seconds = 0

@@ -59,12 +59,12 @@ class Worker(Service):
             prompt = await self._prompts.for_chat(plan, body)
         else:
             prompt = await self._prompts.for_text(body)
-        # The engine alone knows how many tokens an image takes.
-        prompt_tokens = len(prompt.tokens) + 1 if prompt.tokens and not prompt.media else None
+        text_tokens = len(prompt.tokens) + 1 if prompt.tokens else 0
+        prompt_tokens = text_tokens if text_tokens and not prompt.media else None
         if plan.cold:
             prompt = Prompt([])
         async with self._prefiller.prefilled(plan, prompt, arrival, alone=alone) as (slot, report):
-            report.prompt_tokens = prompt_tokens
+            report.prompt_tokens, report.text_tokens = prompt_tokens, text_tokens
             return await self._generate(request, body, plan, prompt, slot, report)
 
     async def _generate(

@@ -42,6 +42,8 @@ class RequestLog:
         self._report: Report | None = None
         self._opened_at = time.monotonic()
         self._chargeable = False
+        self.counted_tokens: int | None = None
+        """The prompt's, if its worker told before the reply."""
         self.max_cached_tokens: int | None = None
         """The prompt's tokens beyond this many were computed, on some worker, while the client waited."""
 
@@ -62,7 +64,7 @@ class RequestLog:
         record, match = self.record, self._match
         if match is None or not self._chargeable:
             return 0, 0
-        uncached = match.tokens - match.shared_tokens if record.waited_tokens is None else record.waited_tokens
+        uncached = self._estimate(match)[1] if record.waited_tokens is None else record.waited_tokens
         return min(uncached, _MAX_CHARGED_TOKENS), min(self._output_tokens(), _MAX_CHARGED_TOKENS)
 
     def bill(self) -> Usage | None:
@@ -71,8 +73,7 @@ class RequestLog:
         if match is None or not self._chargeable:
             return None
         if record.prompt_tokens is None:
-            prompt = (self._report and self._report.prompt_tokens) or match.tokens
-            computed = prompt - self.expected_cached_tokens(prompt)
+            prompt, computed = self._estimate(match)
         else:
             prompt = record.prompt_tokens
             computed = prompt if record.waited_tokens is None else record.waited_tokens
@@ -205,6 +206,16 @@ class RequestLog:
     @property
     def _waited_s(self) -> float:
         return self._queue_s + (self.record.seconds.room or 0)
+
+    def _estimate(self, match: Match) -> tuple[int, int]:
+        """The prompt's tokens, and the computed ones. The match alone would not do, since it leaves out reasoning."""
+        prompt = self.counted_tokens or max(match.tokens, self._report.text_tokens if self._report else 0)
+        if self._report:
+            return prompt, prompt - self.expected_cached_tokens(prompt)
+        cached = min(self.expected_cached_tokens(prompt), match.previous.tokens if match.previous else 0)
+        if self._diagnosis and self._diagnosis.cause != "hit" and self._turn.chain.replies:
+            cached = min(cached, self._diagnosis.min_cached)
+        return prompt, prompt - cached
 
     def _floor_tokens(self, prompt_tokens: int) -> int:
         """Counted where the history is as its worker last saw it, and otherwise estimated from the new messages."""

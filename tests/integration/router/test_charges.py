@@ -30,6 +30,8 @@ def up():
         *team("choices", key_of("choices"), requestsPerMinute=10),
         *team("outputs", key_of("outputs"), outputTokensPerMinute=PER_MINUTE),
         *team("images", key_of("images"), uncachedInputTokensPerMinute=PER_MINUTE),
+        *team("reasoning", key_of("reasoning"), uncachedInputTokensPerMinute=PER_MINUTE),
+        *team("both", key_of("both"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("bodies", key_of("bodies")),
         *team("bystander", key_of("bystander")),
         *team("cut", key_of("cut"), outputTokensPerMinute=PER_MINUTE),
@@ -72,6 +74,20 @@ def test_an_image_of_a_request_that_is_left_is_not_charged_as_its_base64(up):
     ) as stream:
         assert stream.ok
     assert 100 < charged(up, "images") < 2000
+
+
+@pytest.mark.parametrize("name", ["reasoning", "both"])
+def test_reasoning_in_a_request_that_is_left_is_charged(up, name):
+    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": [image(10)] if name == "both" else "Go"},
+        {"role": "assistant", "reasoning_content": words(3000), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "ok"},
+    ]
+    post = partial(requests.post, f"{up.url}/v1/chat/completions", headers={"x-api-key": key_of(name)})
+    with post(json=ENDLESS | {"messages": messages}, stream=True) as stream:
+        assert stream.ok
+    assert charged(up, name) >= 3000
 
 
 def test_a_team_that_fills_its_budget_of_bodies_is_refused_alone_and_until_they_end(up):
