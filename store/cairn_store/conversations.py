@@ -32,6 +32,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """The link that the next turn will extend. While a turn runs it is that request's id, which nothing extends."""
     boot: str = ""
     """Which start of the worker's process holds the checkpoints."""
+    written_tokens: int = 0
+    """That process's count at the time."""
     helpers: str = ""
     """Other workers that hold earlier checkpoints, separated by spaces."""
     tokens: int = 0
@@ -236,7 +238,7 @@ class Conversations:
     async def note_move(self, moved: Conversation) -> bool:
         """Records that the conversation has moved to another worker. False if the next turn has begun."""
         fields = ("worker", moved.worker, "boot", moved.boot, "helpers", moved.helpers, "asked", moved.asked)
-        return await self._note(moved, *fields)
+        return await self._note(moved, *fields, "written_tokens", moved.written_tokens)
 
     async def note_ahead(self, conversation: Conversation, tokens: int) -> bool:
         """Record how far a prefill-ahead job is. False if the next turn has begun."""

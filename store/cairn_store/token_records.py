@@ -34,6 +34,8 @@ class CachedPrefix(msgspec.Struct, frozen=True, array_like=True):
     prefix: Prefix
     anchor: bool = False
     """Later turns resume from this prefix, so it is kept when newer ones are dropped."""
+    written_tokens: int = 0
+    """The holder's count at the time."""
 
 
 class TokenRecord(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -14,7 +14,7 @@ from cairn_store.holds import Hold
 from tests.benchmarks.full_cache import run
 from tests.rigs.agent import sdk, words
 from tests.rigs.services import eventually
-from tests.rigs.vllm.servers import route_over, servers_of, small_cache_manifest
+from tests.rigs.vllm.servers import route_over, servers_of, settled, small_cache_manifest
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +75,33 @@ def test_a_greedy_beam_search_is_counted_and_served(servers):
             **asked, n=2, temperature=0, extra_body={"use_beam_search": True}
         )
     assert len(reply.choices) == 2
+
+
+def test_a_turn_that_its_decode_server_has_evicted_is_fetched_from_the_prefill_server():
+    resource = small_cache_manifest(16_384)
+    resource["spec"] |= {"prefill": {"replicas": 1}, "checkpoints": {"prefillAhead": False}}
+    with (
+        servers_of(resource, "prefill", "decode") as (prefill, decode),
+        route_over([decode], [prefill]) as router,
+    ):
+
+        def write_to(server, prompts):
+            for _ in range(prompts):
+                assert server.post("/v1/completions", {"prompt": words(2000), "max_tokens": 1}).ok
+            settled(prefill, decode)
+
+        def transferred_tokens():
+            messages.append({"role": "user", "content": words(20 if messages else 2000)})
+            reply = sdk(router.url).chat.completions.create(model="scripted", messages=messages, max_tokens=1)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            record = requests.get(f"{router.url}/admin/requests/{reply._request_id}").json()
+            assert len(messages) == 2 or record["waited_tokens"] < 200
+            return record["transferred_tokens"]
+
+        messages = []
+        write_to(decode, 1)
+        assert transferred_tokens() > 2000
+        write_to(decode, 4)
+        assert not transferred_tokens()
+        write_to(decode, 10)
+        assert transferred_tokens() > 2000

@@ -11,7 +11,7 @@ class Cache:
         # The tokens held of each part. A prefix is always newer than what follows it, so prompts go from their ends.
         self._held: OrderedDict[int, int] = OrderedDict()
         self._checkpoints: set[int] = set()
-        self.tokens = 0
+        self.tokens = self.written_tokens = 0
 
     def reusable(self, request: Request) -> int:
         """A hybrid model cannot rewind its state, so it resumes only from a checkpoint."""
@@ -31,6 +31,7 @@ class Cache:
                 before = self._held.pop(part.id, 0)
                 self._held[part.id] = held = max(before, min(part.end, tokens) - part.start)
                 self.tokens += held - before
+                self.written_tokens += held - before
                 at_the_end = part.end == tokens or (tokens == request.tokens and part in request.parts[-1:])
                 if part.end <= tokens and (part.system or at_the_end):
                     self._checkpoints.add(part.id)

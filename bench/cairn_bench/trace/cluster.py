@@ -52,6 +52,10 @@ class SimulatedWorker:
     def requests(self) -> int:
         return self._slots.count + len(self._slots.queue)
 
+    @property
+    def written_tokens(self) -> int:
+        return self._cache.written_tokens
+
     def serve(
         self, request: Request, peers: Sequence["SimulatedWorker"], on_first_token: Callable[[], None]
     ) -> Process[Outcome]:

@@ -51,7 +51,7 @@ _TTL_S = 24 * 3600
 
 
 class SimulatedFleet(Fleet):
-    """A fleet whose workers are always ready, and are never probed. The URL of each is its number."""
+    """A fleet whose workers are always ready. The URL of each is its number."""
 
     def __init__(self, cluster: Cluster, connection: Connection, clock: Callable[[], float]) -> None:
         super().__init__(cast(Session, None), connection)
@@ -104,6 +104,8 @@ class Router:
         """The pipeline's steps for a streamed turn, but for the fair queue: a trace has one team."""
         turn = turn_of(request, next(self._request_ids), self.fleet.deployments[0], self._clock.now)
         match = self._gaps.note_arrival(turn, self._run(self._tracker.recognise(turn)))
+        if match.previous and (last := self.fleet.worker(match.previous.worker)):
+            self._probe(last)
         claim = yield from self._claim(turn, match)
         room_s, renewing = self._clock.now - turn.time, self._clock.process(self._renew(claim))
         workers = claim.workers or self._run(self._scheduler.able_workers(turn, match))
@@ -117,6 +119,7 @@ class Router:
             load.observe_transfers(Report(0, transfer_s=outcome.fetch_s, transferred_tokens=outcome.fetched_tokens))
             tracked.transfer_s = outcome.fetch_s
             load.observe_reply(tracked, outcome.tokens - outcome.cached_tokens)
+        self._probe(route.worker)
         usage = {"prompt_tokens": request.tokens, "total_tokens": request.tokens}
         answers = turn.answers([request.reply()])
         if conversation := self._run(self._tracker.record(turn, match, prepared, route.worker, None, usage, answers)):
@@ -124,6 +127,10 @@ class Router:
         renewing.interrupt()
         self._run(claim.end())
         return dataclasses.replace(outcome, first_token_s=room_s + outcome.first_token_s)
+
+    def _probe(self, worker: Worker) -> None:
+        """A real router does so every second."""
+        worker.status = replace(worker.status, written_tokens=self._workers[int(worker.entry.url)].written_tokens)
 
     def _claim(self, turn: Turn, match: Match) -> Process[Claim]:
         """`Admission.claim`, in simulated time."""

@@ -51,6 +51,7 @@ class SglangAdapter:
             waiting=load.num_waiting_reqs,
             free_tokens=max(0, load.max_total_num_tokens - load.num_used_tokens),
             cache_tokens=None if server.settings.disaggregation_mode == "decode" else load.kept_tokens(server.settings),
+            written_tokens=load.total_prefill_uncached_tokens,
             used_share=load.used_share if server.settings.disaggregation_mode == "decode" else 0,
             note=" ".join(filter(None, [SUPPORTED.note(server.settings.version), server.retention.note])),
         )

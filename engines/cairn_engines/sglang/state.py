@@ -58,6 +58,7 @@ class RankLoad(msgspec.Struct, frozen=True):
     num_unreceived_reqs: Count = 0
     num_used_tokens: Count = 0
     max_total_num_tokens: Count = 0
+    total_prefill_uncached_tokens: Count = 0
     memory: _Memory = _Memory()
 
     @property

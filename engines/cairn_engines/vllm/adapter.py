@@ -57,6 +57,7 @@ class VllmAdapter:
             waiting=metrics.waiting,
             free_tokens=metrics.free_tokens,
             cache_tokens=metrics.kept_tokens,
+            written_tokens=metrics.written_tokens,
             note=" ".join(self._server.notes)[:MAX_TEXT],
         )
 

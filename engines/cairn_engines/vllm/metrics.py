@@ -12,7 +12,8 @@ from cairn_engines.wire import MAX_MATCH_UNIT, Count, within_bounds
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|(?:cache|kv_offload)_config_info|kv_cache_usage_perc"
     r"|num_requests_(?:running|waiting)"
-    r"|nixl_xfer_time_seconds_(?:sum|count)|nixl_num_kv_expired_reqs_total|(?:prompt|generation)_tokens_total)"
+    r"|nixl_xfer_time_seconds_(?:sum|count)|nixl_num_kv_expired_reqs_total|(?:prompt|generation)_tokens_total"
+    r"|prompt_tokens_by_source_total)"
     r"(\{.*\})? (\S+)$",
     re.MULTILINE,
 )
@@ -20,6 +21,7 @@ _NUMBER_LABEL = re.compile(r'\b(\w+)="(\d+)"')
 # `block_size` is that of the smallest kind of cache, which may be far finer than a match.
 _UNIT_LABELS = ("cache_hit_alignment_tokens", "prefix_match_unit", "effective_attention_block_size", "block_size")
 _DEFAULT_BLOCK_TOKENS = 16
+_SOURCE_LABEL = re.compile(r'[{,]source="(local_compute|external_kv_transfer)"')
 _RANK_LABEL = re.compile(r'[{,]engine="(\d{1,3})"')
 
 
@@ -41,6 +43,7 @@ class Metrics(msgspec.Struct, frozen=True):
     running: Count = 0
     waiting: Count = 0
     computed_tokens: float = 0
+    written_tokens: Count = 0
     cache_use: float = 0
     cache_tokens: Count | None = None
     offload_tokens: Count = 0
@@ -56,12 +59,15 @@ class Metrics(msgspec.Struct, frozen=True):
         settings: defaultdict[str, str] = defaultdict(str)
         for name, labels, value in _SAMPLE.findall(page):
             if rank is None or _rank_of(labels) in (rank, None):
-                totals[name] += float(value)
+                totals[source[1] if (source := _SOURCE_LABEL.search(labels)) else name] += float(value)
                 settings[name] = labels
         labels = settings["cache_config_info"] + settings["kv_offload_config_info"]
         sizes = {name: int(value) for name, value in _NUMBER_LABEL.findall(labels)}
         # With no prefix cache, a recurrent model's block is its whole context.
         units = (sizes[name] for name in _UNIT_LABELS if 0 < sizes.get(name, 0) <= MAX_MATCH_UNIT)
+        offload_tokens = sizes.get("cpu_kv_cache_size_tokens", 0)
+        # Loads from host memory count as transfers too, and take no new room there.
+        received = 0 if offload_tokens else totals["external_kv_transfer"]
         metrics = cls(
             has_nixl="nixl_xfer_time_seconds_count" in totals,
             started=str(totals["process_start_time_seconds"] or ""),
@@ -69,9 +75,10 @@ class Metrics(msgspec.Struct, frozen=True):
             running=round(totals["num_requests_running"]),
             waiting=round(totals["num_requests_waiting"]),
             computed_tokens=totals["prompt_tokens_total"] + totals["generation_tokens_total"],
+            written_tokens=round(totals["local_compute"] + received + totals["generation_tokens_total"]),
             cache_use=totals["kv_cache_usage_perc"],
             cache_tokens=sizes.get("kv_cache_size_tokens"),
-            offload_tokens=sizes.get("cpu_kv_cache_size_tokens", 0),
+            offload_tokens=offload_tokens,
             transfers=totals["nixl_xfer_time_seconds_count"],
             transfer_s=totals["nixl_xfer_time_seconds_sum"],
             expired_handles=totals["nixl_num_kv_expired_reqs_total"],

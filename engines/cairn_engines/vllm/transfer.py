@@ -13,7 +13,7 @@ from cairn_engines.vllm.prompt import Call, Prompt
 from cairn_engines.vllm.server import VllmServer
 from cairn_engines.vllm.stream import Stream, with_token_ids
 from cairn_engines.vllm.transfer_plan import plan_transfer
-from cairn_engines.wire import Plan, Report
+from cairn_engines.wire import Plan, Report, is_evicted
 from cairn_prompt.prefixes import Prefix, starting
 from cairn_store.token_records import CachedPrefix
 
@@ -40,14 +40,14 @@ class KvTransfer:
 
     @property
     def marks(self) -> list[CachedPrefix]:
-        marks = list(dict.fromkeys(self._marks))
+        marks = list({(mark.holder, mark.prefix, mark.anchor): mark for mark in self._marks}.values())
         anchors = [mark for mark in marks[:-_NEWEST_MARKS] if mark.anchor]
         return anchors[-_NEWEST_ANCHORS:] + marks[-_NEWEST_MARKS:]
 
     @property
     def held(self) -> dict[VllmServer, int]:
         counts = {mark.holder: mark.prefix.count for mark in sorted(self._marks, key=lambda mark: mark.prefix)}
-        return {server: counts.get(server.holder, 0) for server in self._servers}
+        return {server: 0 if self._has_evicted(server) else counts.get(server.holder, 0) for server in self._servers}
 
     def consider(self, marks: Iterable[CachedPrefix]) -> None:
         """Only those that the prompt starts with count."""
@@ -101,6 +101,12 @@ class KvTransfer:
         self._mark(way.computer, length - 2)
         return received.stream
 
+    def _has_evicted(self, server: VllmServer) -> bool:
+        """Using a prefix renews the shorter ones, so the last use decides for all."""
+        uses = [(mark.written_tokens, mark.prefix.count) for mark in self._marks if mark.holder == server.holder]
+        written, tokens = max(uses, default=(0, 0))
+        return is_evicted(tokens, written, server.metrics.written_tokens, server.metrics.kept_tokens)
+
     def _count(self, received: Received, tokens: int) -> Report:
         report = self.waited_from(received.cached_tokens)
         report.compute_s += received.compute_s
@@ -117,6 +123,5 @@ class KvTransfer:
 
     def _mark(self, server: VllmServer, most: int, with_reply: Sequence[int] | None = None) -> None:
         tokens = (with_reply or self._prompt.identity)[: server.metrics.aligned(most)]
-        self._marks.append(
-            CachedPrefix(server.holder, Prefix.of(tokens), self._prompt.ends_with_user and not with_reply)
-        )
+        anchor = self._prompt.ends_with_user and not with_reply
+        self._marks.append(CachedPrefix(server.holder, Prefix.of(tokens), anchor, server.metrics.written_tokens))

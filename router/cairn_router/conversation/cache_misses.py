@@ -13,8 +13,8 @@ from cairn_router.conversation.turn import Turn
 from cairn_store.conversations import Conversation
 from cairn_store.requests import Cause, Detail
 
-Affinity = Literal["same", "moved", "lost"]
-"""Whether a turn runs on the worker of the turn before, or on another by choice, or on another because that is gone."""
+Affinity = Literal["same", "moved", "evicted", "lost"]
+"""A turn runs on the worker of the turn before, or on another: by choice, since that has evicted it, or is gone."""
 
 # A checkpoint stops short of its prompt's end by the template's opening of the reply.
 _SLACK_TOKENS = 32
@@ -73,7 +73,7 @@ def diagnose(turn: Turn, match: Match, prepared: Prepared, affinity: Affinity, *
     if (edited := _edited(turn, match, before, now)) is not None:
         return Diagnosis("history-edited", changed=turn.chain.start + edited)
     if affinity != "same":
-        return Diagnosis("worker-lost" if affinity == "lost" else "moved")
+        return Diagnosis("worker-lost" if affinity == "lost" else affinity)
 
     stripped = [place for place in before.thoughts if place < match.shared_messages and place not in now.thoughts]
     # A branch goes back to an older prompt, whose reasoning the newest may have lost since.

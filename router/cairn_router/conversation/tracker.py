@@ -59,7 +59,8 @@ class ConversationTracker:
             id=match.conversation,
             worker=worker.name,
             boot=worker.boot,
-            helpers=helpers_after(match.previous, worker, prefill),
+            written_tokens=worker.status.written_tokens,
+            helpers=_helpers_after(match.previous, worker, prefill),
             head=chain.system.digest,
             asked=turn.chain.tip.digest,
             tip=chain.tip.digest,
@@ -90,8 +91,7 @@ class ConversationTracker:
         if (before := _continued(match)) is None:
             before = Conversation(match.conversation, worker.name, chain.tip.digest, head=chain.system.digest)
             names.append(chain.tip.digest)
-        helpers, prefilling = helpers_after(before, worker, None), prefill.name if prefill else ""
-        record = replace(before, worker=worker.name, boot=worker.boot, helpers=helpers, prefilling=prefilling)
+        record = replace(moved_to(worker, before), prefilling=prefill.name if prefill else "")
         with suppress(StoreUnavailable):
             await self._conversations.save(turn.team.name, record, names, turn.deployment.ttl_s, if_running=turn.id)
 
@@ -119,7 +119,17 @@ def _continued(match: Match) -> Conversation | None:
     return replace(previous, ahead=None) if previous and previous.id == match.conversation else None
 
 
-def helpers_after(before: Conversation | None, worker: Worker, prefill: Worker | None) -> str:
+def moved_to(worker: Worker, conversation: Conversation) -> Conversation:
+    return replace(
+        conversation,
+        worker=worker.name,
+        boot=worker.boot,
+        written_tokens=worker.status.written_tokens,
+        helpers=_helpers_after(conversation, worker, None),
+    )
+
+
+def _helpers_after(before: Conversation | None, worker: Worker, prefill: Worker | None) -> str:
     """The other workers that may hold some of a conversation's KV cache, once it has run on these."""
     earlier = ([prefill.name] if prefill else []) + (holders(before) if before else [])
     return " ".join([name for name in dict.fromkeys(earlier) if name != worker.name][:_MAX_HELPERS])

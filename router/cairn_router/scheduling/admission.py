@@ -50,8 +50,10 @@ class Claim:
         """Each group waits in an order of its own, and so do people's turns."""
         return self._turn.deployment.model, self._turn.revision, self._hold.group, self._match.by_person
 
-    async def take(self, workers: Sequence[Worker], first: Worker | None, *, behind_others: bool = False) -> bool:
-        """True if it may run now. A turn that has just come names the worker to try `first`.
+    async def take(
+        self, workers: Sequence[Worker], first: Worker | None, *, at_home: bool = False, behind_others: bool = False
+    ) -> bool:
+        """True if it may run now. A turn that has just come names the worker to try `first`, and if that is its home.
 
         The hold is written as the others are read, and taken back if it did not fit. So two routers cannot both take
         the last room, and a turn that fits takes one round trip.
@@ -60,14 +62,12 @@ class Claim:
             self.workers = workers
             return True
         previous, target, self.first = self._match.succeeds, first, self.first or first
-        home = previous.worker if previous and first else None
+        home = first if at_home else None
         need = Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
         try:
             for _ in range(len(workers) + 1):
                 caches = zip(workers, await self._put(target, workers), strict=True)
-                roomy = [
-                    one for one, held in caches if room.has_room(need, _cache(one, held), at_home=one.name == home)
-                ]
+                roomy = [one for one, held in caches if room.has_room(need, _cache(one, held), at_home=one is home)]
                 if target in roomy:
                     self.workers = roomy
                     return True
@@ -161,9 +161,9 @@ class Admission:
         if not (workers := await self._scheduler.able_workers(turn, match)):
             return True
         # New conversations start at each worker in turn, which is how placement will spread them.
-        home = (one for one in workers if match.succeeds and one.name == match.succeeds.worker)
-        first = next(home, None) or workers[next(self._arrivals) % len(workers)]
-        return await claim.take(workers, first, behind_others=behind_others)
+        home = self._scheduler.home(turn, match)
+        first = home if home and home in workers else workers[next(self._arrivals) % len(workers)]
+        return await claim.take(workers, first, at_home=first is home, behind_others=behind_others)
 
     async def take_from_queue(self, claim: Claim, turn: Turn, match: Match) -> bool:
         if workers := await self._scheduler.shortlisted(turn, match):

@@ -69,10 +69,10 @@ def has_room(need: Need, cache: Cache, *, at_home: bool = False) -> bool:
     used = used_tokens([*others, hold])
     if is_short(used - used_tokens(others), cache.capacity):
         return True
-    if need.behind_others:
-        return False
-    return (
-        used <= (_KEEP if at_home else ADMIT) * cache.capacity
+    if at_home and used <= _KEEP * cache.capacity:
+        return True
+    return not need.behind_others and (
+        used <= ADMIT * cache.capacity
         or _is_within_share(need, others, cache.capacity)
         or _stands_idle(need, others, cache)
     )

@@ -11,10 +11,10 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from cairn_engines.wire import LIVE_S, Plan, PrefillOffer
+from cairn_engines.wire import LIVE_S, Plan, PrefillOffer, is_evicted
 from cairn_router.conversation.cache_misses import Affinity
 from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match, Relation
-from cairn_router.conversation.tracker import helpers_after, holders
+from cairn_router.conversation.tracker import holders, moved_to
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import Worker
@@ -142,6 +142,11 @@ class Scheduler:
             return [holder]
         return await self.shortlisted(turn, match, failed)
 
+    def home(self, turn: Turn, match: Match) -> Worker | None:
+        """The worker that may hold more of the prompt than every worker does."""
+        demand, holder = self._demand(turn, match)
+        return holder if demand.settled or demand.held_tokens > demand.common_tokens else None
+
     async def shortlisted(self, turn: Turn, match: Match, failed: Collection[Worker] = ()) -> list[Worker]:
         holder = self._holder(turn.deployment, match.previous)
         if workers := self._shortlists.of(turn.deployment, "home", turn.revision).draw(failed, holder):
@@ -182,7 +187,10 @@ class Scheduler:
             one_off=match.one_off,
             decode_url=decode.entry.address if decode else None,
         )
-        affinity: Affinity = "same" if worker is holder else "moved" if holder and holder not in failed else "lost"
+        last = holder or self._last_worker(turn.deployment, match.previous)
+        affinity: Affinity = "same" if worker is last else "moved" if holder else "evicted"
+        if worker is not last and (last is None or last in failed):
+            affinity = "lost"
         expected_tokens = placement.tokens_to_compute(demand, candidates.get(worker) or _candidate(worker))
         return Route(worker, prefill, plan, affinity, expected_tokens, decode)
 
@@ -195,8 +203,7 @@ class Scheduler:
             return None
         # Placement stores the turn's id as the record's newest digest. No turn runs here, so that digest must stay.
         worker = (await self.route(replace(turn, id=conversation.tip), match, workers)).worker
-        helpers = helpers_after(conversation, worker, None)
-        moved = replace(conversation, worker=worker.name, boot=worker.boot, helpers=helpers)
+        moved = moved_to(worker, conversation)
         return (worker, moved) if await self._conversations.note_move(moved) else None
 
     def offer_prefill(
@@ -232,6 +239,13 @@ class Scheduler:
         return Demand(match.tokens, match.shared_tokens, holder.name, common_tokens=system_tokens), holder
 
     def _holder(self, deployment: Deployment, conversation: Conversation | None) -> Worker | None:
+        if conversation is None or (worker := self._last_worker(deployment, conversation)) is None:
+            return None
+        now = worker.status
+        is_gone = is_evicted(conversation.tokens, conversation.written_tokens, now.written_tokens, now.cache_tokens)
+        return None if is_gone else worker
+
+    def _last_worker(self, deployment: Deployment, conversation: Conversation | None) -> Worker | None:
         """A worker that has restarted holds nothing. One that now serves another model must not see the prompt."""
         if conversation is None or (worker := self._fleet.recorded(conversation.worker, deployment)) is None:
             return None

@@ -2,14 +2,16 @@
 
 from collections import deque
 from collections.abc import Collection
+from heapq import nsmallest
 from itertools import islice
 
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import Worker
 from cairn_store.catalog import Deployment, Duty
 
-# When four workers in five are busy, 97 lists in 100 still hold an idle one.
 LENGTH = 16
+# In a busy hour all of those may have a queue. So the least busy of many more join them, which is cheap to tell.
+_SCANNED, _LEAST_BUSY = 128, 2
 
 
 class Shortlist:
@@ -26,7 +28,10 @@ class Shortlist:
         return worker in self._members and worker.in_service and worker not in without
 
     def draw(self, without: Collection[Worker] = (), holder: Worker | None = None) -> list[Worker]:
-        drawn = list(islice((one for one in self._ring if one.in_service and one not in without), LENGTH))
+        able = (one for one in self._ring if one.in_service and one not in without)
+        drawn = list(islice(able, LENGTH))
+        if all(worker.load.queued_tokens for worker in drawn):
+            drawn += nsmallest(_LEAST_BUSY, islice(able, _SCANNED), key=lambda worker: worker.load.queued_tokens)
         if len(self._ring) > LENGTH:
             self._ring.rotate(-LENGTH)
         return [*drawn, holder] if holder and holder not in drawn and self.offers(holder, without) else drawn

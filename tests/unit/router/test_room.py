@@ -34,6 +34,11 @@ def test_when_they_have_outgrown_the_cache_only_the_longest_idle_is_paused():
     assert runs(hold("new", 3200), *holds, at_home=True, behind_others=True)
 
 
+def test_a_turn_whose_state_may_still_be_there_passes_the_queue_if_it_fits():
+    assert runs(hold("n", 3500), hold("1", 6000), at_home=True, behind_others=True)
+    assert not runs(hold("n", 3501), hold("1", 6000), at_home=True, behind_others=True)
+
+
 def test_a_branch_takes_its_parents_room():
     holds = [hold("parent", 5000, idle_s=0.1), hold("running", 4000)]
     assert runs(hold("branch", 5100), *holds, follows="parent")
