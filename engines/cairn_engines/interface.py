@@ -52,6 +52,6 @@ class Engine:
     reserved: Reserved = field(default_factory=Reserved)
     """The request fields that a caller may not set."""
     transfers_kv: bool = False
-    """Its servers can be prefill workers."""
+    """Its servers can be prefill workers without being one half of a pair."""
     runtime: Runtime | None = None
     """How Cairn starts its workers. Without one, it serves only under `cairn route`."""

@@ -36,7 +36,7 @@ def is_scaling_down(observed: Observed) -> bool:
 
 
 def size_of(workload: Object) -> int:
-    """Anyone in the namespace can scale it to billions. The plan then scales it back."""
+    """Anyone in the namespace can scale it to billions, and a rollout makes a list of its workers."""
     return min(int(workload["spec"]["replicas"]) // nodes_of(workload), _MAX_SIZE)
 
 

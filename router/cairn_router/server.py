@@ -18,8 +18,8 @@ from cairn_router.api.auth import Authenticator
 from cairn_router.api.health import health_routes
 from cairn_router.api.http_server import HttpServer
 from cairn_router.api.inference import Inference
-from cairn_router.api.metering import Metered
 from cairn_router.api.origins import cors_origins
+from cairn_router.api.read_limits import ReadLimits
 from cairn_router.api.records import record_routes
 from cairn_router.api.ui.routes import ui_routes
 from cairn_router.api.usage import usage_routes
@@ -97,7 +97,7 @@ async def serve(
         app.include_router(record_routes(auth, fleet, connection))
         app.include_router(usage_routes(auth, fleet, connection))
         app.include_router(ui_routes())
-        routes = with_inference_first(Metered(app, auth, fleet, shedder), inference)
+        routes = with_inference_first(ReadLimits(app, auth, fleet, shedder), inference)
         server = HttpServer(with_cors(routes, cors_origins(os.environ)), listener)
         REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens, standby.held))
 

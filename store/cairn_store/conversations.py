@@ -247,7 +247,7 @@ class Conversations:
     async def end_ahead(self, conversation: Conversation, seen: Fingerprint | None, tokens: int, computed: int) -> None:
         """Records the end of a prefill-ahead job. With no tokens it failed, and the worker holds what it did before."""
         fields = ("seen", msgspec.json.encode(seen), "tokens", tokens, "held_tokens", tokens, "ahead_tokens", computed)
-        await self._note(conversation, *(fields if tokens else ()))
+        await self._note(conversation, *((*fields, "written_tokens", conversation.written_tokens) if tokens else ()))
 
     async def _note(self, conversation: Conversation, *fields: str | bytes | int) -> bool:
         keys = [CONVERSATION + conversation.id]

@@ -14,7 +14,7 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, raise_if_client_error, unavailable
-from cairn_router.protocol.validation import Charge, check_body, decode_charged
+from cairn_router.protocol.validation import ReserveBytes, check_body, decode_reserving
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.serving.reply_stream import new_request_id
 from cairn_store.catalog import ADMIN, TeamEntry
@@ -74,11 +74,11 @@ def admin_routes(
     @routes.post("/render")
     async def render(request: Request) -> Json:
         team = require_admin(auth.admit(request.headers, fleet), or_check=True)
-        with budget.request_of(team) as charge:
-            document = decode_charged(await Upload(request.receive, request.headers).read(charge), charge)
-            return await rendered(request, team, check_body(document, chat=True), charge)
+        with budget.request_of(team) as reserve:
+            document = decode_reserving(await Upload(request.receive, request.headers).read(reserve), reserve)
+            return await rendered(request, team, check_body(document, chat=True), reserve)
 
-    async def rendered(request: Request, team: TeamEntry, body: Json, charge: Charge) -> Json:
+    async def rendered(request: Request, team: TeamEntry, body: Json, reserve: ReserveBytes) -> Json:
         turn = Turn.read(
             new_request_id(), CHAT_PATH, request.headers, body, team, fleet.deployment(body["model"], team)
         )
@@ -91,7 +91,7 @@ def admin_routes(
             raise ApiError(501, f"The engine of {worker.name} has no route that renders a prompt.", "cannot_render")
         try:
             async with worker.health.pending.unless_hung():
-                prepared = await editor.prepare(turn, match, worker, charge)
+                prepared = await editor.prepare(turn, match, worker, reserve)
                 prompt = await worker.engine.renderer.apply_template(prepared.request)
         except FAILURES as error:
             raise_if_client_error(error)

@@ -27,7 +27,7 @@ class Upload:
         self._receive, self._declared_bytes = receive, int(headers.get("content-length", 0))
         self.complete = False
 
-    async def read(self, charge: Callable[[int], None]) -> bytes:
+    async def read(self, reserve: Callable[[int], None]) -> bytes:
         _check_size(self._declared_bytes)
         clock = asyncio.get_running_loop().time
         started_at = clock()
@@ -35,7 +35,7 @@ class Upload:
             with SpooledTemporaryFile(_MAX_IN_MEMORY_BYTES) as spool:
                 while not self.complete:
                     async with asyncio.timeout_at(min(clock(), started_at + spool.tell() / MIN_BYTES_PER_S) + STALL_S):
-                        charge(spool.write(await self._next_block()))
+                        reserve(spool.write(await self._next_block()))
                     _check_size(spool.tell())
                 spool.seek(0)
                 return spool.read()

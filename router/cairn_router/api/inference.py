@@ -22,7 +22,7 @@ from cairn_router.protocol.dialects import COUNT_PATH, MESSAGES_PATH, RESPONSES_
 from cairn_router.protocol.encodings import ENCODINGS, read_encoding
 from cairn_router.protocol.end_user import end_user
 from cairn_router.protocol.errors import ApiError, over_limit, unavailable
-from cairn_router.protocol.validation import Charge, check_body, decode_charged
+from cairn_router.protocol.validation import ReserveBytes, check_body, decode_reserving
 from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.fallback import find_fallback
 from cairn_router.scheduling.shedding import LoadShedder
@@ -84,8 +84,8 @@ class Inference:
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
             answer = self._encode if http.path in ENCODINGS else self._generate
-            with self._budget.request_of(team) as charge:
-                await self._shedder.run(team.name, answer(http, client, team, charge))
+            with self._budget.request_of(team) as reserve:
+                await self._shedder.run(team.name, answer(http, client, team, reserve))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
@@ -95,18 +95,18 @@ class Inference:
             cause = f"The router failed. Its log has the cause, under {client.request_id}."
             await client.send_error(ApiError(500, cause, 503))
 
-    async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> None:
-        turn, counts = await self._read_turn(http, client, team, charge), http.path == COUNT_PATH
+    async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> None:
+        turn, counts = await self._read_turn(http, client, team, reserve), http.path == COUNT_PATH
         store_history_at_end(self._connection, turn, client)
         async with client.until_client_leaves(stream=turn.stream and not counts):
-            await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, charge))
+            await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, reserve))
 
-    async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> None:
-        request = read_encoding(http.path, await self._document(http, team, charge))
+    async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> None:
+        request = read_encoding(http.path, await self._document(http, team, reserve))
         turn = await self._turn(http, http.path, client, team, {"model": request.model})
         turn = replace(turn, cold=True, user=end_user({"user": request.user}))
         async with client.until_client_leaves(stream=False):
-            await self._pipeline.encode(turn, request, client, charge)
+            await self._pipeline.encode(turn, request, client, reserve)
 
     async def _count(self, turn: Turn, client: ReplyStream) -> None:
         if not await self._fleet.home_pool(turn.deployment, turn.revision):
@@ -115,19 +115,19 @@ class Inference:
             tokens = await count_tokens(self._fleet, turn)
         await client.send_json(200, {"input_tokens": tokens})
 
-    async def _read_turn(self, http: Exchange, client: ReplyStream, team: TeamEntry, charge: Charge) -> Turn:
+    async def _read_turn(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> Turn:
         path = COMPLETIONS_PATH if http.path == COMPLETIONS_PATH else CHAT_PATH
-        document = await self._document(http, team, charge)
-        await recall_responses(self._connection, team.name, client.dialect, document, charge)
-        await recall_history(self._connection, self._fleet, team, client.dialect, document, charge)
+        document = await self._document(http, team, reserve)
+        await recall_responses(self._connection, team.name, client.dialect, document, reserve)
+        await recall_history(self._connection, self._fleet, team, client.dialect, document, reserve)
         await self._shedder.let_others_run(team.name)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         return replace(await self._turn(http, path, client, team, body), user=end_user(document))
 
-    async def _document(self, http: Exchange, team: TeamEntry, charge: Charge) -> Any:
-        raw = await http.upload.read(charge)
+    async def _document(self, http: Exchange, team: TeamEntry, reserve: ReserveBytes) -> Any:
+        raw = await http.upload.read(reserve)
         await self._shedder.let_others_run(team.name)
-        return decode_charged(raw, charge)
+        return decode_reserving(raw, reserve)
 
     async def _turn(self, http: Exchange, path: str, client: ReplyStream, team: TeamEntry, body: Json) -> Turn:
         asked = self._fleet.deployment(body["model"], team)

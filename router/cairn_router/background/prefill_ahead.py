@@ -133,6 +133,8 @@ class PrefillAhead:
                 seen = following.seen
         finally:
             count_ahead(turn.deployment.model, result.computed)
+            if result.computed:
+                conversation = replace(conversation, written_tokens=worker.status.written_tokens)
             await self._conversations.end_ahead(
                 conversation, seen, result.tokens, result.computed + result.computed_in_loop
             )

@@ -11,7 +11,7 @@ from cairn_prompt.fingerprint import Fingerprint
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match, Relation
 from cairn_router.conversation.turn import Turn
-from cairn_router.protocol.validation import Charge
+from cairn_router.protocol.validation import ReserveBytes
 from cairn_store.connection import StoreUnavailable
 from cairn_store.tool_lists import ToolLists
 
@@ -26,7 +26,7 @@ class EarlierTools:
                 name = _name(turn, prepared.seen)
                 await self._tool_lists.keep(turn.team.name, name, prepared.request["tools"], turn.deployment.ttl_s)
 
-    async def put_back(self, turn: Turn, match: Match, charge: Charge) -> Turn | None:
+    async def put_back(self, turn: Turn, match: Match, reserve: ReserveBytes) -> Turn | None:
         """The turn with its conversation's tools, and with calls forbidden. None unless they are all that it lacks."""
         previous = match.previous
         if match.relation is not Relation.SIDE_REQUEST or not turn.chain.replies or turn.body.get("tools"):
@@ -35,7 +35,7 @@ class EarlierTools:
             return None
         with suppress(StoreUnavailable):
             if tools := await self._tool_lists.find(turn.team.name, _name(turn, previous.seen)):
-                charge(memory_bytes(tools))
+                reserve(memory_bytes(tools))
                 with_tools = turn.with_fields(tools=tools, tool_choice="none")
                 return with_tools if with_tools.chain.system.digest == previous.head else None
         return None

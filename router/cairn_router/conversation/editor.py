@@ -18,7 +18,7 @@ from cairn_prompt.stable_prefix import followed
 from cairn_router.conversation.matching import Match, Relation
 from cairn_router.conversation.turn import Choice, Turn
 from cairn_router.fleet.worker import Worker
-from cairn_router.protocol.validation import Charge
+from cairn_router.protocol.validation import ReserveBytes
 from cairn_store.connection import StoreUnavailable
 from cairn_store.replies import Replies, ReplyQuery
 
@@ -44,7 +44,7 @@ class HistoryEditor:
         self._replies = replies
         self._counts: OrderedDict[tuple[CacheScope, str], int] = OrderedDict()
 
-    async def prepare(self, turn: Turn, match: Match, worker: Worker, charge: Charge | None = None) -> Prepared:
+    async def prepare(self, turn: Turn, match: Match, worker: Worker, reserve: ReserveBytes | None = None) -> Prepared:
         body: Json = turn.body | {"model": worker.entry.model or turn.deployment.model}
         if not turn.chat:
             return Prepared(body)
@@ -53,7 +53,7 @@ class HistoryEditor:
         history = History(worker.policy(turn.deployment), body)
         sent, messages = body["messages"], list(body["messages"])
         try:
-            unknown = await self._restore(turn, history, messages, charge)
+            unknown = await self._restore(turn, history, messages, reserve)
         except StoreUnavailable:
             unknown = history.replies
         lost = tuple(
@@ -84,14 +84,16 @@ class HistoryEditor:
                         turn.team.name, answer.chain, answer.stored, turn.deployment.ttl_s, restorable=not turn.cold
                     )
 
-    async def _restore(self, turn: Turn, history: History, messages: list[Json], charge: Charge | None) -> list[int]:
+    async def _restore(
+        self, turn: Turn, history: History, messages: list[Json], reserve: ReserveBytes | None
+    ) -> list[int]:
         """Mends `messages` in place. Returns the replies that Redis does not have."""
         if not (turn.deployment.rules.restore and history.replies):
             return []
         wanted = [ReplyQuery(index - turn.chain.start, history.shows(index)) for index in history.replies]
         found = await self._replies.find(turn.team.name, turn.chain, wanted, turn.deployment.ttl_s)
-        if charge:
-            charge(memory_bytes(found))
+        if reserve:
+            reserve(memory_bytes(found))
         for index, stored in zip(history.replies, found, strict=True):
             if stored and history.inline_only:
                 messages[index] = restored_inline(messages[index], stored, in_loop=not history.is_earlier(index))

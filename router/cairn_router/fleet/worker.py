@@ -62,6 +62,7 @@ class Worker:
     """When it last came back, or restarted. This and `probed_at` are on the monotonic clock."""
     probed_at: float = -math.inf
     """When the last probe that it answered was sent."""
+    _is_unvouched: bool = False
     _testing: asyncio.Task[None] | None = None
 
     @property
@@ -95,6 +96,8 @@ class Worker:
     @property
     def note(self) -> str | None:
         """Why it gets no work, or lacks a feature."""
+        if self._is_unvouched:
+            return _UNVOUCHED
         if self.health.ejected:
             return "It is ejected for now, because it failed three requests in a row, and then the router's own test."
         if self.ready and not self.able:
@@ -150,7 +153,8 @@ class Worker:
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
                     status = within_bounds(await self.engine.status())
                 restarted = (self.status.run or self.boot) not in ("", status.run or status.boot)
-                if (restarted or not (self.ready or self.boot)) and is_catalog_stale():
+                self._is_unvouched = (restarted or not (self.ready or self.boot)) and is_catalog_stale()
+                if self._is_unvouched:
                     raise ServerError(503, _UNVOUCHED)
                 self.health.heard()
                 if not self.ready and not self.entry.revision:

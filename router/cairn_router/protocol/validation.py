@@ -103,14 +103,14 @@ def check_body(body: Json, *, chat: bool) -> Json:
     return body
 
 
-Charge = Callable[[int], None]
+ReserveBytes = Callable[[int], None]
 """Counts bytes that a request makes the router hold. It raises a 429 once its team holds too many."""
 
 
-def decode_charged(raw: bytes, charge: Charge) -> Any:
-    """For text that has been charged. Parsed, it can take twenty times as much."""
+def decode_reserving(raw: bytes, reserve: ReserveBytes) -> Any:
+    """For text whose bytes are reserved. Parsed, it can take twenty times as much."""
     document = decode_body(raw)
-    charge(max(0, bounded_json.memory_bytes(document) - len(raw)))
+    reserve(max(0, bounded_json.memory_bytes(document) - len(raw)))
     return document
 
 

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
-from itertools import count
+from itertools import compress, count
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -66,8 +66,8 @@ class Claim:
         need = Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
         try:
             for _ in range(len(workers) + 1):
-                caches = zip(workers, await self._put(target, workers), strict=True)
-                roomy = [one for one, held in caches if room.has_room(need, _cache(one, held), at_home=one is home)]
+                caches = dict(zip(workers, map(_cache, workers, await self._put(target, workers)), strict=True))
+                roomy = list(compress(workers, room.roomy(need, list(caches.values()), caches[home] if home else None)))
                 if target in roomy:
                     self.workers = roomy
                     return True

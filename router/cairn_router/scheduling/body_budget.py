@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import over_limit
-from cairn_router.protocol.validation import Charge
+from cairn_router.protocol.validation import ReserveBytes
 from cairn_store.catalog import ADMIN, TeamEntry
 
 BASE_BYTES, BYTES_PER_WORKER = 128 * 2**20, 64 * 2**20
@@ -20,12 +20,12 @@ class BodyBudget:
         self._held: Counter[tuple[str, ...]] = Counter()
 
     @contextmanager
-    def request_of(self, team: TeamEntry) -> Iterator[Charge]:
+    def request_of(self, team: TeamEntry) -> Iterator[ReserveBytes]:
         workers = sum(len(one.workers) for one in self._fleet.deployments if team.may_use(one))
         caller = (team.name, *team.models)  # All models' rollout checks have one name.
         limit, own = BASE_BYTES + workers * BYTES_PER_WORKER, 0
 
-        def charge(size: int) -> None:
+        def reserve(size: int) -> None:
             nonlocal own
             own += size
             self._held[caller] += size
@@ -33,7 +33,7 @@ class BodyBudget:
                 raise over_limit(f"The team {team.name} has {limit // 2**20} MiB of requests under way.", "bodies", 1)
 
         try:
-            charge(_REQUEST_BYTES)
-            yield charge
+            reserve(_REQUEST_BYTES)
+            yield reserve
         finally:
             self._held[caller] -= own

@@ -13,6 +13,8 @@ from cairn_store.holds import Hold
 # Shares of a cache. A conversation is let in below the first, which leaves the others room to grow, and is paused
 # above the second. The rest is for the replies being generated.
 ADMIT, _KEEP = 0.8, 0.95
+# While a turn waits for a worker this empty, it is too large for it, and the pool is not full.
+_AMPLE = 0.5
 # A request passes if it adds no more than this many tokens, or this share of the cache.
 _SHORT_TOKENS, _SHORT_SHARE = 512, 1 / 512
 # A worker that stands idle for this share of a prompt's time may as well compute it, whatever that evicts.
@@ -56,7 +58,13 @@ def fits(hold: Hold, cache: Cache, copies: int = 1) -> bool:
     return copies * used_tokens([*others, hold]) <= _KEEP * cache.capacity
 
 
-def has_room(need: Need, cache: Cache, *, at_home: bool = False) -> bool:
+def roomy(need: Need, caches: Sequence[Cache], home: Cache | None = None) -> list[bool]:
+    """Which have room. The emptiest is left to the turns that wait, so that a large one neither starves nor blocks."""
+    left = min(caches, key=lambda cache: used_tokens(cache.holds) / cache.capacity) if need.behind_others else None
+    return [has_room(need, cache, at_home=cache is home, may_pass=cache is not left) for cache in caches]
+
+
+def has_room(need: Need, cache: Cache, *, at_home: bool = False, may_pass: bool = False) -> bool:
     """`at_home`: it has just come back to the worker that may still have its state, which a wait would lose."""
     hold, names = need.hold, (need.hold.conversation, need.follows)
     others = [one for one in cache.holds if one.conversation not in names]
@@ -71,7 +79,9 @@ def has_room(need: Need, cache: Cache, *, at_home: bool = False) -> bool:
         return True
     if at_home and used <= _KEEP * cache.capacity:
         return True
-    return not need.behind_others and (
+    if need.behind_others:
+        return may_pass and used <= _AMPLE * cache.capacity
+    return (
         used <= ADMIT * cache.capacity
         or _is_within_share(need, others, cache.capacity)
         or _stands_idle(need, others, cache)

@@ -143,9 +143,8 @@ class Scheduler:
         return await self.shortlisted(turn, match, failed)
 
     def home(self, turn: Turn, match: Match) -> Worker | None:
-        """The worker that may hold more of the prompt than every worker does."""
-        demand, holder = self._demand(turn, match)
-        return holder if demand.settled or demand.held_tokens > demand.common_tokens else None
+        """The worker that may hold more of it than the system prompt."""
+        return self._holder(turn.deployment, match.previous) if match.succeeds or match.shared_messages else None
 
     async def shortlisted(self, turn: Turn, match: Match, failed: Collection[Worker] = ()) -> list[Worker]:
         holder = self._holder(turn.deployment, match.previous)

@@ -79,7 +79,7 @@ class Attempt:
     async def send(self, prepared: Prepared, on_count: OnCount) -> AsyncIterator[EngineReply]:
         async def counted(tokens: int) -> None:
             self._tracked.queued_tokens = max(1, min(tokens, self._tracked.queued_tokens))
-            self._log.counted_tokens = tokens
+            self._log.counted(tokens)
             await on_count(tokens)
 
         turn, route, deployment = self._turn, self._route, self._turn.deployment
@@ -154,7 +154,7 @@ class Attempt:
             self._tracked.transfer_s = report.transfer_s
             self._log.prefilled(report, self.prefill.name if self.prefill else None)
         if prompt_tokens := reply.prompt_tokens or (report and report.prompt_tokens):
-            self._log.counted_tokens = prompt_tokens
+            self._log.counted(prompt_tokens, prompt_tokens)
             self._client.dialect.expect_prompt(prompt_tokens, self._log.expected_cached_tokens(prompt_tokens))
 
     def _note_first_output(self) -> None:

@@ -18,7 +18,7 @@ from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.encodings import Encoding
 from cairn_router.protocol.errors import ApiError
-from cairn_router.protocol.validation import Charge
+from cairn_router.protocol.validation import ReserveBytes
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
@@ -79,14 +79,14 @@ class Pipeline:
         self._quotas, self._follow_ups = Quotas(connection), FollowUps(connection)
         self._earlier_tools = EarlierTools(ToolLists(connection))
 
-    async def serve(self, turn: Turn, client: ReplyStream, charge: Charge) -> None:
+    async def serve(self, turn: Turn, client: ReplyStream, reserve: ReserveBytes) -> None:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
         scheduler = self._scheduler
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
             retries = Retries(turn, client, log, scheduler, self._standby)
             if not await scheduler.has_workers(turn):
                 await retries.wait_for_worker()
-            turn, match = await self._recognise(retries.turn, client, log, charge)
+            turn, match = await self._recognise(retries.turn, client, log, reserve)
             retries.turn = turn = scheduler.beside_canary(turn, match)
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
                 while True:
@@ -95,7 +95,7 @@ class Pipeline:
                         attempt = Attempt(turn, match, route, client, log, retries.cut)
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
-                            prepared = await self._prepare(turn, match, route, log, charge)
+                            prepared = await self._prepare(turn, match, route, log, reserve)
                             async with attempt.send(prepared, room.resize) as reply:
                                 await attempt.relay(reply)
                             break
@@ -104,7 +104,7 @@ class Pipeline:
         # The end of the reply goes out last, so that any router knows of this turn when the next one comes.
         await attempt.finish()
 
-    async def encode(self, turn: Turn, request: Encoding, client: ReplyStream, charge: Charge) -> None:
+    async def encode(self, turn: Turn, request: Encoding, client: ReplyStream, reserve: ReserveBytes) -> None:
         """Embeds or ranks. There is no conversation, so each batch goes by load alone."""
         results = []
         async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
@@ -112,7 +112,7 @@ class Pipeline:
             for batch in request.batches():
                 retries = Retries(turn, client, log, self._scheduler, self._standby)
                 kept = list(map(request.keep, await encode_batch(self._scheduler, retries, batch, log)))
-                charge(sum(map(len, kept)))
+                reserve(sum(map(len, kept)))
                 results += kept
                 if sum(map(len, results)) > MAX_KEPT_BYTES:
                     raise ApiError(400, f"The reply is over {MAX_KEPT_BYTES // 2**20} MiB. Split the request.")
@@ -139,9 +139,11 @@ class Pipeline:
                     for revision, tally in log.tallies().items():
                         await add_tally(self._connection, turn.deployment.model, canary, revision, tally)
 
-    async def _recognise(self, turn: Turn, client: ReplyStream, log: RequestLog, charge: Charge) -> tuple[Turn, Match]:
+    async def _recognise(
+        self, turn: Turn, client: ReplyStream, log: RequestLog, reserve: ReserveBytes
+    ) -> tuple[Turn, Match]:
         match = await self._tracker.recognise(turn)
-        if with_tools := await self._earlier_tools.put_back(turn, match, charge):
+        if with_tools := await self._earlier_tools.put_back(turn, match, reserve):
             turn, match = with_tools, await self._tracker.recognise(with_tools)
         if last := match.succeeds:
             self._ahead.withdraw(last.id)
@@ -150,9 +152,11 @@ class Pipeline:
         client.dialect.expect_prompt(match.tokens, match.shared_tokens)
         return turn, self._gaps.note_arrival(turn, match)
 
-    async def _prepare(self, turn: Turn, match: Match, route: Route, log: RequestLog, charge: Charge) -> Prepared:
+    async def _prepare(
+        self, turn: Turn, match: Match, route: Route, log: RequestLog, reserve: ReserveBytes
+    ) -> Prepared:
         worker = route.worker
-        prepared = await self._editor.prepare(turn, match, worker, charge)
+        prepared = await self._editor.prepare(turn, match, worker, reserve)
         diagnosis = diagnose(turn, match, prepared, route.affinity, renders=worker.engine.renderer is not None)
         decode = route.decode.name if route.decode else None
         log.sent(worker.name, decode, match, prepared, replace(diagnosis, match_unit=worker.status.match_unit))

@@ -11,7 +11,7 @@ from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.responses import Responses
 from cairn_router.protocol.dialects.responses_request import STATELESS, cache_salt, continued
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_router.protocol.validation import Charge, decode_charged
+from cairn_router.protocol.validation import ReserveBytes, decode_reserving
 from cairn_router.serving.reply_stream import ReplyStream
 from cairn_store.catalog import TeamEntry
 from cairn_store.connection import MAX_RECORD_BYTES, Connection, StoreUnavailable
@@ -26,9 +26,9 @@ async def recall_history(
     team: TeamEntry,
     dialect: Dialect,
     document: Any,
-    charge: Charge,
+    reserve: ReserveBytes,
 ) -> None:
-    """It is charged as a body, so that small requests cannot fill a router. The dialect refuses one that is lost."""
+    """It counts as a body, so that small requests cannot fill a router. The dialect refuses one that is lost."""
     if not isinstance(dialect, Responses) or not (request := continued(document)):
         return
     if not fleet.deployment(request.model, team).rules.restore:
@@ -45,8 +45,8 @@ async def recall_history(
     except StoreUnavailable as error:
         raise unavailable("Redis is unavailable, so `previous_response_id` cannot be read. Try again.") from error
     text = f"[{','.join(records)}]".encode()
-    charge(len(text))
-    dialect.earlier_items = list(chain.from_iterable(decode_charged(text, charge)))
+    reserve(len(text))
+    dialect.earlier_items = list(chain.from_iterable(decode_reserving(text, reserve)))
 
 
 def store_history_at_end(connection: Connection, turn: Turn, client: ReplyStream) -> None:

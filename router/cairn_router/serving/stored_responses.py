@@ -9,7 +9,7 @@ from cairn_router.conversation.turn import Choice, Turn, salt_digest
 from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.responses_request import cache_salt
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_router.protocol.validation import Charge
+from cairn_router.protocol.validation import ReserveBytes
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.histories import MAX_RESPONSES
 from cairn_store.responses import StoredReplies
@@ -21,8 +21,10 @@ async def store_response(connection: Connection, turn: Turn, dialect: Dialect, a
             await StoredReplies(connection, turn.team.name, turn.scope.salt).save(turn.id, answers[0].message)
 
 
-async def recall_responses(connection: Connection, team: str, dialect: Dialect, document: Any, charge: Charge) -> None:
-    """They are charged as a body, so that small requests cannot fill a router."""
+async def recall_responses(
+    connection: Connection, team: str, dialect: Dialect, document: Any, reserve: ReserveBytes
+) -> None:
+    """They count as a body, so that small requests cannot fill a router."""
     if not (request_ids := dialect.references(document)):
         return
     if len(request_ids) > MAX_RESPONSES:
@@ -34,5 +36,5 @@ async def recall_responses(connection: Connection, team: str, dialect: Dialect, 
     except StoreUnavailable as error:
         cause = "Redis is unavailable, so no `item_reference` can be read."
         raise unavailable(f"{cause} Try again, or send the items themselves.") from error
-    charge(sum(map(len, found.values())))
+    reserve(sum(map(len, found.values())))
     dialect.recall({name: msgspec.json.decode(text) for name, text in found.items()})

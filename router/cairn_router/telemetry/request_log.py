@@ -42,8 +42,8 @@ class RequestLog:
         self._report: Report | None = None
         self._opened_at = time.monotonic()
         self._chargeable = False
-        self.counted_tokens: int | None = None
-        """The prompt's, if its worker told before the reply."""
+        self._prompt_tokens: int | None = None
+        self._text_tokens = 0
         self.max_cached_tokens: int | None = None
         """The prompt's tokens beyond this many were computed, on some worker, while the client waited."""
 
@@ -148,10 +148,17 @@ class RequestLog:
         estimate = self._match.shared_tokens if self._match else 0
         return min(prompt_tokens, estimate if self.max_cached_tokens is None else self.max_cached_tokens)
 
+    def counted(self, text_tokens: int, prompt_tokens: int | None = None) -> None:
+        """What a worker has told before its reply. The first may lack images. A continuation's includes output."""
+        if not self.record.continued_from or not self._text_tokens:
+            self._text_tokens, self._prompt_tokens = text_tokens, prompt_tokens
+
     def prefilled(self, report: Report, prefill_worker: str | None) -> None:
         self._report, self.record.prefill_worker = report, prefill_worker or self.record.home_worker
         self.record.transferred_tokens = report.transferred_tokens
         self.waited_from(report.cached_tokens)
+        if report.text_tokens:
+            self.counted(report.text_tokens)
         self._correct(report.cached_tokens, report.prompt_tokens)
 
     def first_token(self, reply: Reply) -> None:
@@ -209,12 +216,14 @@ class RequestLog:
 
     def _estimate(self, match: Match) -> tuple[int, int]:
         """The prompt's tokens, and the computed ones. The match alone would not do, since it leaves out reasoning."""
-        prompt = self.counted_tokens or max(match.tokens, self._report.text_tokens if self._report else 0)
+        prompt = self._prompt_tokens or max(match.tokens, self._text_tokens)
         if self._report:
             return prompt, prompt - self.expected_cached_tokens(prompt)
         cached = min(self.expected_cached_tokens(prompt), match.previous.tokens if match.previous else 0)
-        if self._diagnosis and self._diagnosis.cause != "hit" and self._turn.chain.replies:
-            cached = min(cached, self._diagnosis.min_cached)
+        if (diagnosis := self._diagnosis) and diagnosis.cause not in ("hit", "first-turn"):
+            first_unshared = self._turn.chain.start + match.shared_messages
+            if diagnosis.changed is None or diagnosis.changed < first_unshared:
+                cached = min(cached, diagnosis.min_cached)
         return prompt, prompt - cached
 
     def _floor_tokens(self, prompt_tokens: int) -> int:

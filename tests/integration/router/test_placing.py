@@ -19,9 +19,13 @@ def fleet_of(workers, connection):
     return SimulatedFleet(Cluster(workers=workers, prefill_tokens_per_s=1, cache_tokens=10_000), connection, time.time)
 
 
+def turn_for(fleet):
+    body = {"messages": [{"role": "user", "content": "Hi"}]}
+    return Turn.read("turn", CHAT_PATH, {}, body, TeamEntry("a"), fleet.deployments[0])
+
+
 async def place(fleet, connection, match):
-    body, scheduler = {"messages": [{"role": "user", "content": "Hi"}]}, Scheduler(fleet, Conversations(connection))
-    turn = Turn.read("turn", CHAT_PATH, {}, body, TeamEntry("a"), fleet.deployments[0])
+    turn, scheduler = turn_for(fleet), Scheduler(fleet, Conversations(connection))
     return await scheduler.route(turn, match, await scheduler.able_workers(turn, match))
 
 
@@ -43,3 +47,13 @@ async def test_a_new_conversation_finds_the_one_idle_worker_in_a_large_pool(conn
     for worker in busy:
         worker.load.track(5000)
     assert (await place(fleet, connection, Match(Relation.NEW, "c", None, 100))).worker is idle
+
+
+@pytest.mark.parametrize(
+    ("relation", "shared_messages", "is_home"),
+    [(Relation.NEXT, 0, True), (Relation.NEW, 1, True), (Relation.NEW, 0, False), (Relation.SIDE_REQUEST, 0, False)],
+)
+async def test_a_system_prompt_or_a_session_alone_makes_no_home(connection, relation, shared_messages, is_home):
+    fleet = fleet_of(1, connection)
+    match = Match(relation, "c", Conversation("c", fleet.workers[0].name, "tip"), 900, 201, shared_messages)
+    assert bool(Scheduler(fleet, Conversations(connection)).home(turn_for(fleet), match)) == is_home

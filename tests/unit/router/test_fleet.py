@@ -97,9 +97,9 @@ async def test_a_worker_that_never_ends_its_probe_keeps_a_router_unready_only_fo
 
 def test_one_models_check_does_not_use_up_anothers_budget_of_bodies():
     budget = BodyBudget(Fleet(None, None))
-    with budget.request_of(TeamEntry("_check", models=("a",))) as charge:
+    with budget.request_of(TeamEntry("_check", models=("a",))) as reserve:
         with pytest.raises(ApiError, match="under way"):
-            charge(BASE_BYTES)
+            reserve(BASE_BYTES)
         with budget.request_of(TeamEntry("_check", models=("b",))) as other:
             other(BASE_BYTES // 2)
 
@@ -138,6 +138,7 @@ async def test_another_process_at_a_workers_address_gets_no_work_until_an_operat
     assert await is_ready()
     Engine.boot = "second"
     assert not await is_ready()
+    assert "no operator" in fleet.worker("a").note
     fleet.is_stale = False
     assert await is_ready()
     fleet.close()

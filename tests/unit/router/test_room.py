@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cairn_router.scheduling.room import Cache, Need, fits, has_room, used_tokens
+from cairn_router.scheduling.room import Cache, Need, fits, has_room, roomy, used_tokens
 from cairn_store.holds import Hold
 
 NOW, CAPACITY = 100, 10_000
@@ -85,3 +85,9 @@ def test_a_batch_that_starts_at_once_never_overfills_the_cache(sizes):
         if runs(turn := hold(str(name), tokens), *holds):
             holds.append(turn)
     assert 0 < used_tokens(holds) <= 0.8 * CAPACITY
+
+
+def test_newcomers_pass_a_large_turn_on_half_empty_workers_but_leave_it_the_emptiest():
+    caches = [Cache(CAPACITY, [hold("1", tokens)], 1000) for tokens in (4000, 2000, 4001)]
+    assert roomy(Need(hold("n", 1000), NOW, behind_others=True), caches) == [True, False, False]
+    assert roomy(Need(hold("n", 1000), NOW), caches) == [True] * 3

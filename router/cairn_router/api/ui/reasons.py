@@ -76,7 +76,7 @@ REASONS = {
     ),
     "evicted": Reason(
         "Checkpoint evicted",
-        "Its conversation's checkpoint had been evicted from {worker}, unless the prompt changed in a way "
+        "Its conversation's checkpoint had been evicted from its worker, unless the prompt changed in a way "
         "that the router cannot see, such as a date that the template adds.",
         "Raise checkpoints.capacityPerWorker (on a stock server, its slots or cache), or add decode workers.",
     ),

@@ -17,7 +17,7 @@ _ANSWERS_AT_ONCE = 4
 """One can have megabytes, which stay in memory until its client has read them."""
 
 
-class Metered:
+class ReadLimits:
     def __init__(self, app: ASGIApp, auth: Authenticator, fleet: Fleet, shedder: LoadShedder) -> None:
         self._app, self._auth, self._fleet, self._shedder = app, auth, fleet, shedder
         self._answering: defaultdict[tuple[str, ...], asyncio.Semaphore] = defaultdict(
