@@ -69,6 +69,8 @@ class Status(msgspec.Struct, frozen=True):
     """A feature that is off, and why."""
     run: _Text = ""
     """Changes only when it restarts, if `boot` also changes when its cache is flushed."""
+    anonymous: bool = False
+    """Another process could be taken for it, though it has a `boot`."""
     written_tokens: Count = 0
     """All that it has put in its cache since it started, whoever asked. 0 if it does not say."""
 

@@ -66,8 +66,11 @@ class Kube:
                 return None
             raise
 
-    async def list(self, kind: str, namespace: str | None = None, **selectors: str) -> list[Object]:
-        listing = await self._call(self._client.get, kind, namespace=namespace, **selectors)
+    async def list(
+        self, kind: str, namespace: str | None = None, *, asker: str | None = None, **selectors: str
+    ) -> list[Object]:
+        """A list of the whole cluster counts against the share of `asker`, a namespace."""
+        listing = await self._call(self._client.get, kind, asker, namespace=namespace, **selectors)
         return [item | {"apiVersion": listing["apiVersion"], "kind": kind} for item in listing["items"]]
 
     async def create(self, body: Object) -> None:
@@ -115,7 +118,7 @@ class Kube:
             if error.status != harmless:
                 raise
 
-    async def _call(self, verb: Callable[..., Any], kind: str, **arguments: Any) -> Object:
+    async def _call(self, verb: Callable[..., Any], kind: str, asker: str | None = None, **arguments: Any) -> Object:
         def call() -> Any:
             return json.loads(
                 verb(self._resources[kind], serialize=False, _request_timeout=_TIMEOUT_S, **arguments).data
@@ -125,7 +128,7 @@ class Kube:
             if kind not in self._resources:
                 self._resources[kind] = self._client.resources.get(api_version=_API_VERSIONS.get(kind, "v1"), kind=kind)
             namespace = arguments.get("namespace") or arguments.get("body", {}).get("metadata", {}).get("namespace")
-            async with self._shares[namespace], self._connections:
+            async with self._shares[namespace or asker], self._connections:
                 if verb not in (self._client.get, self._client.create) and not self.may_change():
                     raise ApiError(None, "this operator no longer leads")
                 answer: Object = await asyncio.to_thread(call)

@@ -24,7 +24,7 @@ async def observe(
     token = await kube.get("Secret", namespace, naming.token_secret_name(deployment))
     tokens = [token] if token and _is_token(token, deployment) else []
 
-    nodes = await kube.list("Node") if any("nodeName" not in pod["spec"] for pod in pods) else None
+    nodes = await kube.list("Node", asker=namespace) if any("nodeName" not in pod["spec"] for pod in pods) else None
     observed = Observed([*owned, *tokens], pods, status, nodes, foreign_token=token is not None and not tokens)
     if observed.stalled:
         observed = replace(observed, warnings=await kube.list("Event", namespace, field_selector="type=Warning"))

@@ -14,9 +14,9 @@ from cairn_prompt.reasoning import visible_content
 
 
 def _number(text: str) -> float:
-    """JavaScript clients send 1.0 back as 1."""
+    """JavaScript clients send 1.0 back as 1, up to 1e21. Beyond that, five characters could also become 309 digits."""
     number = float(text)
-    return int(number) if number.is_integer() else number
+    return int(number) if number.is_integer() and abs(number) < 1e21 else number
 
 
 _parse_arguments = msgspec.json.Decoder(float_hook=_number).decode

@@ -162,6 +162,11 @@ class TeamEntry(msgspec.Struct, frozen=True):
     key_names: tuple[str, ...] = ()
     """In the order of `key_digests`. A catalog of 0.1.0 has none."""
 
+    @property
+    def caller(self) -> tuple[str, ...]:
+        """Tells apart the rollout checks of different models, which have one name."""
+        return self.name, *self.models
+
     def is_granted(self, *names: str) -> bool:
         return not {"*", *names}.isdisjoint(self.models)
 

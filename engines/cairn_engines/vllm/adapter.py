@@ -51,6 +51,7 @@ class VllmAdapter:
             model=self._server.model.id,
             boot=self._server.boot,
             run=str(self._server.runs),
+            anonymous=not metrics.started,
             match_unit=metrics.unit,
             keeps_replies=retention.keeps_replies,
             running=metrics.running,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -19,7 +20,7 @@ from cairn_engines.releases import Supported
 from cairn_engines.retention import CacheTest, Retention
 from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.lora import Loras
-from cairn_engines.vllm.media import has_media
+from cairn_engines.vllm.media import has_media, with_scoped_media
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
 from cairn_engines.watchdog import Watchdog
@@ -243,7 +244,9 @@ class VllmServer(Client):
         return str((await self.call("/detokenize", {"tokens": tokens}))["prompt"])
 
     async def apply_template(self, chat: Json) -> str:
-        return await self.spell((await self.render_chat(chat)).tokens.ids.tolist())
+        """It is for no team, so its media share a cache with nobody's."""
+        rendered = await self.render_chat(with_scoped_media(chat, secrets.token_hex(16)))
+        return await self.spell(rendered.tokens.ids.tolist())
 
     async def template_text(self) -> str:
         try:

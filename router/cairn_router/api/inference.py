@@ -79,13 +79,13 @@ class Inference:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""
         try:
             team = self._auth.admit(http.headers, self._fleet)
-            if self._shedder.refuses(team.name):
+            if self._shedder.refuses(team.caller):
                 count_shed(team.name)
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
             answer = self._encode if http.path in ENCODINGS else self._generate
             with self._budget.request_of(team) as reserve:
-                await self._shedder.run(team.name, answer(http, client, team, reserve))
+                await self._shedder.run(team.caller, answer(http, client, team, reserve))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
@@ -120,13 +120,13 @@ class Inference:
         document = await self._document(http, team, reserve)
         await recall_responses(self._connection, team.name, client.dialect, document, reserve)
         await recall_history(self._connection, self._fleet, team, client.dialect, document, reserve)
-        await self._shedder.let_others_run(team.name)
+        await self._shedder.let_others_run(team.caller)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         return replace(await self._turn(http, path, client, team, body), user=end_user(document))
 
     async def _document(self, http: Exchange, team: TeamEntry, reserve: ReserveBytes) -> Any:
         raw = await http.upload.read(reserve)
-        await self._shedder.let_others_run(team.name)
+        await self._shedder.let_others_run(team.caller)
         return decode_reserving(raw, reserve)
 
     async def _turn(self, http: Exchange, path: str, client: ReplyStream, team: TeamEntry, body: Json) -> Turn:

@@ -38,9 +38,9 @@ class ReadLimits:
         if (team := self._team(scope)) is None or team is ADMIN:
             await self._app(scope, receive, send)
             return
-        async with self._answering[team.name, *team.models]:  # All models' rollout checks have one name.
-            await self._shedder.let_others_run(team.name)
-            await self._shedder.run(team.name, answer())
+        async with self._answering[team.caller]:
+            await self._shedder.let_others_run(team.caller)
+            await self._shedder.run(team.caller, answer())
 
     def _team(self, scope: Scope) -> TeamEntry | None:
         with suppress(ApiError):  # The route itself says what is wrong, if it needs a key.

@@ -153,7 +153,8 @@ class Worker:
                 async with asyncio.timeout(PROBE_TIMEOUT_S):
                     status = within_bounds(await self.engine.status())
                 restarted = (self.status.run or self.boot) not in ("", status.run or status.boot)
-                self._is_unvouched = (restarted or not (self.ready or self.boot)) and is_catalog_stale()
+                is_known = self.ready or (self.boot and not self.status.anonymous)
+                self._is_unvouched = (restarted or not is_known) and is_catalog_stale()
                 if self._is_unvouched:
                     raise ServerError(503, _UNVOUCHED)
                 self.health.heard()

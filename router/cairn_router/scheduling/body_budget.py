@@ -22,8 +22,7 @@ class BodyBudget:
     @contextmanager
     def request_of(self, team: TeamEntry) -> Iterator[ReserveBytes]:
         workers = sum(len(one.workers) for one in self._fleet.deployments if team.may_use(one))
-        caller = (team.name, *team.models)  # All models' rollout checks have one name.
-        limit, own = BASE_BYTES + workers * BYTES_PER_WORKER, 0
+        caller, limit, own = team.caller, BASE_BYTES + workers * BYTES_PER_WORKER, 0
 
         def reserve(size: int) -> None:
             nonlocal own

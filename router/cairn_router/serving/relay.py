@@ -12,7 +12,8 @@ from cairn_engines import sse
 from cairn_engines.adapter import CannotContinue, EngineReply
 from cairn_engines.client import Response, ServerError, TooLarge, parsable
 from cairn_engines.wire import Count
-from cairn_prompt import Json
+from cairn_prompt import Json, bounded_json
+from cairn_prompt.arguments import arguments_in
 from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.logprobs import asks_for_logprobs, decode_around_logprobs, pack_logprobs
@@ -81,6 +82,8 @@ class Relay:
         msgspec.convert(self.reply.usage, _Usage)  # A chunk that was passed on unparsed may have had some.
         if self.reply.aborted:
             raise ServerError(502, "It gave up in the middle of the reply.")
+        if self._unstreamed or self._kept_bytes > bounded_json.MAX_ITEMS:
+            _check_arguments(self.reply.messages)
 
     async def finish(self) -> None:
         if self._turn.stream:
@@ -193,6 +196,15 @@ class Relay:
         details["cached_tokens"] = self._max_cached_tokens
         chunk.pop("timings", None)  # llama.cpp's own counts, which would say otherwise
         return True
+
+
+def _check_arguments(messages: list[Json]) -> None:
+    """All of them are parsed together, to recognise the reply when it comes back."""
+    texts = (text.encode() for message in messages for text in arguments_in(message) if isinstance(text, str))
+    try:
+        bounded_json.check_items(texts)
+    except bounded_json.TooLarge as error:
+        raise ServerError(502, f"The JSON in its tool calls' arguments is too large: {error}.") from error
 
 
 def _too_many_logprobs() -> ApiError:

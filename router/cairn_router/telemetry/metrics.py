@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
+from itertools import takewhile
 from typing import TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
@@ -22,6 +23,8 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _USAGE, _BY_TURN = ["model", "team"], ["model", "team", "turn"]
 _STATUSES = (200, 400, 429, 499, 500, 503)
 _LIMITS = (*get_args(Meter), "concurrentRequests", "tokensPerMonth", "queue")
+# Of a name and a team. Any namespace can make a thousand names, and a scrape takes 0.25 ms for each pair.
+_MAX_AT_ZERO = 1000
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 _OWN = CollectorRegistry()
@@ -128,9 +131,12 @@ class FleetGauges(Collector):
         for deployment in self._fleet.deployments:
             held.add_metric([deployment.model], self._held.get(deployment.model, 0))
             wanted.add_metric([deployment.model], self._waiting_tokens.get(deployment.model, 0))
-            for team in (ADMIN, *self._fleet.teams):
-                for name in team.usable_models(deployment):
-                    _start_at_zero(name, team.name)
+        teams = (ADMIN, *self._fleet.teams)
+        pairs = (
+            (name, team.name) for one in self._fleet.deployments for team in teams for name in team.usable_models(one)
+        )
+        for pair in takewhile(lambda _: _start_at_zero.cache_info().currsize < _MAX_AT_ZERO, pairs):
+            _start_at_zero(*pair)
         yield from (wanted, held)
         yield from _OWN.collect()
         yield from foreign_blocks.COUNTER.collect()

@@ -250,3 +250,12 @@ def test_log_probabilities_that_grow_when_encoded_hide_no_text_from_the_limit():
         answering(router, 200, STREAM, [*[piece] * 300, *ENDING])
         with requests.post(router.url + Chat.path, Chat("scripted").body(stream=True), stream=True) as response:
             assert b"over the limit of 256 MiB" in b"".join(deque(response.iter_content(2**20), 3))
+
+
+def test_the_arguments_of_all_of_a_replys_calls_share_one_bound(router):
+    function = {"name": "read", "arguments": json.dumps({"a": [[]] * 250_000})}
+    calls = [{"index": index, "id": str(index), "type": "function", "function": function} for index in range(3)]
+    chunk = {"choices": [{"index": 0, "delta": {"tool_calls": calls}, "finish_reason": "tool_calls"}]}
+    answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps(chunk).encode(), DONE])
+    with pytest.raises(openai.APIError, match="arguments is too large"):
+        ask(router)

@@ -114,12 +114,13 @@ async def test_a_turn_from_an_old_catalog_gets_no_worker_that_now_serves_another
     assert found == [1, 0]
 
 
-async def test_another_process_at_a_workers_address_gets_no_work_until_an_operator_vouches_for_it(monkeypatch):
+@pytest.mark.parametrize("anonymous", [False, True])
+async def test_what_may_be_another_process_gets_no_work_until_an_operator_vouches_for_it(monkeypatch, anonymous):
     class Engine:
         renderer, boot = None, "first"
 
         async def status(self):
-            return Status("m", boot=self.boot)
+            return Status("m", boot=self.boot, anonymous=anonymous)
 
     async def learn(*_):
         return TemplateProbe()
@@ -136,6 +137,8 @@ async def test_another_process_at_a_workers_address_gets_no_work_until_an_operat
     assert await is_ready()
     fleet.is_stale = True
     assert await is_ready()
+    fleet.worker("a").mark_down(TimeoutError())
+    assert await is_ready() != anonymous
     Engine.boot = "second"
     assert not await is_ready()
     assert "no operator" in fleet.worker("a").note
