@@ -3,7 +3,7 @@
 import re
 
 _MAX_CHARACTERS = 2000
-_TRACEBACK = re.compile(r'Traceback \(most recent call last\):|File "[^"\n]*", line \d+.*(?:\n {4}.*)*')
+_TRACEBACK = re.compile(r'Traceback \(most recent call last\):|File "[^"\n]*", line \d+.*(?:\n {4}.*)*+')
 # Routes, URLs and JSON pointers look much the same, and help the caller.
 _ABSOLUTE_PATH = r"(?:file://|~|(?<![\w/#.\]-]))/(?!v1/|admin/)(?:[\w.@+-]+/)+[\w.@+-]*"
 _SOURCE_FILE = r"(?<![\w./-])[\w.-]*/(?!/)[\w./-]*\.(?:py|c|cc|cpp|cu|h|hpp|rs|so|gguf|safetensors|jinja)\b"

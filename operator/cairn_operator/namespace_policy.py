@@ -3,11 +3,14 @@
 A pod's spec has too many ways to a Secret to name them all, so this names the fields that are harmless.
 """
 
+import re
 from collections.abc import Iterator
 
 from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.pod_template import PodTemplate
 from cairn_operator.installation import Installation
+from cairn_operator.worker_pod import gpu_resource
+from cairn_operator.workers import GPU_RESOURCE
 
 _POD_FIELDS = {
     "affinity",
@@ -40,6 +43,8 @@ def _of_spec(deployment: ModelDeployment) -> Iterator[str]:
         yield "a pvc:// source"
     if spec.engine.transfer and spec.engine.transfer.rdma_resource:
         yield "engine.transfer.rdmaResource"
+    if not re.match(GPU_RESOURCE, gpu_resource(spec.accelerator)):  # RDMA cards can be under nvidia.com/ too.
+        yield "accelerator.resource"
     if any(one.value_from and one.value_from.as_written().keys() - _ENV_SOURCES for one in spec.engine.env):
         yield "engine.env.valueFrom"
     templates = {"podTemplate": spec.pod_template} | {f"{r}.podTemplate": spec.pool(r).pod_template for r in spec.roles}

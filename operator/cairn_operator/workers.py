@@ -18,7 +18,7 @@ from cairn_store.catalog import WorkerEntry
 _MAX_QUOTED = 400
 _MAX_SERVED_NAME = 253
 _MAX_GPUS = 16
-_GPU_RESOURCE = r"nvidia\.com/(gpu|mig-)"
+GPU_RESOURCE = r"nvidia\.com/(gpu|mig-)"
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _host(pod: Object) -> str | None:
 def _gpus(pod: Object) -> int:
     """A pod with none runs one process. One that names its node can ask for any number of a GPU that the node lacks."""
     limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
-    counts = [int(to_number(str(count))) for name, count in limits.items() if re.match(_GPU_RESOURCE, name)]
+    counts = [int(to_number(str(count))) for name, count in limits.items() if re.match(GPU_RESOURCE, name)]
     return min(max([1, *counts]), _MAX_GPUS)
 
 

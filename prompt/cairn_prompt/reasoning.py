@@ -12,6 +12,8 @@ BLANK = " "
 
 # A reply that was cut off has no closing tag.
 _INLINE = re.compile(r"\s*<think>(.*?)(</think>\s*|\Z)", re.DOTALL)
+# Clients write one or two. Two million fit in a request, and would stall the router.
+_MAX_INLINE_BLOCKS = 16
 
 
 def split_reasoning(message: Json) -> tuple[str, Json]:
@@ -71,7 +73,9 @@ def _known(thoughts: list[str]) -> set[str]:
 
 def _after_inline(text: str, thoughts: list[str], known: set[str]) -> str:
     start = 0
-    while (block := _INLINE.match(text, start)) and not _is_about_the_tag(block, known):
+    for _ in range(_MAX_INLINE_BLOCKS):
+        if not (block := _INLINE.match(text, start)) or _is_about_the_tag(block, known):
+            break
         thoughts.append(block[1].strip())
         start = block.end()
     return text[start:]

@@ -56,6 +56,8 @@ class Drain:
                 continue
             with suppress(ApiError):
                 deployment = self._fleet.deployment(completed.turn.model, completed.turn.team)
+                if deployment.token != completed.turn.deployment.token:
+                    continue  # The name has passed to another deployment, whose owner must not see this.
                 deployment = deployment.storing_no_more_than(completed.turn.deployment)  # It may be a fallback.
                 revision = self._revision_for(deployment, completed.worker.entry.revision)
                 if self._fleet.pool(deployment, "home", revision):

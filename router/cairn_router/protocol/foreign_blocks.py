@@ -19,7 +19,8 @@ _LABELS = ("compaction", "document", "file", "input_file", "item_reference", "se
 _CACHE_FIELDS = ("cache_control", "prompt_cache_breakpoint")
 _OPAQUE_FIELDS = ("encrypted_", "signature")
 _UNREADABLE = "[left out: you cannot read this format]"
-_DATA_URL = re.compile(r"data:([\w.+/-]*)(?:;[\w=-]+)*?;base64,")
+# A group that may repeat without end takes a hundred bytes of memory each time.
+_DATA_URL = re.compile(r"data:([\w.+/-]*)(?:;[\w=-]+){0,16}?;base64,")
 _BASE64 = re.compile(r"[\w+/-]{1024,}+={0,2}", re.ASCII)
 _TEXT_TYPES = ("text/", "application/json")
 

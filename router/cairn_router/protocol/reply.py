@@ -86,6 +86,11 @@ class Reply:
         return [_message(_joined(one)) for one in parts if self._chat and one is not None]
 
     @property
+    def texts(self) -> list[object]:
+        """Each choice of a raw completion."""
+        return [_joined(choice.get("text")) for choice in self._choices.values() if not self._chat]
+
+    @property
     def message(self) -> Json | None:
         """What a chat client will send back as history, if it got just one choice."""
         messages = self.messages

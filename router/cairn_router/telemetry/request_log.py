@@ -249,7 +249,8 @@ class RequestLog:
             return 0
         if counted is None:
             reply.parse_pending()
-            return max(reply.chunks, len(msgspec.json.encode(reply.messages)) // BYTES_PER_TOKEN - _FRAME_TOKENS)
+            size = len(msgspec.json.encode(reply.messages or reply.texts))
+            return max(reply.chunks, size // BYTES_PER_TOKEN - _FRAME_TOKENS)
         # llama.cpp counts only one of several choices. Each chunk has a token, but for three of each choice.
         return max(counted, reply.chunks - 3 * self._turn.choices) if self._turn.choices > 1 else counted
 

@@ -259,3 +259,10 @@ def test_the_arguments_of_all_of_a_replys_calls_share_one_bound(router):
     answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps(chunk).encode(), DONE])
     with pytest.raises(openai.APIError, match="arguments is too large"):
         ask(router)
+
+
+def test_a_raw_completion_that_is_cut_is_counted_by_its_text_however_few_its_chunks(router):
+    answering(router, 200, STREAM, [b'data: {"choices": [{"index": 0, "text": "%s"}]}\n\n' % (b"word" * 1000)])
+    response = requests.post(f"{router.url}/v1/completions", json={"model": "scripted", "prompt": "a", "stream": True})
+    record = requests.get(f"{router.url}/admin/requests/{response.headers['x-request-id']}").json()
+    assert record["completion_tokens"] == pytest.approx(1000, abs=20)

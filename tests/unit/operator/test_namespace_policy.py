@@ -27,6 +27,7 @@ def pod(**spec):
         pod(containers=[{"name": "worker", "env": [{"name": "A", "valueFrom": {"secretKeyRef": {}}}]}]),
         pod(containers=[{"name": "worker", "resources": {"limits": {"rdma/ib": 1}}}]),
         {"decode": pod(hostPID=True)},
+        {"accelerator": {"resource": "nvidia.com/hostdev", "family": "any"}},
         {"podTemplate": {"metadata": {"annotations": {"injector.example/secret": "cairn-redis"}}}},
         {"engine": {"env": [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}]}},
         {"model": {"source": "pvc://redis-data"}},

@@ -2,9 +2,11 @@
 
 import base64
 import json
+import tracemalloc
 
 import pytest
 
+from cairn_engines.error_text import presentable
 from cairn_router.protocol import foreign_blocks
 from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.messages import Messages
@@ -149,3 +151,14 @@ def test_lost_reasoning_leaves_the_rest_of_its_reply_as_it_was():
 def test_a_chat_field_that_engines_would_ignore_is_refused_by_name(fields):
     with pytest.raises(ApiError, match=f"`{next(iter(fields))}`"):
         chat(Dialect(), messages=[USER], **fields)
+
+
+def test_a_long_value_takes_no_memory_beyond_a_few_copies():
+    block, error = {"type": "x", "v": "data:" + ";a" * 500_000}, 'File "a", line 1' + "\n    " * 200_000
+    tracemalloc.start()
+    try:
+        assert foreign_blocks.as_text(block).endswith(';a"}')
+        assert not presentable(error)
+        assert tracemalloc.get_traced_memory()[1] < 5 * 2**20
+    finally:
+        tracemalloc.stop()

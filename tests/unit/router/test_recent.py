@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -130,3 +131,11 @@ async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monk
     await asyncio.sleep(0.01)
     draining.cancel()
     assert started == ["slow"] * 4 + ["quick"]
+
+
+@pytest.mark.parametrize(("token", "moves"), [("", True), ("another owner's", False)])
+def test_a_conversation_moves_only_within_the_deployment_that_it_was_sent_to(token, moves):
+    recent, worker = RecentTurns([].append), SimpleNamespace(entry=SimpleNamespace(state="draining", revision=""))
+    recent.keep(finished("a", turn_of(history("a")), worker))
+    fleet = SimpleNamespace(deployment=lambda model, _: Deployment(model, (), token), pool=lambda *_: [worker])
+    assert bool(Drain(fleet, recent, None, None, None)._take_due(Counter())) == moves
