@@ -82,24 +82,17 @@ class Reconciler:
             self._publisher.reserve_room(key, deployment.spec.model.template_kwargs)
         except (ValidationError, NoRoom) as error:
             cause = describe(error) if isinstance(error, ValidationError) else str(error)
-            # Its pods are still followed, because the address of one that has gone may pass to a stranger's.
-            workers = Observed(*await read_owned(self._kube, resource)).workers
-            entries = (entry for worker in workers for entry in worker.entries(before.serving_revisions))
-            await self._publisher.put_workers(key, tuple(entries))
+            await self._follow_pods(key, resource, before)
             await self._report(resource, before, unreadable_status(before, cause, generation, timestamp()))
             return _LATER_S
 
         deployment = self._autoscaling.sized(key, deployment, before)
-        observed = await observe(self._kube, resource, deployment, before, self._installation)
-        # A forbidden resource must not claim a name, since that name is about to be served from another namespace.
-        await self._owners.claim(key.namespace, [] if observed.forbidden_fields else deployment.served_names)
-        taken_names = self._publisher.taken(key, [*deployment.served_names, *before.served_names])
-        # The leader before this one may have just stopped a worker.
-        quiet = time.monotonic() - max(self._scaled_down_at.get(key, 0), self._publisher.resynced_at) > _QUIET_S
-        observed = replace(observed, quiet=quiet, taken_names=taken_names)
-        stored = secret_text(observed.find(token_secret(deployment, None)), naming.TOKEN_KEY)
-        token = stored or self._publisher.token(key) or new_secret_text()
-        plan = make_plan(deployment, observed, self._installation, token)
+        try:
+            observed, plan = await self._plan(key, resource, deployment, before)
+        except Exception as error:
+            if not isinstance(error, ApiError):  # As when someone has edited a workload, which may last.
+                await self._follow_pods(key, resource, before)
+            raise
 
         # The routers must know of a worker before the one that it replaces stops.
         published = await self._publisher.put(key, self._entry(key, deployment, observed, plan))
@@ -129,6 +122,26 @@ class Reconciler:
             return _SOON_S
         has_findings = deployment.spec.prefill or deployment.spec.model.adapters
         return COMPARE_S if plan.step.canary else _FOR_FINDINGS_S if has_findings else _LATER_S
+
+    async def _plan(
+        self, key: ObjectKey, resource: Object, deployment: ModelDeployment, before: Status
+    ) -> tuple[Observed, Plan]:
+        observed = await observe(self._kube, resource, deployment, before, self._installation)
+        # A forbidden resource must not claim a name, since that name is about to be served from another namespace.
+        await self._owners.claim(key.namespace, [] if observed.forbidden_fields else deployment.served_names)
+        taken_names = self._publisher.taken(key, [*deployment.served_names, *before.served_names])
+        # The leader before this one may have just stopped a worker.
+        quiet = time.monotonic() - max(self._scaled_down_at.get(key, 0), self._publisher.resynced_at) > _QUIET_S
+        observed = replace(observed, quiet=quiet, taken_names=taken_names)
+        stored = secret_text(observed.find(token_secret(deployment, None)), naming.TOKEN_KEY)
+        token = stored or self._publisher.token(key) or new_secret_text()
+        return observed, make_plan(deployment, observed, self._installation, token)
+
+    async def _follow_pods(self, key: ObjectKey, resource: Object, before: Status) -> None:
+        """Even with no plan, because the address of a pod that has gone may pass to a stranger's."""
+        workers = Observed(*await read_owned(self._kube, resource)).workers
+        entries = (entry for worker in workers for entry in worker.entries(before.serving_revisions))
+        await self._publisher.put_workers(key, tuple(entries))
 
     def _entry(self, key: ObjectKey, deployment: ModelDeployment, observed: Observed, plan: Plan) -> Deployment | None:
         if plan.catalog_entry is None:

@@ -14,6 +14,7 @@ from cairn_prompt.restoration import NO_THOUGHT, StoredReply, thought_digest
 
 # A clash only costs a wrong explanation.
 _LENGTH = 8
+_BYTES_PER_DIGEST = 72
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
@@ -35,6 +36,10 @@ class Fingerprint(msgspec.Struct, frozen=True):
             messages=tuple(short_digest(link.own) for link in chain.links),
             thoughts={index - chain.start: short_digest(thought_digest(text)) for index, text in reasoning.items()},
         )
+
+    @property
+    def memory_bytes(self) -> int:
+        return _BYTES_PER_DIGEST * sum(map(len, (self.tools, self.system, self.messages, self.thoughts)))
 
     def after(self, stored: StoredReply, chain: Chain) -> Self:
         """The fingerprint of what the engine holds after the reply that `chain` ends with."""

@@ -10,10 +10,9 @@ PART = "content[].thinking"
 BLANK = " "
 """A reasoning field's value for no reasoning. llama.cpp would leave out an empty field."""
 
-# A reply that was cut off has no closing tag.
-_INLINE = re.compile(r"\s*<think>(.*?)(</think>\s*|\Z)", re.DOTALL)
-# Clients write one or two. Two million fit in a request, and would stall the router.
-_MAX_INLINE_BLOCKS = 16
+_OPENING = re.compile(r"\s*+<think>")
+# Clients write one or two in a message. Two million fit, and would stall the router.
+_MAX_THOUGHTS = 16
 
 
 def split_reasoning(message: Json) -> tuple[str, Json]:
@@ -24,7 +23,7 @@ def split_reasoning(message: Json) -> tuple[str, Json]:
             thoughts.append(thought)
     if isinstance(content, list):
         bare["content"] = _visible_parts(content, thoughts) or ""
-    elif isinstance(content, str) and _INLINE.match(content):
+    elif isinstance(content, str) and _OPENING.match(content):
         bare["content"] = _after_inline(content, thoughts, _known(thoughts))
     if len(thoughts) < 2:
         return thoughts[0] if thoughts and not thoughts[0].isspace() else "", bare
@@ -53,7 +52,7 @@ def without_thinking_parts(message: Json) -> Json:
 def visible_content(message: Json) -> str | list[Json]:
     """The message's content, without its reasoning."""
     content = message.get("content")
-    if isinstance(content, str) and not _INLINE.match(content):
+    if isinstance(content, str) and not _OPENING.match(content):
         return content
     return split_reasoning(message)[1].get("content") or ""
 
@@ -72,20 +71,20 @@ def _known(thoughts: list[str]) -> set[str]:
 
 
 def _after_inline(text: str, thoughts: list[str], known: set[str]) -> str:
-    start = 0
-    for _ in range(_MAX_INLINE_BLOCKS):
-        if not (block := _INLINE.match(text, start)) or _is_about_the_tag(block, known):
+    while len(thoughts) < _MAX_THOUGHTS and (opening := _OPENING.match(text)):
+        # A reply that was cut off has no closing tag.
+        thought, closing, rest = text[opening.end() :].partition("</think>")
+        if _is_about_the_tag(thought, known, is_closed=bool(closing)):
             break
-        thoughts.append(block[1].strip())
-        start = block.end()
-    return text[start:]
+        thoughts.append(thought.strip())
+        text = rest.lstrip()
+    return text
 
 
-def _is_about_the_tag(block: re.Match[str], known: set[str]) -> bool:
+def _is_about_the_tag(thought: str, known: set[str], *, is_closed: bool) -> bool:
     """Whether the text only mentions the tag. Real reasoning can show any one of these signs, so it takes two."""
-    unclosed, reads_as_a_word = not block[2], block[1].startswith(" ")
-    text = block[1].strip()
-    return bool(text) and text not in known and unclosed + reads_as_a_word + bool(known) >= 2
+    reads_as_a_word, text = thought.startswith(" "), thought.strip()
+    return bool(text) and text not in known and (not is_closed) + reads_as_a_word + bool(known) >= 2
 
 
 def _visible_parts(parts: list[Json], thoughts: list[str]) -> list[Json]:

@@ -32,8 +32,6 @@ class Conversation(msgspec.Struct, frozen=True):
     """The link that the next turn will extend. While a turn runs it is that request's id, which nothing extends."""
     boot: str = ""
     """Which start of the worker's process holds the checkpoints."""
-    written_tokens: int = 0
-    """That process's count at the time."""
     helpers: str = ""
     """Other workers that hold earlier checkpoints, separated by spaces."""
     tokens: int = 0
@@ -62,6 +60,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """What the next turn waits for: which tool, or whose answer. It holds no text."""
     attended: bool = False
     """A person sent its newest user message."""
+    written_tokens: int = 0
+    """The worker's count, when it last used them."""
     ahead: int | None = None
     """How far its prefill-ahead job was, if one was running when this was read."""
 

@@ -136,3 +136,16 @@ def test_one_bad_resource_stops_no_other(team, installation, add_node, depth):
         team.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
         soon(lambda: installation.catalog()["m"]["workers"] == [])
         assert not installation.catalog()["m"]["expects_workers"]
+
+
+def test_a_pod_that_has_gone_leaves_the_catalog_though_its_workload_cannot_be_read(team, installation, add_node):
+    add_node("plain", 0)
+    with installation.operator():
+        team.apply(model_deployment("m", engine=LLAMACPP))
+        [pod] = serve(team, 1)
+        soon(lambda: installation.catalog().get("m", {}).get("workers"))
+        [workload] = names(team.list("deployments"))
+        broken = {"spec": {"paused": True, "template": {"metadata": {"annotations": {"serving.cairn.dev/nodes": "0"}}}}}
+        team.kubectl("patch", "deployment", workload, "--patch", json.dumps(broken))
+        team.kubectl("delete", "pod", pod["metadata"]["name"], "--force")
+        soon(lambda: not installation.catalog()["m"]["workers"])

@@ -1,7 +1,7 @@
 """One HTTP request and its response, over ASGI."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from cairn_router.protocol.errors import ApiError, unavailable
-from cairn_router.protocol.validation import MAX_BODY_BYTES
+from cairn_router.protocol.validation import MAX_BODY_BYTES, ReserveBytes
 
 STALL_S = 30
 MIN_BYTES_PER_S = 4096
@@ -18,6 +18,7 @@ LINGER_S = 5
 """Closing on a client that is still sending resets the connection, and it would never read why it was refused."""
 
 _MAX_IN_MEMORY_BYTES = 2 * 2**20
+_LARGE_END_BYTES = 2**16
 
 
 class Upload:
@@ -27,7 +28,7 @@ class Upload:
         self._receive, self._declared_bytes = receive, int(headers.get("content-length", 0))
         self.complete = False
 
-    async def read(self, reserve: Callable[[int], None]) -> bytes:
+    async def read(self, reserve: ReserveBytes) -> bytes:
         _check_size(self._declared_bytes)
         clock = asyncio.get_running_loop().time
         started_at = clock()
@@ -70,6 +71,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         self.upload = Upload(receive, self.headers)
+        self.reserve: ReserveBytes = lambda size: None
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         named = {**headers, **({} if self.upload.complete else {"connection": "close"})}
@@ -80,6 +82,12 @@ class Exchange:
         if last and not self.upload.complete:
             await self.write(data, last=False)
             await self.upload.discard()
+            data = b""
+        elif last and len(data) > _LARGE_END_BYTES:
+            # uvicorn waits for a client that is behind only before it writes, and the request must last until then.
+            with suppress(ApiError):  # Only the team's next requests are refused for it.
+                self.reserve(len(data))
+            await self.write(data, last=False)
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 

@@ -84,8 +84,8 @@ class Inference:
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
             answer = self._encode if http.path in ENCODINGS else self._generate
-            with self._budget.request_of(team) as reserve:
-                await self._shedder.run(team.caller, answer(http, client, team, reserve))
+            with self._budget.request_of(team) as http.reserve:
+                await self._shedder.run(team.caller, answer(http, client, team, http.reserve))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:

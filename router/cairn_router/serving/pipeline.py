@@ -145,6 +145,8 @@ class Pipeline:
         match = await self._tracker.recognise(turn)
         if with_tools := await self._earlier_tools.put_back(turn, match, reserve):
             turn, match = with_tools, await self._tracker.recognise(with_tools)
+        if match.previous and match.previous.seen:  # A small request can lead to a large record.
+            reserve(match.previous.seen.memory_bytes)
         if last := match.succeeds:
             self._ahead.withdraw(last.id)
             if last.ahead is not None and last.id == match.conversation:

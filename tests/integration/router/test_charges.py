@@ -105,6 +105,20 @@ def test_a_team_that_fills_its_budget_of_bodies_is_refused_alone_and_until_they_
     assert ask(up, "bodies").choices
 
 
+def test_an_answer_counts_until_its_client_has_read_it(up):
+    body = {
+        "model": "scripted",
+        "input": "a",
+        "max_output_tokens": 1,
+        "store": False,
+        "metadata": {"x": "a" * 30_000_000},
+    }
+    with ExitStack() as stack:
+        post = partial(requests.post, f"{up.url}/v1/responses", headers={"x-api-key": key_of("bodies")})
+        assert [stack.enter_context(post(json=body, stream=True)).status_code for _ in range(4)] == [200, 200, 200, 429]
+    eventually(lambda: post(json=body).ok)
+
+
 def test_a_body_counts_as_what_it_takes_when_parsed(up):
     body = ENDLESS | {"pad": [{"": {}}] * 270_000}  # 3 MB as text, and 80 MB as objects.
     with ExitStack() as stack:

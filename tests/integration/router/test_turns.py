@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from cairn_bench.workload import READ_TOOL
-from cairn_engines.wire import CHAT_PATH
+from cairn_engines.wire import CHAT_PATH, Status
 from cairn_prompt.arguments import arguments_in, with_arguments
 from cairn_prompt.jinja_template import JinjaTemplate
 from cairn_prompt.policy import Policy, Rules
@@ -44,7 +44,7 @@ async def router(redis_url):
     async def with_template(name, history="auto"):
         jinja = JinjaTemplate(vendor_templates()[name])
         template = await jinja.probe()
-        worker = SimpleNamespace(name="w", boot="", entry=SimpleNamespace(model="m"))
+        worker = SimpleNamespace(name="w", boot="", status=Status("m"), entry=SimpleNamespace(model="m"))
         worker.policy = lambda deployment: Policy(deployment.rules, template)
 
         async def ask(messages, reply=None, headers=None, restore=True):
