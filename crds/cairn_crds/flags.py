@@ -67,7 +67,7 @@ LLAMACPP_ARGUMENTS = r"((--parallel|-np|--threads|-t)[=\n][1-9]\d*\n|(--(n-)?gpu
 KV_LAYOUT = r"--(?:kv-cache-dtype|dtype|block-size|page-size|spec(?:ulative)?-[^=]*|disaggregation-transfer-\w+)=[^=]*"
 NIXL_LAYOUT = (
     r"--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?"
-    r"|--attention-backend|--[-.a-z]+-(?:kv|cache)-dtype)=[^=]*"
+    r"|--attention-backend|--[-.a-z]{1,40}-(?:kv|cache)-dtype)=[^=]*"
 )
 """What vLLM's handshake compares besides. SGLang's pools may differ in their attention back ends."""
 TURNED_OFF = r"--disable-(?:prefix|prompt-tokens|scale|tokenizer-i|expert|auto-t)"

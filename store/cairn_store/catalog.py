@@ -114,6 +114,11 @@ class Deployment(msgspec.Struct, frozen=True):
         return next((lora for lora in self.adapters if lora.name == name), None)
 
     @property
+    def namespace(self) -> str:
+        """Known only from its workers' names."""
+        return self.workers[0].name.rpartition("/")[0] if self.workers else ""
+
+    @property
     def home_count(self) -> int:
         return sum(entry.duty == "home" for entry in self.workers)
 
@@ -163,9 +168,9 @@ class TeamEntry(msgspec.Struct, frozen=True):
     """In the order of `key_digests`. A catalog of 0.1.0 has none."""
 
     @property
-    def caller(self) -> tuple[str, ...]:
-        """Tells apart the rollout checks of different models, which have one name."""
-        return self.name, *self.models
+    def caller(self) -> str:
+        """Whose share of a router's time and memory its requests take."""
+        return self.name
 
     def is_granted(self, *names: str) -> bool:
         return not {"*", *names}.isdisjoint(self.models)

@@ -147,5 +147,5 @@ def test_a_pod_that_has_gone_leaves_the_catalog_though_its_workload_cannot_be_re
         [workload] = names(team.list("deployments"))
         broken = {"spec": {"paused": True, "template": {"metadata": {"annotations": {"serving.cairn.dev/nodes": "0"}}}}}
         team.kubectl("patch", "deployment", workload, "--patch", json.dumps(broken))
-        team.kubectl("delete", "pod", pod["metadata"]["name"], "--force")
+        team.kubectl("delete", "pod", pod, "--force")
         soon(lambda: not installation.catalog()["m"]["workers"])

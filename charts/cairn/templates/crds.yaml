@@ -1402,8 +1402,8 @@ spec:
                 : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.nodes))) && (has(self.prefill) && has(self.prefill.args) ? has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args)
                 && self.prefill.args == oldSelf.value().prefill.args : !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.args))) && (has(self.decode) && has(self.decode.args) ? has(oldSelf.value().decode)
                 && has(oldSelf.value().decode.args) && self.decode.args == oldSelf.value().decode.args : !(has(oldSelf.value().decode) && has(oldSelf.value().decode.args)))) || !has(self.prefill) || self.engine.type
-                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?|--attention-backend|--[-.a-z]+-(?:kv|cache)-dtype)=[^=]*'')
-                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?|--attention-backend|--[-.a-z]+-(?:kv|cache)-dtype)=[^=]*'')'
+                != ''vllm'' || (has(self.prefill.args) ? self.prefill.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?|--attention-backend|--[-.a-z]{1,40}-(?:kv|cache)-dtype)=[^=]*'')
+                == (has(self.decode.args) ? self.decode.args.join(''='').replace(''_'', ''-'') : '''').findAll(r''--(?:no-)?(?:en|dis)able-hybrid-kv-cache-manager|(?:-sc\b[^=]*|(?:-ac|--attention-config)(?:\.backend)?|--attention-backend|--[-.a-z]{1,40}-(?:kv|cache)-dtype)=[^=]*'')'
             - fieldPath: .engine.prefixMatchUnit
               message: does not divide --block-size; remove that flag, and Cairn picks a block that it divides
               optionalOldSelf: true

@@ -74,7 +74,8 @@ def admin_routes(
     @routes.post("/render")
     async def render(request: Request) -> Json:
         team = require_admin(auth.admit(request.headers, fleet), or_check=True)
-        with budget.request_of(team) as reserve:
+        with budget.request_of(team) as held:
+            reserve = held.reserve
             document = decode_reserving(await Upload(request.receive, request.headers).read(reserve), reserve)
             return await rendered(request, team, check_body(document, chat=True), reserve)
 

@@ -25,6 +25,13 @@ _ADMIN_HEADERS = ("x-cairn-cold", "x-cairn-revision")
 class _Checker(TeamEntry, frozen=True):
     """A rollout's check. The admin key must not reach a user's namespace, so its key is the workers' token."""
 
+    namespace: str = ""
+
+    @property
+    def caller(self) -> str:
+        """A namespace can have any number of checks."""
+        return f"{self.name}/{self.namespace}"
+
     def is_granted(self, *names: str) -> bool:
         """Here "*" is no wildcard, even if a model has that name."""
         return not set(names).isdisjoint(self.models)
@@ -113,7 +120,7 @@ def _checker(key: str, fleet: Fleet) -> TeamEntry | None:
     for deployment in fleet.deployments:
         is_its_token = hmac.compare_digest(key.encode(), deployment.token.encode())
         if is_its_token and any(worker.state == "candidate" for worker in deployment.workers):
-            return _Checker(CHECK_TEAM, models=(deployment.model,))
+            return _Checker(CHECK_TEAM, models=(deployment.model,), namespace=deployment.namespace)
     return None
 
 

@@ -1,7 +1,7 @@
 """One HTTP request and its response, over ASGI."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
@@ -71,7 +71,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         self.upload = Upload(receive, self.headers)
-        self.reserve: ReserveBytes = lambda size: None
+        self.on_large_end: Callable[[int], None] = lambda size: None
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         named = {**headers, **({} if self.upload.complete else {"connection": "close"})}
@@ -85,8 +85,7 @@ class Exchange:
             data = b""
         elif last and len(data) > _LARGE_END_BYTES:
             # uvicorn waits for a client that is behind only before it writes, and the request must last until then.
-            with suppress(ApiError):  # Only the team's next requests are refused for it.
-                self.reserve(len(data))
+            self.on_large_end(len(data))
             await self.write(data, last=False)
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -67,7 +67,8 @@ class Inference:
         client = ReplyStream(http, http.path, http.headers)
         logs.request_id.set(client.request_id)
         try:
-            await self._answer(http, client)
+            with ExitStack() as until_answered:
+                await self._answer(http, client, until_answered)
         except asyncio.CancelledError:  # Only the server does this, when it stops. It would log it as a crash.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FINAL_ERROR_S):
@@ -75,7 +76,7 @@ class Inference:
         finally:
             logs.request_id.set(None)
 
-    async def _answer(self, http: Exchange, client: ReplyStream) -> None:
+    async def _answer(self, http: Exchange, client: ReplyStream, until_answered: ExitStack) -> None:
         """A client that leaves cancels its work, by way of the closed connection to the worker."""
         try:
             team = self._auth.admit(http.headers, self._fleet)
@@ -84,8 +85,9 @@ class Inference:
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
             answer = self._encode if http.path in ENCODINGS else self._generate
-            with self._budget.request_of(team) as http.reserve:
-                await self._shedder.run(team.caller, answer(http, client, team, http.reserve))
+            held = until_answered.enter_context(self._budget.request_of(team))
+            http.on_large_end = held.add
+            await self._shedder.run(team.caller, answer(http, client, team, held.reserve))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:

@@ -20,9 +20,7 @@ _ANSWERS_AT_ONCE = 4
 class ReadLimits:
     def __init__(self, app: ASGIApp, auth: Authenticator, fleet: Fleet, shedder: LoadShedder) -> None:
         self._app, self._auth, self._fleet, self._shedder = app, auth, fleet, shedder
-        self._answering: defaultdict[tuple[str, ...], asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_ANSWERS_AT_ONCE)
-        )
+        self._answering: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_ANSWERS_AT_ONCE))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_drain(message: Message) -> None:

@@ -22,6 +22,8 @@ from cairn_store.connection import Connection, StoreUnavailable
 log = logging.getLogger(__name__)
 
 _POLL_S, _ASKING_S = 0.5, 2
+_MAX_CATALOG_BYTES = 512 * 2**20
+"""As in Redis. The limits on a worker's answer would let a few namespaces make it unreadable."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class Operators:
         # The Service picks an operator for each connection.
         client = Client(session, self.url, self.key().decode(errors="replace"), {"Connection": "close"})
         with suppress(*FAILURES):
-            async with asyncio.timeout(_ASKING_S):
-                return decode_catalog(await client.read(OPERATOR_PATH))
+            async with asyncio.timeout(_ASKING_S), await client.open(OPERATOR_PATH) as response:
+                return decode_catalog(await response.read(_MAX_CATALOG_BYTES))
         return None
 
 

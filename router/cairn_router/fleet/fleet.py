@@ -101,8 +101,7 @@ class Fleet:
 
     def recorded(self, name: str, deployment: Deployment) -> Worker | None:
         """The worker that a record names. Records of release 0.1.0 name a pod without its namespace."""
-        namespace = deployment.workers[0].name.rpartition("/")[0] if deployment.workers else ""
-        return self.worker(name) or self.worker(f"{namespace}/{name}")
+        return self.worker(name) or self.worker(f"{deployment.namespace}/{name}")
 
     def pool(self, deployment: Deployment, duty: Duty, revision: str | None = None) -> list[Worker]:
         """The workers that can take a turn now. Ejected ones are better than none."""

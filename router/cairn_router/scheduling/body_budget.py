@@ -1,12 +1,11 @@
-"""A bound on the request bodies that one team can make a router hold, from their upload to the end of their replies."""
+"""A bound on the bodies that one team can make a router hold, from their upload until their answers are read."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import over_limit
-from cairn_router.protocol.validation import ReserveBytes
 from cairn_store.catalog import ADMIN, TeamEntry
 
 BASE_BYTES, BYTES_PER_WORKER = 128 * 2**20, 64 * 2**20
@@ -14,25 +13,42 @@ BASE_BYTES, BYTES_PER_WORKER = 128 * 2**20, 64 * 2**20
 _REQUEST_BYTES = 32 * 2**10
 
 
+@dataclass
+class HeldBytes:
+    """One request's. Leaving its context gives them back."""
+
+    team: TeamEntry
+    limit: int
+    by_caller: Counter[str]
+    _own: int = 0
+    _is_open: bool = True
+
+    def __enter__(self) -> Self:
+        self.reserve(_REQUEST_BYTES)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.add(-self._own)
+        self._is_open = False
+
+    def reserve(self, size: int) -> None:
+        if self.by_caller[self.team.caller] + size > self.limit and self.team is not ADMIN:
+            cause = f"The team {self.team.name} has {self.limit // 2**20} MiB of requests under way."
+            raise over_limit(cause, "bodies", 1)
+        self.add(size)
+
+    def add(self, size: int) -> None:
+        """For an answer that is made. Only the team's other requests can be refused for it."""
+        if self._is_open:
+            self._own += size
+            self.by_caller[self.team.caller] += size
+
+
 class BodyBudget:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._held: Counter[tuple[str, ...]] = Counter()
+        self._held: Counter[str] = Counter()
 
-    @contextmanager
-    def request_of(self, team: TeamEntry) -> Iterator[ReserveBytes]:
+    def request_of(self, team: TeamEntry) -> HeldBytes:
         workers = sum(len(one.workers) for one in self._fleet.deployments if team.may_use(one))
-        caller, limit, own = team.caller, BASE_BYTES + workers * BYTES_PER_WORKER, 0
-
-        def reserve(size: int) -> None:
-            nonlocal own
-            own += size
-            self._held[caller] += size
-            if self._held[caller] > limit and team is not ADMIN:
-                raise over_limit(f"The team {team.name} has {limit // 2**20} MiB of requests under way.", "bodies", 1)
-
-        try:
-            reserve(_REQUEST_BYTES)
-            yield reserve
-        finally:
-            self._held[caller] -= own
+        return HeldBytes(team, BASE_BYTES + workers * BYTES_PER_WORKER, self._held)

@@ -7,7 +7,7 @@ import asyncio
 import time
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Generator, Hashable
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 _TICK_S = 0.01
@@ -27,7 +27,7 @@ class LoadShedder:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._open = 0
-        self._work_s = defaultdict[Hashable, float](float)
+        self._work_s = defaultdict[str, float](float)
         """How long each team's requests have had the event loop. It halves in each period."""
         self._due_at = self._on_time_at = self._period_ends_at = clock()
         self._late_ticks = 0
@@ -53,7 +53,7 @@ class LoadShedder:
             halved = {team: work_s / 2 for team, work_s in self._work_s.items() if work_s > _TICK_S}
             self._work_s = defaultdict(float, halved)
 
-    def refuses(self, team: Hashable) -> bool:
+    def refuses(self, team: str) -> bool:
         """Only a team that has lately made at least half as much work as the busiest."""
         if not self._is_shedding:
             return False
@@ -62,7 +62,7 @@ class LoadShedder:
         self._refused[refuses] += 1
         return refuses
 
-    async def let_others_run(self, team: Hashable) -> None:
+    async def let_others_run(self, team: str) -> None:
         """Before a step that may be long, such as parsing a body. A team could have many of those come due at once.
 
         It waits for a tick that is on time or, since streams alone can keep all ticks late, for the next period.
@@ -73,7 +73,7 @@ class LoadShedder:
             await asyncio.sleep(_TICK_S)
 
     @types.coroutine
-    def run(self, team: Hashable, request: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+    def run(self, team: str, request: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
         """Awaits a team's request, and times each of its steps."""
         step: Callable[[Any], Any] = request.send
         given: Any = None

@@ -32,3 +32,13 @@ def test_it_may_render_and_sees_no_workers_or_records():
 def test_with_no_candidate_it_is_no_key(state):
     with pytest.raises(ApiError, match="not valid"):
         admit("token-a", state)
+
+
+def test_the_checks_of_one_namespace_are_one_caller():
+    def model(namespace, name):
+        return Deployment(name, (WorkerEntry(f"{namespace}/{name}", "", "decode", "r", "cairn", "candidate"),), name)
+
+    fleet = Fleet(None, None)
+    fleet.catalog = Catalog((model("one", "a"), model("one", "b"), model("other", "c")))
+    a, b, c = (Authenticator(None).admit({"x-api-key": token}, fleet).caller for token in "abc")
+    assert a == b != c

@@ -95,13 +95,20 @@ async def test_a_worker_that_never_ends_its_probe_keeps_a_router_unready_only_fo
     fleet.close()
 
 
-def test_one_models_check_does_not_use_up_anothers_budget_of_bodies():
-    budget = BodyBudget(Fleet(None, None))
-    with budget.request_of(TeamEntry("_check", models=("a",))) as reserve:
+def test_a_team_is_refused_alone_and_only_while_it_holds_too_much():
+    budget, team = BodyBudget(Fleet(None, None)), TeamEntry("a")
+    with budget.request_of(team) as held:
         with pytest.raises(ApiError, match="under way"):
-            reserve(BASE_BYTES)
-        with budget.request_of(TeamEntry("_check", models=("b",))) as other:
-            other(BASE_BYTES // 2)
+            held.reserve(BASE_BYTES)
+        held.reserve(0)
+        held.add(BASE_BYTES)
+        with pytest.raises(ApiError, match="under way"):
+            held.reserve(0)
+        with budget.request_of(TeamEntry("b")) as other:
+            other.reserve(BASE_BYTES // 2)
+    held.add(BASE_BYTES)
+    with budget.request_of(team) as held:
+        held.reserve(BASE_BYTES // 2)
 
 
 async def test_a_turn_from_an_old_catalog_gets_no_worker_that_now_serves_another_model():
