@@ -32,10 +32,12 @@ class NameOwners:
         async with self._claiming:
             if self._claimable(namespace, names) or time.monotonic() > self._fresh_until:
                 await self._read()
-            for name in self._claimable(namespace, names):
-                log.info("the name %r now belongs to the namespace %s", name, namespace)
-                await self._kube.create(_served_name(name, namespace))
-                self.by_name[name] = namespace
+        for name in self._claimable(namespace, names):
+            async with self._claiming:  # For one name at a time, since every namespace's passes need it.
+                if self._claimable(namespace, [name]):
+                    log.info("the name %r now belongs to the namespace %s", name, namespace)
+                    await self._kube.create(_served_name(name, namespace))
+                    self.by_name[name] = namespace
 
     def _claimable(self, namespace: str, names: Iterable[str]) -> list[str]:
         room = max(0, MAX_NAMES - Counter(self.by_name.values())[namespace])

@@ -127,7 +127,11 @@ class SglangAdapter:
         if "messages" in body:
             tokens = await server.render_chat(body)
             return [Call(path, fitted(body, len(tokens), limits), tokens)]
-        each = [await server.render_text(one) if isinstance(one, str) else Tokens.of(one) for one in prompts_of(body)]
+        each, room = list[Tokens](), MAX_BODY_BYTES
+        for prompt in prompts_of(body):
+            each.append(await server.render_text(prompt) if isinstance(prompt, str) else Tokens.of(prompt))
+            if (room := room - len(each[-1].json)) < 0:
+                raise ServerError(400, f"The prompts' token ids take over {MAX_BODY_BYTES // 2**20} MiB. Split them.")
         body = fitted(body, max(map(len, each)), limits)
         return [Call(path, body | {"prompt": tokens.json}, tokens) for tokens in each]
 

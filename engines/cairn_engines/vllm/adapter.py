@@ -31,7 +31,6 @@ _NEEDS_ONE_SERVER = (
     "use_beam_search",
     "truncate_prompt_tokens",
     "return_prompt_text",
-    "suffix",
 )
 
 
@@ -176,4 +175,5 @@ def _as_vllm_takes_it(request: EngineRequest) -> EngineRequest:
 def _needs_one_server(body: Json) -> bool:
     prompt = body.get("prompt")
     several = (body.get("n") or 1) > 1 or (isinstance(prompt, list) and not all(isinstance(one, int) for one in prompt))
-    return several or body.get("prompt_logprobs") is not None or any(map(body.get, _NEEDS_ONE_SERVER))
+    is_set = any(body.get(name) is not None for name in ("prompt_logprobs", "suffix"))  # Even 0 and "" count.
+    return several or is_set or any(map(body.get, _NEEDS_ONE_SERVER))

@@ -47,7 +47,7 @@ class Gaps:
         if previous is None or not previous.awaited:
             typed = (turn.chain.tip.size - turn.chain.system.size) // BYTES_PER_TOKEN <= _MAX_TYPED_TOKENS
             return replace(match, by_person=typed, attended=typed)
-        gap_s, kinds = max(0, turn.time - previous.ended_at), self._teams[turn.team.name]
+        gap_s, kinds = max(0, turn.time - previous.ended_at), self._teams[turn.team.caller]
         gaps = kinds[previous.awaited] = kinds.pop(previous.awaited, deque(maxlen=_MAX_SAMPLES))
         gaps.append(gap_s)
         if len(kinds) > _MAX_KINDS:

@@ -60,15 +60,15 @@ class RecentTurns:
         if size > self._max_bytes:
             return False
         self._kept[completed.conversation.id] = _Kept(completed, size, time.monotonic() + LIVE_S)
-        self._team_bytes[turn.team.name] += size
+        self._team_bytes[turn.team.caller] += size
         while self._team_bytes.total() > self._max_bytes:
             [(team, _)] = self._team_bytes.most_common(1)
-            self.forget(next(name for name, kept in self._kept.items() if kept.completed.turn.team.name == team))
+            self.forget(next(name for name, kept in self._kept.items() if kept.completed.turn.team.caller == team))
         return completed.conversation.id in self
 
     def forget(self, conversation_id: str) -> None:
         if kept := self._kept.pop(conversation_id, None):
-            self._team_bytes[kept.completed.turn.team.name] -= kept.size
+            self._team_bytes[kept.completed.turn.team.caller] -= kept.size
             self._on_forget(conversation_id)
 
     def __contains__(self, conversation_id: str) -> bool:

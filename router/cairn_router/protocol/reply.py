@@ -7,6 +7,7 @@ import msgspec
 
 from cairn_prompt import Json
 from cairn_prompt.bounded_json import memory_bytes
+from cairn_router.protocol.validation import MAX_SEQUENCES
 
 # Servers repeat these in later chunks, where all other text is a continuation.
 _WHOLE = frozenset({"role", "id", "type", "name", "finish_reason", "stop_reason", "matched_stop"})
@@ -54,6 +55,8 @@ class Reply:
             if value is not None:
                 self._envelope[name] = value
         for choice in chunk.get("choices") or ():
+            if len(self._choices) >= MAX_SEQUENCES and choice.get("index", 0) not in self._choices:
+                raise msgspec.ValidationError("Its reply has more choices than any request may ask for.")
             _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
 
     @property

@@ -105,7 +105,7 @@ class Claim:
         if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
             return
         limit_s = room.hold_limit_s(capacity, self._worker.load.prefill_tokens_per_s.value)
-        hold_s = self._gaps.hold_s(self._turn.team.name, conversation.awaited, limit_s)
+        hold_s = self._gaps.hold_s(self._turn.team.caller, conversation.awaited, limit_s)
         hold_s = min(hold_s, _UNEXPECTED_HOLD_S if conversation.ahead_skipped else _MAX_HOLD_S)
         self._kept = replace(hold, until=conversation.ended_at + hold_s, idle_since=conversation.ended_at)
 

@@ -1,9 +1,11 @@
 """Passing an engine's reply to the client as it comes, all but its end."""
 
+import asyncio
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import cycle
 
 import msgspec
 from msgspec.structs import replace
@@ -24,6 +26,7 @@ from cairn_router.serving.reply_stream import ReplyStream
 MAX_KEPT_BYTES = 256 * 2**20
 """Of one reply: a million chunks, or 130,000 tokens with twenty log-probabilities each. Streamed ones are not kept."""
 _MIN_CHUNK_BYTES = 64
+_CHUNKS_AT_A_STRETCH = 100
 # Parsed, JSON can take 25 times its size, so a long reply is measured too.
 _MEASURE_EVERY_BYTES = 4 * 2**20
 
@@ -58,6 +61,7 @@ class Relay:
         self.reply, self._seam = Reply(chat=turn.chat), seam
         if seam:
             self.reply.add(seam.as_chunk)
+        self._streams_one = turn.stream and turn.choices == 1
         self._before_ending: Json | None = None
         self._is_between_chunks = True
         self._ending: list[bytes] = []
@@ -119,8 +123,11 @@ class Relay:
         self, answer: EngineReply, on_first_output: Callable[[], None], on_output: Callable[[], None]
     ) -> None:
         reply, stream, chunks_before = self.reply, self._turn.stream, self.reply.chunks
+        rests = cycle([False] * _CHUNKS_AT_A_STRETCH + [True])
         async for payload in answer.events or sse.Events(answer.response):
             on_output()
+            if next(rests):  # Events that have piled up come with no pause.
+                await asyncio.sleep(0)
             if payload == sse.DONE:
                 continue
             if reply.chunks == chunks_before:
@@ -160,12 +167,7 @@ class Relay:
                 pack_logprobs(choice)
         size = len(msgspec.json.encode(chunk)) if dropped else size
         self._is_between_chunks = False
-        if (
-            self._turn.stream
-            and self._turn.choices == 1
-            and not self._ending
-            and any(choice.get("finish_reason") for choice in choices)
-        ):
+        if self._streams_one and not self._before_ending and any(choice.get("finish_reason") for choice in choices):
             self.reply.parse_pending()
             self._before_ending = self.reply.whole()
         self.reply.add(chunk)

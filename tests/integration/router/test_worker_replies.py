@@ -266,3 +266,10 @@ def test_a_raw_completion_that_is_cut_is_counted_by_its_text_however_few_its_chu
     response = requests.post(f"{router.url}/v1/completions", json={"model": "scripted", "prompt": "a", "stream": True})
     record = requests.get(f"{router.url}/admin/requests/{response.headers['x-request-id']}").json()
     assert record["completion_tokens"] == pytest.approx(1000, abs=20)
+
+
+def test_a_reply_with_more_choices_than_any_request_asks_for_is_a_failure(router):
+    choices = [{"index": index, "finish_reason": "stop"} for index in range(1025)]
+    answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps({"choices": choices}).encode(), DONE])
+    with pytest.raises(openai.APIError, match="more choices than"):
+        ask(router)
