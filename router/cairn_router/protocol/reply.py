@@ -56,7 +56,7 @@ class Reply:
                 self._envelope[name] = value
         for choice in chunk.get("choices") or ():
             if len(self._choices) >= MAX_SEQUENCES and choice.get("index", 0) not in self._choices:
-                raise msgspec.ValidationError("Its reply has more choices than any request may ask for.")
+                raise msgspec.ValidationError("it has more choices than any request may ask for")
             _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
 
     @property

@@ -7,10 +7,12 @@ from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from cairn_engines.adapter import CannotContinue
 from cairn_engines.client import FAILURES, ServerError, Unreachable
+from cairn_engines.error_text import presentable
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import none_ready
@@ -163,4 +165,6 @@ class Retries:
 def _describe(error: Exception) -> str:
     if isinstance(error, ServerError):
         return error.message
+    if isinstance(error, msgspec.DecodeError):
+        return f"Its answer is not valid: {presentable(str(error))}"
     return "It stopped answering." if isinstance(error, TimeoutError) else "Its connection was lost."
