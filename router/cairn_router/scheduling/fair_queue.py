@@ -49,6 +49,9 @@ class FairQueue:
         self._held: Counter[str] = Counter()
         self._waiting: dict[str, deque[Reservation]] = {}
 
+    def waiting(self, team: str) -> int:
+        return len(self._waiting.get(team, ()))
+
     def take(self, reservation: Reservation) -> bool:
         """Grants it if one of its workers is free. No waiting request can use that worker, so this passes nobody."""
         worker = max(reservation.workers, key=lambda one: one.concurrency.free)
@@ -60,7 +63,7 @@ class FairQueue:
         self, reservation: Reservation, pool_size: int, refresh: Callable[[], Awaitable[Sequence[Worker]]]
     ) -> bool:
         """Workers come and go meanwhile, so `refresh` names its workers anew. False once it has none left."""
-        check_queue_length(reservation.team, len(self._waiting.get(reservation.team, ())), pool_size)
+        check_queue_length(reservation.team, self.waiting(reservation.team), pool_size)
         self._waiting.setdefault(reservation.team, deque()).append(reservation)
         try:
             while reservation.workers:

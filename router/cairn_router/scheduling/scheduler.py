@@ -20,7 +20,7 @@ from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import Worker
 from cairn_router.scheduling import placement
 from cairn_router.scheduling.canary import choose_revision
-from cairn_router.scheduling.fair_queue import FairQueue, Reservation
+from cairn_router.scheduling.fair_queue import MAX_WAITING, FairQueue, Reservation, check_queue_length
 from cairn_router.scheduling.placement import Candidate, Demand
 from cairn_router.scheduling.shortlist import LENGTH, Shortlists
 from cairn_store.catalog import Deployment
@@ -63,6 +63,14 @@ class Scheduler:
     async def has_workers(self, turn: Turn) -> bool:
         shortlist = self._shortlists.of(turn.deployment, "home", turn.revision)
         return shortlist.offers_any or bool(await self._fleet.home_pool(turn.deployment, turn.revision))
+
+    def refuse_if_full(self, turn: Turn) -> None:
+        """What the queue would refuse anyway is refused before it costs any work in Redis."""
+        waiting = self._queues[turn.deployment.model].waiting(turn.team.name)
+        if waiting >= MAX_WAITING and not any(
+            worker.concurrency.free > 0 for worker in self._fleet.pool(turn.deployment, "home", turn.revision)
+        ):
+            check_queue_length(turn.team.name, waiting, turn.deployment.home_count)
 
     def unfit_for(self, turn: Turn) -> list[Worker]:
         """While a rollout turns adapters on, the old workers take none."""

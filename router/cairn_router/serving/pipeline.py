@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -82,7 +82,7 @@ class Pipeline:
     async def serve(self, turn: Turn, client: ReplyStream, reserve: ReserveBytes) -> None:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
         scheduler = self._scheduler
-        async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
+        async with self._logging(turn, client) as log, self._admit(turn, log):
             retries = Retries(turn, client, log, scheduler, self._standby)
             if not await scheduler.has_workers(turn):
                 await retries.wait_for_worker()
@@ -107,7 +107,7 @@ class Pipeline:
     async def encode(self, turn: Turn, request: Encoding, client: ReplyStream, reserve: ReserveBytes) -> None:
         """Embeds or ranks. There is no conversation, so each batch goes by load alone."""
         results = []
-        async with self._logging(turn, client) as log, admit(self._quotas, turn, log.usage):
+        async with self._logging(turn, client) as log, self._admit(turn, log):
             turn = self._scheduler.beside_canary(turn, None)
             for batch in request.batches():
                 retries = Retries(turn, client, log, self._scheduler, self._standby)
@@ -121,6 +121,10 @@ class Pipeline:
             log.encoded()
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), log.record.prompt_tokens)
         await client.send_json(200, request.reply(turn.id, results) | {"model": turn.model, "usage": usage})
+
+    def _admit(self, turn: Turn, log: RequestLog) -> AbstractAsyncContextManager[None]:
+        self._scheduler.refuse_if_full(turn)
+        return admit(self._quotas, turn, log.usage)
 
     @asynccontextmanager
     async def _logging(self, turn: Turn, client: ReplyStream) -> AsyncIterator[RequestLog]:
