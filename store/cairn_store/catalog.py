@@ -19,7 +19,7 @@ from cairn_store.connection import PREFIX, Connection
 log = logging.getLogger(__name__)
 
 _KEY, _CONFIRMED = PREFIX + "catalog", PREFIX + "catalog-confirmed"
-_CONFIRMED_S = 3
+CONFIRMED_S = 3
 OPERATOR_PATH = "/catalog"
 """Where the leading operator serves it, for when Redis does not."""
 
@@ -217,7 +217,7 @@ async def publish_catalog(connection: Connection, catalog: Catalog) -> None:
 async def confirm_catalog(connection: Connection) -> None:
     """Tells the routers, for a few seconds, that the stored one is the newest."""
     async with connection.attempt():
-        await connection.redis.set(_CONFIRMED, 1, ex=_CONFIRMED_S)
+        await connection.redis.set(_CONFIRMED, 1, ex=CONFIRMED_S)
 
 
 async def read_catalog(connection: Connection) -> tuple[Catalog | None, bool]:

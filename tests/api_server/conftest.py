@@ -43,7 +43,7 @@ class Installation:
     redis_url: str
 
     @contextmanager
-    def operator(self, *flags, redis_url=None, api_port=None):
+    def operator(self, *flags, redis_url=None, api_port=None, passes_fail=False):
         config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
         config["users"][0]["user"] = {"token": self.system.kubectl("create", "token", "cairn-operator").strip()}
         if api_port:
@@ -59,7 +59,7 @@ class Installation:
                 yield operator.wait_for("/healthz")
             finally:
                 print(operator.output[-5000:])
-            assert "Traceback" not in operator.output
+            assert ("Traceback" in operator.output) == passes_fail
 
     @property
     def metrics_key(self):

@@ -140,7 +140,7 @@ def test_one_bad_resource_stops_no_other(team, installation, add_node, depth):
 
 def test_a_pod_that_has_gone_leaves_the_catalog_though_its_workload_cannot_be_read(team, installation, add_node):
     add_node("plain", 0)
-    with installation.operator():
+    with installation.operator(passes_fail=True):
         team.apply(model_deployment("m", engine=LLAMACPP))
         [pod] = serve(team, 1)
         soon(lambda: installation.catalog().get("m", {}).get("workers"))

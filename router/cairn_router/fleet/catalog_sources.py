@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +18,15 @@ from cairn_engines.wire import TOKEN_VARIABLE
 from cairn_prompt.policy import Rules
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import PROBE_TIMEOUT_S
-from cairn_store.catalog import OPERATOR_PATH, Catalog, Deployment, WorkerEntry, decode_catalog, read_catalog
+from cairn_store.catalog import (
+    CONFIRMED_S,
+    OPERATOR_PATH,
+    Catalog,
+    Deployment,
+    WorkerEntry,
+    decode_catalog,
+    read_catalog,
+)
 from cairn_store.connection import Connection, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -66,16 +76,18 @@ class Operators:
 
 async def follow_catalog(fleet: Fleet, connection: Connection, session: Session, operators: Operators | None) -> None:
     """From Redis, or from the operator if that has not confirmed it. With none, the last one stays in use."""
-    has_heard = False
+    has_heard, doubted_until = False, -math.inf
     while True:
         catalog, is_confirmed = None, False
         with suppress(StoreUnavailable):
             catalog, is_confirmed = await read_catalog(connection)
-        if operators and not is_confirmed:
+        # A Redis that is just back has the catalog of before, maybe still confirmed, with keys revoked since.
+        if operators and (not is_confirmed or time.monotonic() < doubted_until):
             if told := await operators.catalog(session):
+                doubted_until = doubted_until if is_confirmed else time.monotonic() + CONFIRMED_S
                 catalog, is_confirmed = told.completed_from(fleet.deployments), True
-            elif has_heard:  # A Redis that is just back has the catalog of before, with keys that were revoked since.
-                catalog = None
+            elif has_heard:
+                catalog, is_confirmed = None, False
         has_heard |= is_confirmed
         fleet.is_stale = bool(operators and has_heard and not is_confirmed)
         if catalog and catalog != fleet.catalog:

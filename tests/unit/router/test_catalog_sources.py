@@ -12,11 +12,18 @@ OLD, NEW = Catalog((), (TeamEntry("revoked"),)), Catalog(())
     ("rounds", "adopted"),
     [
         ([(None, False, NEW), (OLD, False, None), (NEW, True, None)], [NEW]),
+        ([(None, False, NEW), (OLD, True, NEW), (OLD, True, None)], [NEW]),
         ([(NEW, True, None), (OLD, False, None)], [NEW]),
         ([(OLD, True, None), (OLD, False, NEW), (OLD, False, None)], [OLD, NEW]),
         ([(OLD, False, None), (NEW, False, None)], [OLD, NEW]),
     ],
-    ids=["Redis returns", "a replica takes over", "Redis takes no writes", "the last release's operator"],
+    ids=[
+        "Redis returns",
+        "it returns at once",
+        "a replica takes over",
+        "Redis takes no writes",
+        "the last release's operator",
+    ],
 )
 async def test_a_catalog_never_goes_back(monkeypatch, rounds, adopted):
     """A round has what Redis holds, whether that is confirmed, and the operators' answer."""
