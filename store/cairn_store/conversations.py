@@ -61,7 +61,7 @@ class Conversation(msgspec.Struct, frozen=True):
     attended: bool = False
     """A person sent its newest user message."""
     written_tokens: int = 0
-    """The worker's count, when it last used them."""
+    """The worker's `Status.written_tokens`, when it last used this conversation's KV cache."""
     ahead: int | None = None
     """How far its prefill-ahead job was, if one was running when this was read."""
 

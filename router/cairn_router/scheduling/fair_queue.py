@@ -17,8 +17,12 @@ MAX_WAITING = 128
 _REFRESH_S = 1
 
 
+def queue_limit(pool_size: int) -> int:
+    return MAX_WAITING * max(1, pool_size)
+
+
 def check_queue_length(team: str, waiting: int, pool_size: int) -> None:
-    if waiting >= (limit := MAX_WAITING * max(1, pool_size)):
+    if waiting >= (limit := queue_limit(pool_size)):
         raise over_limit(f"The workers are full, and the team {team} has {limit} requests in the queue.", "queue", 1)
 
 

@@ -20,7 +20,7 @@ from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.worker import Worker
 from cairn_router.scheduling import placement
 from cairn_router.scheduling.canary import choose_revision
-from cairn_router.scheduling.fair_queue import MAX_WAITING, FairQueue, Reservation, check_queue_length
+from cairn_router.scheduling.fair_queue import FairQueue, Reservation, check_queue_length, queue_limit
 from cairn_router.scheduling.placement import Candidate, Demand
 from cairn_router.scheduling.shortlist import LENGTH, Shortlists
 from cairn_store.catalog import Deployment
@@ -66,11 +66,12 @@ class Scheduler:
 
     def refuse_if_full(self, turn: Turn) -> None:
         """What the queue would refuse anyway is refused before it costs any work in Redis."""
-        waiting = self._queues[turn.deployment.model].waiting(turn.team.name)
-        if waiting >= MAX_WAITING and not any(
-            worker.concurrency.free > 0 for worker in self._fleet.pool(turn.deployment, "home", turn.revision)
-        ):
-            check_queue_length(turn.team.name, waiting, turn.deployment.home_count)
+        team, deployment = turn.team.name, turn.deployment
+        waiting = self._queues[deployment.model].waiting(team)
+        if not waiting or waiting < queue_limit(deployment.home_count):
+            return
+        if not any(worker.concurrency.free > 0 for worker in self._fleet.pool(deployment, "home", turn.revision)):
+            check_queue_length(team, waiting, deployment.home_count)
 
     def unfit_for(self, turn: Turn) -> list[Worker]:
         """While a rollout turns adapters on, the old workers take none."""
@@ -194,10 +195,7 @@ class Scheduler:
             one_off=match.one_off,
             decode_url=decode.entry.address if decode else None,
         )
-        last = holder or self._last_worker(turn.deployment, match.previous)
-        affinity: Affinity = "same" if worker is last else "moved" if holder else "evicted"
-        if worker is not last and (last is None or last in failed):
-            affinity = "lost"
+        affinity = _affinity(worker, holder or self._last_worker(turn.deployment, match.previous), holder, failed)
         expected_tokens = placement.tokens_to_compute(demand, candidates.get(worker) or _candidate(worker))
         return Route(worker, prefill, plan, affinity, expected_tokens, decode)
 
@@ -281,6 +279,15 @@ class Scheduler:
             now=self._clock(),
         )
         return named[await self._conversations.begin(beginning)]
+
+
+def _affinity(worker: Worker, last: Worker | None, holder: Worker | None, failed: Collection[Worker]) -> Affinity:
+    """`last` ran the turn before, and is the `holder` too unless it has evicted that."""
+    if worker is last:
+        return "same"
+    if last is None or last in failed:
+        return "lost"
+    return "moved" if holder else "evicted"
 
 
 def _candidate(worker: Worker) -> Candidate:

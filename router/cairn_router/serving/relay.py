@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import cycle
+from itertools import count
 
 import msgspec
 from msgspec.structs import replace
@@ -123,10 +123,10 @@ class Relay:
         self, answer: EngineReply, on_first_output: Callable[[], None], on_output: Callable[[], None]
     ) -> None:
         reply, stream, chunks_before = self.reply, self._turn.stream, self.reply.chunks
-        rests = cycle([False] * _CHUNKS_AT_A_STRETCH + [True])
+        numbers = count(1)
         async for payload in answer.events or sse.Events(answer.response):
             on_output()
-            if next(rests):  # Events that have piled up come with no pause.
+            if next(numbers) % _CHUNKS_AT_A_STRETCH == 0:  # Events that have piled up come with no pause.
                 await asyncio.sleep(0)
             if payload == sse.DONE:
                 continue
