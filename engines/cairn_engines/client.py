@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 
 from cairn_engines.error_text import presentable, says_too_long
-from cairn_engines.wire import bearer
+from cairn_engines.wire import AFTER_PREFILL_HEADER, bearer
 from cairn_prompt import bounded_json
 
 Session = aiohttp.ClientSession
@@ -52,6 +52,8 @@ class ServerError(Exception):
         super().__init__(message)
         self.status, self.message, self.code = status, message, code
         self.retry_after_s: int | None = None
+        self.after_prefill = False
+        """The prompt was computed first, and stays in a cache."""
 
     def __repr__(self) -> str:
         """For logs, which hold no prompt: the message may quote the request or the reply."""
@@ -191,6 +193,7 @@ async def _refusal(response: Response) -> ServerError:
         refusal = ServerError.parse(response.status, await response.read(_MAX_ERROR_BYTES))
     except TooLarge:  # It may only be quoting a long request. Its status still says whose fault this is.
         refusal = ServerError(response.status, f"It answered {response.status}, with a message too long to pass on.")
+    refusal.after_prefill = AFTER_PREFILL_HEADER in response.headers
     refusal.retry_after_s = _seconds_until(response.headers.get("Retry-After", ""))
     return refusal
 

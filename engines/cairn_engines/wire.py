@@ -11,6 +11,7 @@ TOKEN_VARIABLE = "CAIRN_WORKER_TOKEN"
 PLAN_HEADER = "x-cairn-plan"
 REPORT_HEADER = "x-cairn-report"
 SNAPSHOT_HEADER = "x-cairn-snapshot"
+AFTER_PREFILL_HEADER = "x-cairn-after-prefill"
 
 LIVE_S = 600
 """How long after a turn a conversation counts as live."""

@@ -17,6 +17,18 @@ def asking(agent, tokens=40):
     return agent
 
 
+@pytest.mark.only("dense")
+def test_a_prompt_is_billed_if_it_was_computed_before_the_decode_worker_refused_its_request(pair, router):
+    def billed():
+        return sum(row["computed_tokens"] for row in requests.get(f"{router.url}/admin/usage").json())
+
+    before = billed()
+    request = {"model": "scripted", "messages": [{"role": "user", "content": words(3000)}]}
+    refusal = requests.post(f"{router.url}/v1/chat/completions", json=request | {"min_tokens": 9, "max_tokens": 1})
+    assert refusal.status_code == 400
+    eventually(lambda: billed() - before > 1500)
+
+
 @pytest.mark.smoke
 def test_a_long_prompt_is_handed_over_and_gives_a_cold_runs_probabilities(pair, router):
     # How far the control is depends on the texts, and those of `words` depend on which tests ran before.

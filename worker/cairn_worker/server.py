@@ -65,7 +65,11 @@ class Worker(Service):
             prompt = Prompt([])
         async with self._prefiller.prefilled(plan, prompt, arrival, alone=alone) as (slot, report):
             report.prompt_tokens, report.text_tokens = prompt_tokens, text_tokens
-            return await self._generate(request, body, plan, prompt, slot, report)
+            try:
+                return await self._generate(request, body, plan, prompt, slot, report)
+            except ServerError as error:  # The engine sees the sampling settings only now.
+                error.after_prefill = bool(prompt.boundaries)
+                raise
 
     async def _generate(
         self, request: web.Request, body: Json, plan: Plan, prompt: Prompt, slot: Slot, report: Report

@@ -46,7 +46,9 @@ class Service:
                 raise ServerError(401, "This worker answers only to its deployment's token.")
             return await handler(request)
         except ServerError as error:
-            return web.json_response({"error": {"message": error.message, "code": error.code}}, status=error.status)
+            body = {"error": {"message": error.message, "code": error.code}}
+            headers = {wire.AFTER_PREFILL_HEADER: "1"} if error.after_prefill else None
+            return web.json_response(body, status=error.status, headers=headers)
 
     @web.middleware
     async def _count_work(self, request: web.Request, handler: Handler) -> web.StreamResponse:

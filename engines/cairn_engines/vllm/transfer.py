@@ -76,7 +76,11 @@ class KvTransfer:
             if stream is None:
                 # vLLM gives the sampled ids only together with all of the prompt's.
                 body = (with_token_ids if needs_sampled else streamed)(call.body) | salt_for(self._decode, self._plan)
-                response = await stack.enter_async_context(await self._decode.open(call.path, body))
+                try:
+                    response = await stack.enter_async_context(await self._decode.open(call.path, body))
+                except ServerError as error:  # A helper is given the prompt without the sampling settings.
+                    error.after_prefill = self.report is not None
+                    raise
                 stream = Stream(response, shows_token_ids=bool(call.body.get("return_token_ids")))
             yield stream
         self._mark_decode(len(call.tokens), stream.sampled, handed_over)

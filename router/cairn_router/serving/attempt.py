@@ -14,6 +14,7 @@ from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.load import TrackedRequest
 from cairn_router.fleet.worker import Worker
+from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.reply import Reply
 from cairn_router.protocol.seam import Seam, obstacle
 from cairn_router.scheduling.scheduler import Route
@@ -43,7 +44,7 @@ class Attempt:
         self.worker = route.worker
         self.prefill: Worker | None = None
         """The prefill worker, if the offer of one was taken."""
-        self._sent = self._awaits_decode = False
+        self._sent = self._is_prefilled = self._awaits_decode = False
         self._stop_watching_home: Callable[[], None] = lambda: None
 
     @property
@@ -70,7 +71,8 @@ class Attempt:
             if self._sent and isinstance(error, asyncio.CancelledError):
                 await tracker.record_left(turn, self._match, worker, route.prefill)
             else:
-                self._log.unserved(offered_prefill=self._sent and route.prefill is not None)
+                offered_prefill = self._sent and route.prefill is not None
+                self._log.unserved(offered_prefill=offered_prefill, computed=self._refused_after_prefill(error))
                 await tracker.record_unserved(turn, self._match, worker)
             raise
         self._log.replied(self.reply)
@@ -144,12 +146,17 @@ class Attempt:
             return None
         return Begun(self._cut.seam.reply, self._cut.sampled, prepared.history.reasoning_field)
 
+    def _refused_after_prefill(self, error: BaseException) -> bool:
+        if isinstance(error, ServerError):
+            return error.after_prefill or (error.status == 400 and self._is_prefilled)
+        return isinstance(error, ApiError) and self._relay is not None
+
     def _blame_decode(self) -> None:
         self._awaits_decode = True
 
     def _note_prefill(self, reply: EngineReply) -> None:
         if report := reply.report and within_bounds(reply.report):
-            self.prefill = self._route.prefill if report.handed_over else None
+            self._is_prefilled, self.prefill = True, self._route.prefill if report.handed_over else None
             self.worker.load.observe_transfers(report)
             self._tracked.transfer_s = report.transfer_s
             self._log.prefilled(report, self.prefill.name if self.prefill else None)

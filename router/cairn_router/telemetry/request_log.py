@@ -134,9 +134,9 @@ class RequestLog:
         seconds.first_token = self._elapsed_s()
         seconds.prefill = _rounded(max(0, seconds.first_token - self._queue_s))
 
-    def unserved(self, *, offered_prefill: bool) -> None:
-        """An attempt has failed. The team pays for it only if it had output."""
-        self._chargeable = self._reply is not None
+    def unserved(self, *, offered_prefill: bool, computed: bool) -> None:
+        """An attempt has failed. The team pays if it had output, or was refused with its prompt left in a cache."""
+        self._chargeable = computed or self._reply is not None
         if offered_prefill and self._match:
             # The prefill worker may hold the new tokens now, but the client has waited for them.
             self.waited_from(self._match.shared_tokens)

@@ -32,6 +32,7 @@ def up():
         *team("images", key_of("images"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("reasoning", key_of("reasoning"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("both", key_of("both"), uncachedInputTokensPerMinute=PER_MINUTE),
+        *team("refused", key_of("refused"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("bodies", key_of("bodies")),
         *team("bystander", key_of("bystander")),
         *team("cut", key_of("cut"), outputTokensPerMinute=PER_MINUTE),
@@ -88,6 +89,14 @@ def test_reasoning_in_a_request_that_is_left_is_charged(up, name):
     with post(json=ENDLESS | {"messages": messages}, stream=True) as stream:
         assert stream.ok
     assert charged(up, name) >= 3000
+
+
+def test_a_prompt_is_charged_if_it_was_computed_before_its_request_was_refused(up):
+    with pytest.raises(openai.BadRequestError, match="context"):
+        ask(up, "refused", messages=[{"role": "user", "content": words(40_000)}])
+    with pytest.raises(openai.BadRequestError, match="grammar"):
+        ask(up, "refused", messages=[{"role": "user", "content": words(1000)}], extra_body={"grammar": "nonsense"})
+    assert 500 < charged(up, "refused") < 2000
 
 
 def test_a_team_that_fills_its_budget_of_bodies_is_refused_alone_and_until_they_end(up):
