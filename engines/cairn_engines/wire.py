@@ -46,6 +46,24 @@ def bearer(token: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: Count | None = None
+
+
+class TokenCounts(msgspec.Struct):
+    """The `usage` of an engine's reply."""
+
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    total_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        return (self.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+
+
 class Status(msgspec.Struct, frozen=True):
     model: _Text
     revision: _Text = ""

@@ -15,7 +15,7 @@ from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.sglang.choices import each_choice, merged
 from cairn_engines.sglang.continuation import Continuation
-from cairn_engines.sglang.pair import Begun, Pair, prefill, together
+from cairn_engines.sglang.pair import Pair, prefill, together
 from cairn_engines.sglang.prompt import Call, check_streamable, fitted, is_exact, prompts_of, token_ids
 from cairn_engines.sglang.server import SglangServer
 from cairn_engines.sglang.state import SUPPORTED, Settings
@@ -159,12 +159,12 @@ class SglangAdapter:
         if "messages" in body and "input_ids" not in body:
             await pair.check_rendering(calls[0])
         # The others then find the first one's prompt in the cache.
-        begun: list[Begun] = [await pair.begin(first, stack)]
+        started = [await pair.begin(first, stack)]
         if not others:
-            return EngineReply(begun[0].response, begun[0].report, begun[0].events)
-        begun += await together(*(pair.begin(call, stack) for call in others))
-        events = merged([one.events for one in begun], len(begun) // len(calls))
-        return EngineReply(begun[0].response, begun[0].report if len(calls) == 1 else None, events)
+            return EngineReply(started[0].response, started[0].report, started[0].events)
+        started += await together(*(pair.begin(call, stack) for call in others))
+        events = merged([one.events for one in started], len(started) // len(calls))
+        return EngineReply(started[0].response, started[0].report if len(calls) == 1 else None, events)
 
 
 def _salt(plan: Plan) -> Json:

@@ -9,6 +9,7 @@ import msgspec
 from cairn_engines import sse
 from cairn_engines.client import MAX_BODY_BYTES, ServerError
 from cairn_engines.sglang.prompt import Call
+from cairn_engines.wire import TokenCounts
 from cairn_prompt import Json
 
 
@@ -35,7 +36,7 @@ def _choices_of(call: Call) -> list[Call]:
 async def merged(streams: Sequence[AsyncIterable[bytes]], choices_per_prompt: int) -> AsyncIterator[bytes]:
     """Takes a chunk from each in turn, as one server generates them all at the same pace."""
     turns = deque(enumerate(map(aiter, streams)))
-    usages: dict[int, Json] = {}
+    usages: dict[int, TokenCounts] = {}
     envelope: Json = {}
     while turns:
         index, stream = turns.popleft()
@@ -47,7 +48,7 @@ async def merged(streams: Sequence[AsyncIterable[bytes]], choices_per_prompt: in
         chunk = msgspec.json.decode(payload, type=Json)
         envelope = envelope or {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}
         if usage := chunk.pop("usage", None):
-            usages[index] = usage
+            usages[index] = msgspec.convert(usage, TokenCounts)
         for choice in chunk.get("choices") or ():
             choice["index"] = index
         if any(map(chunk.get, ("choices", "error", "sglext"))):
@@ -55,13 +56,13 @@ async def merged(streams: Sequence[AsyncIterable[bytes]], choices_per_prompt: in
     yield msgspec.json.encode(envelope | {"choices": [], "usage": _total(usages, choices_per_prompt)})
 
 
-def _total(usages: dict[int, Json], choices_per_prompt: int) -> Json:
+def _total(usages: dict[int, TokenCounts], choices_per_prompt: int) -> Json:
     """A prompt counts once, as its first choice found it."""
     firsts = [usage for index, usage in usages.items() if index % choices_per_prompt == 0]
-    prompt = sum(usage.get("prompt_tokens") or 0 for usage in firsts)
-    cached = sum((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for usage in firsts)
-    output = sum(usage.get("completion_tokens") or 0 for usage in usages.values())
-    reasoning = sum(usage.get("reasoning_tokens") or 0 for usage in usages.values())
+    prompt = sum(usage.prompt_tokens or 0 for usage in firsts)
+    cached = sum(usage.cached_tokens for usage in firsts)
+    output = sum(usage.completion_tokens or 0 for usage in usages.values())
+    reasoning = sum(usage.reasoning_tokens or 0 for usage in usages.values())
     return {
         "prompt_tokens": prompt,
         "completion_tokens": output,

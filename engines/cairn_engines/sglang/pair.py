@@ -19,19 +19,10 @@ from cairn_engines.adapter import streamed
 from cairn_engines.client import FAILURES, MAX_BODY_BYTES, Response, ServerError, parsable
 from cairn_engines.sglang.prompt import Call
 from cairn_engines.sglang.server import SglangServer
-from cairn_engines.wire import Count, Report
+from cairn_engines.wire import Report, TokenCounts
 from cairn_prompt import Json
 
 _LOST_PREFILL = "Lost connection with prefill instance"
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: Count
-    prompt_tokens_details: _Details | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -40,7 +31,7 @@ class _Choice(msgspec.Struct):
 
 class _Prefilled(msgspec.Struct):
     choices: list[_Choice]
-    usage: _Usage
+    usage: TokenCounts
 
 
 async def prefill(server: SglangServer, path: str, body: Json, max_bytes: int = MAX_BODY_BYTES) -> Report:
@@ -51,12 +42,11 @@ async def prefill(server: SglangServer, path: str, body: Json, max_bytes: int = 
         reply = msgspec.json.decode(parsable(await response.read(max_bytes)), type=_Prefilled)
     if any(choice.finish_reason == "abort" for choice in reply.choices):
         raise ServerError(502, "It gave up on the prompt.")
-    details = reply.usage.prompt_tokens_details or _Details()
-    return Report(details.cached_tokens or 0, reply.usage.prompt_tokens, compute_s=time.monotonic() - started_at)
+    return Report(reply.usage.cached_tokens, reply.usage.prompt_tokens, compute_s=time.monotonic() - started_at)
 
 
 @dataclass(frozen=True)
-class Begun:
+class Started:
     response: Response
     events: sse.Events
     report: Report
@@ -70,7 +60,7 @@ class Pair:
     max_bytes: int
     """Of one answer or event. A request's choices share the limit that one reply has."""
 
-    async def begin(self, call: Call, stack: AsyncExitStack) -> Begun:
+    async def begin(self, call: Call, stack: AsyncExitStack) -> Started:
         """Returns once decode has output. Its response stays open for as long as the stack does."""
         room = {
             "bootstrap_host": self.prefill.host,
@@ -84,7 +74,7 @@ class Pair:
             prefill(self.prefill, call.path, body, self.max_bytes), self._open(call.path, body, stack)
         )
         report.transferred_tokens = report.prompt_tokens or 0
-        return Begun(response, events, report)
+        return Started(response, events, report)
 
     async def check_rendering(self, call: Call) -> None:
         """For a chat that each of the two renders for itself."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from cairn_engines import sse
 from cairn_engines.adapter import CannotContinue, EngineReply
 from cairn_engines.client import Response, ServerError, TooLarge, parsable
-from cairn_engines.wire import Count
+from cairn_engines.wire import TokenCounts
 from cairn_prompt import Json, bounded_json
 from cairn_prompt.arguments import arguments_in
 from cairn_router.conversation.turn import Turn
@@ -33,17 +33,6 @@ _MEASURE_EVERY_BYTES = 4 * 2**20
 _decode_chunk = msgspec.json.Decoder(Json | None).decode
 # In a string, the closing quote of these names would be escaped.
 _NOTABLE = re.compile(rb'"(?:error|finish_reason|logprobs|usage)"(?!: ?null)')
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
-    total_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
 
 
 def _is_ordinary(payload: bytes) -> bool:
@@ -83,7 +72,7 @@ class Relay:
             self._correct_usage(self._unstreamed)
             self._amend(None, self._unstreamed)
             self.reply.add_whole(self._unstreamed)
-        msgspec.convert(self.reply.usage, _Usage)  # A chunk that was passed on unparsed may have had some.
+        msgspec.convert(self.reply.usage, TokenCounts)  # A chunk that was passed on unparsed may have had some.
         if self.reply.aborted:
             raise ServerError(502, "It gave up in the middle of the reply.")
         if self._unstreamed or self._kept_bytes > bounded_json.MAX_ITEMS:
@@ -191,11 +180,12 @@ class Relay:
 
     def _correct_usage(self, chunk: Json) -> bool:
         """An engine calls cached whatever it found in its slot, even if that was computed while the client waited."""
-        msgspec.convert(chunk.get("usage"), _Usage | None)
-        details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}
-        if self._max_cached_tokens is None or (details.get("cached_tokens") or 0) <= self._max_cached_tokens:
+        if (usage := chunk.get("usage")) is None:
             return False
-        details["cached_tokens"] = self._max_cached_tokens
+        cached_tokens = msgspec.convert(usage, TokenCounts).cached_tokens
+        if self._max_cached_tokens is None or cached_tokens <= self._max_cached_tokens:
+            return False
+        usage["prompt_tokens_details"]["cached_tokens"] = self._max_cached_tokens
         chunk.pop("timings", None)  # llama.cpp's own counts, which would say otherwise
         return True
 

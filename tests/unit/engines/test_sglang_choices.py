@@ -1,0 +1,24 @@
+import msgspec
+import pytest
+
+from cairn_engines.sglang.choices import merged
+from cairn_prompt.bounded_json import memory_bytes
+
+
+async def stream(usage):
+    yield msgspec.json.encode({"usage": usage})
+    yield msgspec.json.encode({"choices": [{"delta": {"content": "a"}}]})
+
+
+async def test_only_the_counts_of_each_choices_usage_are_kept():
+    usage = {"prompt_tokens": 10, "completion_tokens": 2, "padding": [{}] * 10_000}
+    events = merged([stream(usage), stream(usage)], 2)
+    await anext(events)
+    assert memory_bytes(events.ag_frame.f_locals["usages"]) < 10_000
+    *_, last = [msgspec.json.decode(one) async for one in events]
+    assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (10, 4)
+
+
+async def test_a_count_that_is_no_number_is_the_workers_failure():
+    with pytest.raises(msgspec.ValidationError):
+        await anext(merged([stream({"prompt_tokens": "ten"})], 1))
