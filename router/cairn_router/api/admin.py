@@ -76,8 +76,9 @@ def admin_routes(
         team = require_admin(auth.admit(request.headers, fleet), or_check=True)
         with budget.request_of(team) as held:
             reserve = held.reserve
-            document = decode_reserving(await Upload(request.receive, request.headers).read(reserve), reserve)
-            return await rendered(request, team, check_body(document, chat=True), reserve)
+            raw = await Upload(request.receive, request.headers).read(reserve)
+            auth.admit(request.headers, fleet)  # An upload can outlast its key.
+            return await rendered(request, team, check_body(decode_reserving(raw, reserve), chat=True), reserve)
 
     async def rendered(request: Request, team: TeamEntry, body: Json, reserve: ReserveBytes) -> Json:
         turn = Turn.read(

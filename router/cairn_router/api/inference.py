@@ -104,7 +104,8 @@ class Inference:
             await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, reserve))
 
     async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> None:
-        request = read_encoding(http.path, await self._document(http, team, reserve))
+        team, document = await self._document(http, team, reserve)
+        request = read_encoding(http.path, document)
         turn = await self._turn(http, http.path, client, team, {"model": request.model})
         turn = replace(turn, cold=True, user=end_user({"user": request.user}))
         async with client.until_client_leaves(stream=False):
@@ -119,17 +120,18 @@ class Inference:
 
     async def _read_turn(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> Turn:
         path = COMPLETIONS_PATH if http.path == COMPLETIONS_PATH else CHAT_PATH
-        document = await self._document(http, team, reserve)
+        team, document = await self._document(http, team, reserve)
         await recall_responses(self._connection, team.name, client.dialect, document, reserve)
         await recall_history(self._connection, self._fleet, team, client.dialect, document, reserve)
         await self._shedder.let_others_run(team.caller)
         body = check_body(client.dialect.to_chat(document), chat=path == CHAT_PATH)
         return replace(await self._turn(http, path, client, team, body), user=end_user(document))
 
-    async def _document(self, http: Exchange, team: TeamEntry, reserve: ReserveBytes) -> Any:
+    async def _document(self, http: Exchange, team: TeamEntry, reserve: ReserveBytes) -> tuple[TeamEntry, Any]:
         raw = await http.upload.read(reserve)
         await self._shedder.let_others_run(team.caller)
-        return decode_reserving(raw, reserve)
+        # An upload can take hours, and outlast its key or the team's right to a model.
+        return self._auth.admit(http.headers, self._fleet), decode_reserving(raw, reserve)
 
     async def _turn(self, http: Exchange, path: str, client: ReplyStream, team: TeamEntry, body: Json) -> Turn:
         asked = self._fleet.deployment(body["model"], team)

@@ -88,6 +88,24 @@ def test_a_replica_follows_its_key_file_and_stays_shut_while_that_holds_no_key(r
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/embeddings", "/admin/render"])
+def test_an_upload_that_outlasts_its_key_is_refused(router, path):
+    def change_key(key):
+        (router.folder / "admin").write_text(key)
+        eventually(lambda: status(f"{router.url}/admin/workers", key) == 200, 10)
+
+    def body():
+        yield b" "
+        change_key("admin-2")
+        yield msgspec.json.encode(HELLO)
+
+    try:
+        assert requests.post(router.url + path, body(), headers=bearer("admin-1")).status_code == 401
+    finally:
+        change_key("admin-1")
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not _has_ipv6(), reason="this machine has no IPv6")
 def test_a_replica_listens_on_ipv6(tmp_path):
     with replica(tmp_path, Catalog(()), host="::1") as router:
