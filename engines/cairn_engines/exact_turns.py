@@ -39,6 +39,11 @@ class ExactTurns:
         with suppress(StoreUnavailable):
             await self._records.save(request.plan.conversation, record, ttl_s or request.ttl_s)
 
+    async def record(self, request: EngineRequest, record: TokenRecord) -> None:
+        """After a turn. Splices hold the tokens of earlier replies, so they go where no text may be kept."""
+        if not request.plan.cold:
+            await self.save(request, record if request.may_keep_text else TokenRecord(record.marks))
+
     @asynccontextmanager
     async def running(
         self, request: EngineRequest, prefix: Prefix, marks: Callable[[], list[CachedPrefix]] = list

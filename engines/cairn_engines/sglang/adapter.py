@@ -88,12 +88,9 @@ class SglangAdapter:
             events = sampled.taken_from(reply.events or sse.Events(reply.response))
             reply = replace(reply, events=events, prompt_tokens=len(tokens))
             yield replace(reply, events=going_on.events(events), amend=going_on.amend) if going_on else reply
-        if not request.plan.cold:
-            keeps = request.may_keep_text and sampled.ids and (body.get("n") or 1) == 1
-            reply_tokens = (
-                Sampled.of(rendered.ids, (going_on.start if going_on else []) + sampled.ids) if keeps else None
-            )
-            await self._turns.save(request, TokenRecord(splices=splices, sampled=reply_tokens))
+        start, is_one = going_on.start if going_on else [], sampled.ids and (body.get("n") or 1) == 1
+        reply_tokens = Sampled.of(rendered.ids, start + sampled.ids) if is_one else None
+        await self._turns.record(request, TokenRecord(splices=splices, sampled=reply_tokens))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
         server, body = self._server, request.body

@@ -97,10 +97,8 @@ class VllmAdapter:
                 (lambda: start + stream.sampled_before_end()) if request.body.get("include_reasoning", True) else None
             )
             yield EngineReply(stream.response, transfer.report, events, amend, len(prompt.tokens), so_far)
-        if not plan.cold:
-            keeps = rendered.exact and request.may_keep_text
-            sampled = Sampled.of(rendered.tokens.ids, start + stream.sampled) if keeps else None
-            await self._turns.save(request, TokenRecord(transfer.marks, splices, sampled))
+        sampled = Sampled.of(rendered.tokens.ids, start + stream.sampled) if rendered.exact else None
+        await self._turns.record(request, TokenRecord(transfer.marks, splices, sampled))
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
         server, plan, request = self._server, request.plan, await self._with_lora(_as_vllm_takes_it(request))

@@ -2,10 +2,16 @@ import asyncio
 
 from msgspec.structs import replace
 
+from cairn_engines.adapter import EngineRequest
+from cairn_engines.exact_turns import ExactTurns
+from cairn_engines.wire import CHAT_PATH, Plan
 from cairn_prompt.fingerprint import Fingerprint
+from cairn_prompt.prefixes import Prefix
+from cairn_prompt.splices import Sampled, Splice
 from cairn_store.catalog import read_catalog
 from cairn_store.conversations import Conversation, Conversations, TurnStart, WorkerOption
 from cairn_store.slot_leases import SlotLease, SlotLeases
+from cairn_store.token_records import CachedPrefix, TokenRecord
 
 
 async def test_a_call_can_be_cancelled_at_any_moment(connection):
@@ -66,3 +72,12 @@ async def test_a_record_has_what_was_noted_since_its_turn_and_nothing_from_befor
     assert await stored() == replace(noted, tip="req", asked="", ahead=None)
     await conversations.save("team", record, ["name"], 60)
     assert await stored() == record
+
+
+async def test_no_token_of_any_reply_is_stored_once_text_may_not_be_kept(connection):
+    await Conversations(connection).save("team", Conversation("c", "w", "tip"), [], 60)
+    turns, marks = ExactTurns(connection), [CachedPrefix("w", Prefix.of([1]))]
+    record = TokenRecord(marks, [Splice(0, Prefix.of([1]), [2, 3])], Sampled.of([1], [4]))
+    for may_keep_text, stored in ((True, record), (False, TokenRecord(marks))):
+        await turns.record(EngineRequest(CHAT_PATH, {}, Plan("team", "c"), may_keep_text=may_keep_text), record)
+        assert (await turns.read("c")).record == stored
