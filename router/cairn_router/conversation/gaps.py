@@ -35,6 +35,11 @@ def best_hold_s(gaps: Sequence[float], limit_s: float) -> float:
     return max([0, *gaps], key=gain_s)
 
 
+def _is_toolless_agent(turn: Turn, gaps: Sequence[float]) -> bool:
+    """It sends its tools' results as user messages, and some of those come too soon for a person."""
+    return not turn.body.get("tools") and any(gap_s < _MIN_PERSON_S for gap_s in gaps)
+
+
 class Gaps:
     """Each router learns from the turns that it sees."""
 
@@ -43,19 +48,19 @@ class Gaps:
 
     def note_arrival(self, turn: Turn, match: Match) -> Match:
         """Learns from the turn's gap, and says in its match whether a person sent it."""
-        previous = match.succeeds
+        previous, kinds = match.succeeds, self._teams[turn.team.caller]
         if previous is None or not previous.awaited:
             typed = (turn.chain.tip.size - turn.chain.system.size) // BYTES_PER_TOKEN <= _MAX_TYPED_TOKENS
-            return replace(match, by_person=typed, attended=typed)
-        gap_s, kinds = max(0, turn.time - previous.ended_at), self._teams[turn.team.caller]
+            by_person = typed and not _is_toolless_agent(turn, kinds.get(awaited_after(turn, {}), ()))
+            return replace(match, by_person=by_person, attended=by_person)
+        gap_s = max(0, turn.time - previous.ended_at)
         gaps = kinds[previous.awaited] = kinds.pop(previous.awaited, deque(maxlen=_MAX_SAMPLES))
         gaps.append(gap_s)
         if len(kinds) > _MAX_KINDS:
             del kinds[next(iter(kinds))]
         if previous.awaited.startswith(_TOOL):
             return replace(match, attended=previous.attended)
-        # An agent that declares no tools sends their results as user messages. Some come too soon for a person.
-        by_person = (gap_s if turn.body.get("tools") else min(gaps)) >= _MIN_PERSON_S
+        by_person = gap_s >= _MIN_PERSON_S and not _is_toolless_agent(turn, gaps)
         return replace(match, by_person=by_person, attended=by_person)
 
     def hold_s(self, team: str, awaited: str, limit_s: float) -> float:

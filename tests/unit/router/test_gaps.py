@@ -67,5 +67,11 @@ def test_an_agent_without_tools_is_no_person_even_after_a_slow_step():
     assert [arrive(gaps, ANSWER, gap_s).by_person for gap_s in (20, 0.5, 20)] == [True, False, False]
 
 
+def test_nor_are_its_next_conversations_however_short_their_tasks():
+    gaps, opening = Gaps(), Match(Relation.NEW, "c", None, 0)
+    arrive(gaps, ANSWER, 0.5)
+    assert [gaps.note_arrival(turn_at(0, team=team), opening).by_person for team in "ab"] == [False, True]
+
+
 def test_a_call_without_a_function_is_still_a_tool():
     assert awaited_after(turn_at(0), {"tool_calls": [{"function": None}]}) == awaited_after(turn_at(0), call(None))
