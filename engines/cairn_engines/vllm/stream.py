@@ -14,6 +14,10 @@ from cairn_prompt import Json
 _MAX_SAMPLED = 2**21
 
 
+class _Choice(msgspec.Struct):
+    token_ids: list[int] | None = None
+
+
 def with_token_ids(body: Json) -> Json:
     return streamed(body) | {"return_token_ids": True}
 
@@ -56,7 +60,7 @@ class Stream:
         """What is left is the client's."""
         self.handle = chunk.pop(HANDLE_FIELD, None) or self.handle
         for choice in chunk.get("choices") or ():
-            self.sampled += msgspec.convert(choice.get("token_ids") or [], list[int])
+            self.sampled += msgspec.convert(choice, _Choice).token_ids or ()
             if len(self.sampled) > _MAX_SAMPLED:
                 raise ServerError(502, f"Its reply is over the limit of {_MAX_SAMPLED:,} tokens.")
             if not choice.get("finish_reason"):

@@ -148,15 +148,16 @@ class Relay:
             amend(chunk)
         if self._correct_usage(chunk) or amend:
             payload = msgspec.json.encode(chunk)
-        choices, dropped = chunk.get("choices") or (), False
+        choices, dropped, ends = chunk.get("choices") or (), False, False
         for choice in choices:
+            ends |= bool(choice.get("finish_reason"))
             if self._turn.stream:
                 dropped |= bool(choice.pop("logprobs", None))
             else:
                 pack_logprobs(choice)
         size = len(msgspec.json.encode(chunk)) if dropped else size
         self._is_between_chunks = False
-        if self._streams_one and not self._before_ending and any(choice.get("finish_reason") for choice in choices):
+        if ends and self._streams_one and not self._before_ending:
             self.reply.parse_pending()
             self._before_ending = self.reply.whole()
         self.reply.add(chunk)
