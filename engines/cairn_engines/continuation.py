@@ -5,12 +5,13 @@ from functools import partial
 
 from cairn_engines.adapter import Begun, CannotContinue
 from cairn_engines.no_output import without_output
+from cairn_engines.wire import LIMIT_FIELDS
 from cairn_prompt import Json
 from cairn_prompt.unfinished import Writer, written
 
 MAX_CHARACTERS = 2_000_000
 """Of a reply that is continued, about half a million tokens. It is compared and parsed in the router's own loop."""
-_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
+_LIMITS = (*LIMIT_FIELDS, "n_predict")
 
 Amend = Callable[[Json], None]
 

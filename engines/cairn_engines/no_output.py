@@ -12,13 +12,13 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from cairn_engines.adapter import EngineReply, EngineRequest, streamed
+from cairn_engines.wire import LIMIT_FIELDS
 from cairn_prompt import Json
 
 Adapter = TypeVar("Adapter")
 Decode = Callable[[Adapter, EngineRequest], AbstractAsyncContextManager[EngineReply]]
 
-_LIMITS = ("max_completion_tokens", "max_tokens")
-_ABOUT_OUTPUT = (*_LIMITS, "n_predict", "min_tokens", "logprobs", "top_logprobs", "n_probs")
+_ABOUT_OUTPUT = (*LIMIT_FIELDS, "n_predict", "min_tokens", "logprobs", "top_logprobs", "n_probs")
 
 
 def allowing_no_output(decode: Decode[Adapter]) -> Decode[Adapter]:
@@ -37,7 +37,7 @@ def allowing_no_output(decode: Decode[Adapter]) -> Decode[Adapter]:
 
 def _wants_no_output(body: Json) -> bool:
     """With `echo`, it asks for the prompt's log-probabilities, which is the engine's affair."""
-    limit = next((body[name] for name in _LIMITS if body.get(name) is not None), None)
+    limit = next((body[name] for name in LIMIT_FIELDS if body.get(name) is not None), None)
     return limit == 0 and not body.get("echo")
 
 

@@ -26,6 +26,9 @@ COMPLETIONS_PATH = "/v1/completions"
 EMBEDDINGS_PATH = "/v1/embeddings"
 RERANK_PATH = "/v1/rerank"
 
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+"""A request's limits on its output. The first goes before the second."""
+
 # A worker's values end up in metrics and records that all models share.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]

@@ -1,6 +1,6 @@
 """A tool call's arguments: JSON inside a string, which a model may get wrong or leave unfinished."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -26,6 +26,13 @@ def readable_arguments(arguments: object) -> str:
     if not isinstance(arguments, str) or parsed_arguments(arguments) is None:
         return NO_ARGUMENTS
     return bounded_json.replace_lone_surrogates(arguments.encode()).decode() if "\\u" in arguments else arguments
+
+
+def check_size(arguments: Iterable[object]) -> None:
+    """A history's arguments are all parsed, so they share one bound. Raises `bounded_json.TooLarge`."""
+    texts = [text for text in arguments if isinstance(text, str)]
+    if sum(map(len, texts)) > bounded_json.MAX_ITEMS:
+        bounded_json.check_items(map(str.encode, texts))
 
 
 def with_arguments(message: Json, arguments: list[str]) -> Json:

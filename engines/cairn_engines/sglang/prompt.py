@@ -7,10 +7,10 @@ import msgspec
 from cairn_engines.client import CONTEXT_EXCEEDED, ServerError
 from cairn_engines.sglang.state import Settings
 from cairn_engines.tokens import Tokens
+from cairn_engines.wire import LIMIT_FIELDS
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts
 
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _MEDIA = ("image_url", "video_url", "audio_url", "input_audio")
 _MAX_BYTES_PER_TOKEN, _MIN_TEXT_LIMIT_BYTES = 8, 2 * 2**20
 _UNSTREAMED_FIELDS = ("return_token_ids", "return_prompt_token_ids")
@@ -74,6 +74,6 @@ def fitted(body: Json, prompt_tokens: int, settings: Settings) -> Json:
     if prompt_tokens >= settings.max_req_input_len:
         raise ServerError.too_long(prompt_tokens, settings.max_req_input_len)
     room = settings.max_req_input_len - prompt_tokens  # It allows for the tokens that speculation reserves.
-    over = [name for name in _LIMIT_FIELDS if isinstance(body.get(name), int) and body[name] > room]
+    over = [name for name in LIMIT_FIELDS if isinstance(body.get(name), int) and body[name] > room]
     # Media take room that only the server knows. With no limit, a chat goes on to the end of the context.
     return body | dict.fromkeys(over, None if "messages" in body and not is_exact(body) else room)

@@ -15,12 +15,13 @@ from cairn_engines.sglang.prompt import check_size, is_exact, text_bytes, with_a
 from cairn_engines.sglang.state import Loads, RankLoad, Settings
 from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.watchdog import Watchdog
+from cairn_engines.wire import LIMIT_FIELDS
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.reframing import REFRAME, reframed
 
 # /tokenize refuses a stream, and a limit on the output with which a prompt that fits could be refused.
-_NOT_FOR_RENDERING = ("stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens", REFRAME)
+_NOT_FOR_RENDERING = ("stream", "stream_options", *LIMIT_FIELDS, "min_tokens", REFRAME)
 # A multiple of every match unit.
 _TEST_TOKENS = 1024
 _LONG_TEXT_BYTES = 2**19

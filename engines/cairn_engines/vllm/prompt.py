@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from cairn_engines.tokens import Tokens
-from cairn_engines.wire import COMPLETIONS_PATH
+from cairn_engines.wire import COMPLETIONS_PATH, LIMIT_FIELDS
 from cairn_prompt import Json
 
 HANDLE_FIELD = "kv_transfer_params"
-LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 
 _NOT_FOR_ONE_TOKEN = (*LIMIT_FIELDS, "min_tokens", "stop", "stream", "stream_options", "thinking_token_budget")
 

@@ -22,9 +22,9 @@ from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.lora import Loras
 from cairn_engines.vllm.media import has_media, with_scoped_media
 from cairn_engines.vllm.metrics import Metrics
-from cairn_engines.vllm.prompt import LIMIT_FIELDS, Media, Prompt
+from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.watchdog import Watchdog
-from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH
+from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts, digest
 from cairn_prompt.reasoning import FIELDS

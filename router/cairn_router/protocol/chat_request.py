@@ -2,9 +2,9 @@
 
 import msgspec
 
-from cairn_prompt import Json, bounded_json
-from cairn_prompt.arguments import readable_arguments
-from cairn_prompt.bounded_json import MAX_ITEMS, TooLarge
+from cairn_prompt import Json
+from cairn_prompt.arguments import check_size, readable_arguments
+from cairn_prompt.bounded_json import TooLarge
 from cairn_prompt.canonical import content_parts
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.foreign_blocks import as_text
@@ -50,8 +50,12 @@ def normalise_history(messages: list[Json]) -> None:
         if message["role"] == "assistant":
             _normalise_reply(message)
         functions += map(_function, message.get("tool_calls") or ())
-    for function, text in zip(functions, _checked_arguments([one["arguments"] for one in functions]), strict=True):
-        function["arguments"] = text
+    try:
+        check_size(function["arguments"] for function in functions)
+    except TooLarge as error:
+        raise ApiError(413, f"The JSON in the tool calls' arguments is too large: {error}.") from error
+    for function in functions:
+        function["arguments"] = readable_arguments(function["arguments"])
 
 
 def _normalise_reply(message: Json) -> None:
@@ -88,13 +92,3 @@ def _function(call: Json) -> Json:
     if not isinstance(function.get("arguments"), str):
         function["arguments"] = readable_arguments(function.get("arguments"))
     return function
-
-
-def _checked_arguments(texts: list[str]) -> list[str]:
-    """Arguments are JSON inside a string, which the router and the engine both parse, so their size is bounded too."""
-    try:
-        if sum(map(len, texts)) > 2 * MAX_ITEMS:
-            bounded_json.check_items(map(str.encode, texts))
-    except TooLarge as error:
-        raise ApiError(413, f"The JSON in the tool calls' arguments is too large: {error}.") from error
-    return list(map(readable_arguments, texts))

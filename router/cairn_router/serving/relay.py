@@ -15,7 +15,7 @@ from cairn_engines.adapter import CannotContinue, EngineReply
 from cairn_engines.client import Response, ServerError, TooLarge, parsable
 from cairn_engines.wire import TokenCounts
 from cairn_prompt import Json, bounded_json
-from cairn_prompt.arguments import arguments_in
+from cairn_prompt.arguments import arguments_in, check_size
 from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.logprobs import asks_for_logprobs, decode_around_logprobs, pack_logprobs
@@ -193,9 +193,8 @@ class Relay:
 
 def _check_arguments(messages: list[Json]) -> None:
     """All of them are parsed together, to recognise the reply when it comes back."""
-    texts = (text.encode() for message in messages for text in arguments_in(message) if isinstance(text, str))
     try:
-        bounded_json.check_items(texts)
+        check_size(text for message in messages for text in arguments_in(message))
     except bounded_json.TooLarge as error:
         raise ServerError(502, f"The JSON in its tool calls' arguments is too large: {error}.") from error
 
