@@ -12,7 +12,7 @@ shift 2
 command -v helm >/dev/null || die "A release needs helm on PATH."
 has_docker || die "A release needs Docker, and no Docker engine answers."
 
-[ $# != 0 ] || set -- control-plane llamacpp vllm sglang
+[ $# != 0 ] || set -- $(basename -a -s .Dockerfile images/*.Dockerfile)
 images/build.sh "$@"
 "$PYTHON" -m build --wheel --outdir "$folder"
 
