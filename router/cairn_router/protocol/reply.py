@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from cairn_engines.client import TooLarge
 from cairn_prompt import Json
 from cairn_prompt.bounded_json import memory_bytes
 from cairn_router.protocol.validation import MAX_SEQUENCES
@@ -12,6 +13,8 @@ from cairn_router.protocol.validation import MAX_SEQUENCES
 # Servers repeat these in later chunks, where all other text is a continuation.
 _WHOLE = frozenset({"role", "id", "type", "name", "finish_reason", "stop_reason", "matched_stop"})
 _MAX_UNPARSED = 64
+_MAX_CHARACTERS = 2**24
+"""Of a stream's text, some four million tokens. Joined with one emoji, each takes four bytes in every copy."""
 
 _decode_chunks = msgspec.json.Decoder(Json).decode_lines
 
@@ -22,7 +25,7 @@ class Reply:
         self._envelope: Json = {}
         self._choices: dict[int, Json] = {}
         self._unparsed: list[bytes] = []
-        self.chunks = 0
+        self._characters = self.chunks = 0
 
     def add(self, chunk: Json) -> None:
         self.parse_pending()
@@ -57,7 +60,13 @@ class Reply:
         for choice in chunk.get("choices") or ():
             if len(self._choices) >= MAX_SEQUENCES and choice.get("index", 0) not in self._choices:
                 raise msgspec.ValidationError("it has more choices than any request may ask for")
-            _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
+            self._characters += _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
+        if self._characters > _MAX_CHARACTERS:
+            raise TooLarge("Its reply's text", _MAX_CHARACTERS)
+
+    @property
+    def choices(self) -> int:
+        return len(self._choices)
 
     @property
     def finished(self) -> bool:
@@ -121,9 +130,13 @@ def _joined(value: Any) -> Any:
     return {name: _joined(inner) for name, inner in value.items()} if isinstance(value, dict) else value
 
 
-def _merge(into: Json, piece: Json) -> None:
+def _merge(into: Json, piece: Json) -> int:
+    """Returns how many characters of text the piece has."""
+    characters = 0
     for name, value in piece.items():
         earlier = into.get(name)
+        if isinstance(value, str) and name not in _WHOLE:
+            characters += len(value)
         if value is None:
             into.setdefault(name, None)
         elif isinstance(earlier, _Pieces):
@@ -131,14 +144,15 @@ def _merge(into: Json, piece: Json) -> None:
         elif name == "tool_calls":
             calls = into[name] = earlier or _Calls()
             for position, call in enumerate(value):
-                _merge(calls.setdefault(call.get("index", position), {}), call)
+                characters += _merge(calls.setdefault(call.get("index", position), {}), call)
         elif isinstance(value, dict):
             into[name] = earlier or {}
-            _merge(into[name], value)
+            characters += _merge(into[name], value)
         elif earlier and name not in _WHOLE and isinstance(value, str | list):
             into[name] = _Pieces((earlier, value))
         elif value or not earlier:
             into[name] = value
+    return characters
 
 
 def _parts(choice: Json) -> Json | None:

@@ -73,6 +73,8 @@ class Relay:
             self._amend(None, self._unstreamed)
             self.reply.add_whole(self._unstreamed)
         msgspec.convert(self.reply.usage, TokenCounts)  # A chunk that was passed on unparsed may have had some.
+        if self.reply.choices > self._turn.choices:  # Each is recorded with a chain as long as the history.
+            raise ServerError(502, "Its reply has more choices than were asked for.")
         if self.reply.aborted:
             raise ServerError(502, "It gave up in the middle of the reply.")
         if self._unstreamed or self._kept_bytes > bounded_json.MAX_ITEMS:
@@ -86,7 +88,7 @@ class Relay:
 
     def seam(self) -> Seam:
         """For another worker to go on, after this one has failed. Raises `CannotContinue`."""
-        with suppress(msgspec.DecodeError):
+        with suppress(msgspec.DecodeError, TooLarge):
             self.reply.parse_pending()
             if self._is_between_chunks:
                 return Seam(self._before_ending or self.reply.whole())

@@ -63,7 +63,7 @@ def test_an_event_may_be_many_megabytes_long(router):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_more_text_than_any_model_writes_is_not_translated(router, stream):
-    answering(router, 200, STREAM, [event(choice(MEBIBYTE.decode(), "stop", index)) for index in range(8)])
+    answering(router, 200, STREAM, [event(choice(MEBIBYTE.decode(), "stop"))] * 8)
     body = {"model": "scripted", "input": "Hello.", "stream": stream}
     assert "over the limit of 8,000,000 characters" in requests.post(f"{router.url}/v1/responses", json=body).text
 
@@ -160,9 +160,10 @@ def test_log_probabilities_reach_the_client_however_the_worker_sends_them(router
         (200, JSON, b'{"a": "', MEBIBYTE, "Its answer is over the limit"),
         (500, JSON, b'{"a": "', MEBIBYTE, "too long to pass on"),
         (200, STREAM, b"data: ", MEBIBYTE, "An event of its stream is over the limit"),
-        (200, STREAM, b"", event(choice(MEBIBYTE.decode())), "Its reply is over the limit"),
+        (200, STREAM, b"", event(choice(MEBIBYTE.decode())), "text is over the limit of 16 MiB"),
+        (200, STREAM, b"", b'data: {"choices": [{"x": ["%s"]}]}\n\n' % MEBIBYTE, "Its reply is over the limit"),
     ],
-    ids=["whole", "error", "event", "stream"],
+    ids=["whole", "error", "event", "text", "stream"],
 )
 def test_an_endless_reply_is_cut_off(status, headers, opening, piece, cause):
     with routed() as router:
@@ -245,7 +246,7 @@ def test_a_count_that_is_none_fails_its_request_and_spoils_no_list_or_metric(cou
 @pytest.mark.slow
 def test_log_probabilities_that_grow_when_encoded_hide_no_text_from_the_limit():
     numbers = b",".join([b"1e15"] * 80_000)
-    piece = b'data: {"choices": [{"delta": {"content": "%s"}, "logprobs": [%s]}]}\n\n' % (MEBIBYTE, numbers)
+    piece = b'data: {"choices": [{"delta": {"x": ["%s"]}, "logprobs": [%s]}]}\n\n' % (MEBIBYTE, numbers)
     with routed() as router:
         answering(router, 200, STREAM, [*[piece] * 300, *ENDING])
         with requests.post(router.url + Chat.path, Chat("scripted").body(stream=True), stream=True) as response:
@@ -273,3 +274,9 @@ def test_a_reply_with_more_choices_than_any_request_asks_for_is_a_failure(router
     answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps({"choices": choices}).encode(), DONE])
     with pytest.raises(openai.APIError, match="more choices than"):
         ask(router)
+
+
+def test_so_is_an_unstreamed_one_with_more_than_its_request_asked_for(router):
+    answering(router, 200, JSON, [json.dumps({"choices": [{"message": {}}] * 3}).encode()])
+    with pytest.raises(openai.APIError, match="more choices than"):
+        ask(router, n=2)
