@@ -14,8 +14,8 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet, none_ready
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError, raise_if_client_error, unavailable
-from cairn_router.protocol.validation import ReserveBytes, check_body, decode_reserving
-from cairn_router.scheduling.body_budget import BodyBudget
+from cairn_router.protocol.validation import check_body, decode_reserving
+from cairn_router.scheduling.body_budget import BodyBudget, HeldBytes
 from cairn_router.serving.reply_stream import new_request_id
 from cairn_store.catalog import ADMIN, TeamEntry
 
@@ -75,15 +75,15 @@ def admin_routes(
     async def render(request: Request) -> Json:
         team = require_admin(auth.admit(request.headers, fleet), or_check=True)
         with budget.request_of(team) as held:
-            reserve = held.reserve
-            raw = await Upload(request.receive, request.headers).read(reserve)
+            raw = await Upload(request.receive, request.headers).read(held.reserve)
             auth.admit(request.headers, fleet)  # An upload can outlast its key.
-            return await rendered(request, team, check_body(decode_reserving(raw, reserve), chat=True), reserve)
+            return await rendered(request, team, check_body(decode_reserving(raw, held.reserve), chat=True), held)
 
-    async def rendered(request: Request, team: TeamEntry, body: Json, reserve: ReserveBytes) -> Json:
+    async def rendered(request: Request, team: TeamEntry, body: Json, held: HeldBytes) -> Json:
         turn = Turn.read(
             new_request_id(), CHAT_PATH, request.headers, body, team, fleet.deployment(body["model"], team)
         )
+        held.reserve_in_all(turn.body_bytes)
         match = await tracker.recognise(turn)
         pool = await fleet.home_pool(turn.deployment, turn.revision)
         if not pool:
@@ -93,7 +93,7 @@ def admin_routes(
             raise ApiError(501, f"The engine of {worker.name} has no route that renders a prompt.", "cannot_render")
         try:
             async with worker.health.pending.unless_hung():
-                prepared = await editor.prepare(turn, match, worker, reserve)
+                prepared = await editor.prepare(turn, match, worker, held.reserve)
                 prompt = await worker.engine.renderer.apply_template(prepared.request)
         except FAILURES as error:
             raise_if_client_error(error)

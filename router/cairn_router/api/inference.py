@@ -23,7 +23,7 @@ from cairn_router.protocol.encodings import ENCODINGS, read_encoding
 from cairn_router.protocol.end_user import end_user
 from cairn_router.protocol.errors import ApiError, over_limit, unavailable
 from cairn_router.protocol.validation import ReserveBytes, check_body, decode_reserving
-from cairn_router.scheduling.body_budget import BodyBudget
+from cairn_router.scheduling.body_budget import BodyBudget, HeldBytes
 from cairn_router.scheduling.fallback import find_fallback
 from cairn_router.scheduling.shedding import LoadShedder
 from cairn_router.scheduling.standby import Standby
@@ -87,7 +87,7 @@ class Inference:
             answer = self._encode if http.path in ENCODINGS else self._generate
             held = until_answered.enter_context(self._budget.request_of(team))
             http.on_large_end = held.add
-            await self._shedder.run(team.caller, answer(http, client, team, held.reserve))
+            await self._shedder.run(team.caller, answer(http, client, team, held))
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
@@ -97,19 +97,20 @@ class Inference:
             cause = f"The router failed. Its log has the cause, under {client.request_id}."
             await client.send_error(ApiError(500, cause, 503))
 
-    async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> None:
-        turn, counts = await self._read_turn(http, client, team, reserve), http.path == COUNT_PATH
+    async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, held: HeldBytes) -> None:
+        turn, counts = await self._read_turn(http, client, team, held.reserve), http.path == COUNT_PATH
+        held.reserve_in_all(turn.body_bytes + client.dialect.memory_bytes())
         store_history_at_end(self._connection, turn, client)
         async with client.until_client_leaves(stream=turn.stream and not counts):
-            await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, reserve))
+            await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, held.reserve))
 
-    async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, reserve: ReserveBytes) -> None:
-        team, document = await self._document(http, team, reserve)
+    async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, held: HeldBytes) -> None:
+        team, document = await self._document(http, team, held.reserve)
         request = read_encoding(http.path, document)
         turn = await self._turn(http, http.path, client, team, {"model": request.model})
         turn = replace(turn, cold=True, user=end_user({"user": request.user}))
         async with client.until_client_leaves(stream=False):
-            await self._pipeline.encode(turn, request, client, reserve)
+            await self._pipeline.encode(turn, request, client, held.reserve)
 
     async def _count(self, turn: Turn, client: ReplyStream) -> None:
         if not await self._fleet.home_pool(turn.deployment, turn.revision):

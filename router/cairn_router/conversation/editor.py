@@ -37,6 +37,8 @@ class Prepared(msgspec.Struct, frozen=True):
     """The messages that got something back."""
     lost: tuple[int, ...] = ()
     """The replies that lack reasoning which the model would see, and that Redis did not have."""
+    added_bytes: int = 0
+    """The memory that `history` and `request` take beside the turn's body."""
 
 
 class HistoryEditor:
@@ -44,7 +46,9 @@ class HistoryEditor:
         self._replies = replies
         self._counts: OrderedDict[tuple[CacheScope, str], int] = OrderedDict()
 
-    async def prepare(self, turn: Turn, match: Match, worker: Worker, reserve: ReserveBytes | None = None) -> Prepared:
+    async def prepare(
+        self, turn: Turn, match: Match, worker: Worker, reserve: ReserveBytes = lambda size: None
+    ) -> Prepared:
         body: Json = turn.body | {"model": worker.entry.model or turn.deployment.model}
         if not turn.chat:
             return Prepared(body)
@@ -53,7 +57,7 @@ class HistoryEditor:
         history = History(worker.policy(turn.deployment), body)
         sent, messages = body["messages"], list(body["messages"])
         try:
-            unknown = await self._restore(turn, history, messages, reserve)
+            unknown = await self._restore(turn, history, messages)
         except StoreUnavailable:
             unknown = history.replies
         lost = tuple(
@@ -61,7 +65,10 @@ class HistoryEditor:
         )
         mended = tuple(index for index in history.replies if _was_mended(sent[index], messages[index]))
         history.set_restored(messages)
-        return replace(await self._apply(history, turn.scope, turn.chain, worker), restored=mended, lost=lost)
+        reserve(restored_bytes := _bytes_beside(sent, messages))
+        prepared = await self._apply(history, turn.scope, turn.chain, worker)
+        reserve(rewritten_bytes := _bytes_beside(messages, prepared.request["messages"]))
+        return replace(prepared, restored=mended, lost=lost, added_bytes=restored_bytes + rewritten_bytes)
 
     async def following(
         self, turn: Turn, prepared: Prepared, reply: Json, worker: Worker, *, after_loop: bool = False
@@ -84,16 +91,12 @@ class HistoryEditor:
                         turn.team.name, answer.chain, answer.stored, turn.deployment.ttl_s, restorable=not turn.cold
                     )
 
-    async def _restore(
-        self, turn: Turn, history: History, messages: list[Json], reserve: ReserveBytes | None
-    ) -> list[int]:
+    async def _restore(self, turn: Turn, history: History, messages: list[Json]) -> list[int]:
         """Mends `messages` in place. Returns the replies that Redis does not have."""
         if not (turn.deployment.rules.restore and history.replies):
             return []
         wanted = [ReplyQuery(index - turn.chain.start, history.shows(index)) for index in history.replies]
         found = await self._replies.find(turn.team.name, turn.chain, wanted, turn.deployment.ttl_s)
-        if reserve:
-            reserve(memory_bytes(found))
         for index, stored in zip(history.replies, found, strict=True):
             if stored and history.inline_only:
                 messages[index] = restored_inline(messages[index], stored, in_loop=not history.is_earlier(index))
@@ -123,6 +126,15 @@ class HistoryEditor:
         if len(self._counts) > _MAX_COUNTS:
             self._counts.popitem(last=False)
         return count
+
+
+def _bytes_beside(before: list[Json], after: list[Json]) -> int:
+    """The memory of the fields that are new in these messages. Text that is joined can take four times as much."""
+    same = set(map(id, before))
+    if not (changed := [message for message in after if id(message) not in same]):
+        return 0
+    known = {id(value) for message in before for value in message.values()}
+    return memory_bytes([value for message in changed for value in message.values() if id(value) not in known])
 
 
 def _lacks_reasoning(turn: Turn, index: int) -> bool:

@@ -48,15 +48,12 @@ class RecentTurns:
 
     def keep(self, completed: CompletedTurn) -> bool:
         """False unless it is kept. To make room, the team that holds the most loses its oldest."""
-        turn, history = completed.turn, completed.prepared.history
+        turn = completed.turn
         self.forget(completed.conversation.id)
         if completed.conversation.ahead_skipped or turn.last_role == "assistant":
             return False
-        pairs = zip(history.body["messages"], turn.body["messages"], strict=True) if history else ()
-        restored = [message for message, sent in pairs if message is not sent]
-        size = (
-            _TURN_BYTES + _MESSAGE_BYTES * len(turn.chain.links) + memory_bytes([turn.body, restored, completed.reply])
-        )
+        size = _TURN_BYTES + _MESSAGE_BYTES * len(turn.chain.links) + turn.body_bytes
+        size += completed.prepared.added_bytes + memory_bytes(completed.reply)
         if size > self._max_bytes:
             return False
         self._kept[completed.conversation.id] = _Kept(completed, size, time.monotonic() + LIVE_S)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, RERANK_PATH
 from cairn_prompt import Json
 from cairn_prompt.arguments import with_readable_calls
+from cairn_prompt.bounded_json import memory_bytes
 from cairn_prompt.canonical import digest
 from cairn_prompt.chain import Chain, chat_chain, text_chain
 from cairn_prompt.restoration import StoredReply
@@ -55,6 +56,8 @@ class Turn(msgspec.Struct, frozen=True):
     """No other revision may serve it."""
     lora: Lora | None = None
     fallback_for: str | None = None
+    body_bytes: int = 0
+    """The memory that `body` takes."""
 
     @classmethod
     def read(
@@ -81,12 +84,12 @@ class Turn(msgspec.Struct, frozen=True):
         own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_ID_CHARACTERS]
         tracing = headers.get("traceparent", "")[:_MAX_ID_CHARACTERS], own_id or None
         turn = cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
-        return replace(turn, pinned=revision is not None, lora=lora)
+        return replace(turn, pinned=revision is not None, lora=lora, body_bytes=memory_bytes(body))
 
     def with_fields(self, **fields: object) -> Self:
         """The same chat turn, with these in its body."""
         body = self.body | fields
-        return replace(self, body=body, chain=chat_chain(self.scope, body))
+        return replace(self, body=body, chain=chat_chain(self.scope, body), body_bytes=memory_bytes(body))
 
     def answers(self, messages: list[Json]) -> list[Choice]:
         readable = map(with_readable_calls, messages)

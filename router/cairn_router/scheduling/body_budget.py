@@ -37,6 +37,10 @@ class HeldBytes:
             raise over_limit(cause, "bodies", 1)
         self.add(size)
 
+    def reserve_in_all(self, size: int) -> None:
+        """For a form of the body that takes the place of those before it."""
+        self.reserve(max(0, _REQUEST_BYTES + size - self._own))
+
     def add(self, size: int) -> None:
         """For an answer that is made. Only the team's other requests can be refused for it."""
         if self._is_open:

@@ -10,10 +10,13 @@ from msgspec.structs import replace
 
 from cairn_engines.wire import CHAT_PATH, LIVE_S
 from cairn_prompt.bounded_json import memory_bytes
+from cairn_prompt.policy import Policy
+from cairn_prompt.restoration import StoredReply
 from cairn_router.background.drain import Drain
 from cairn_router.background.prefill_ahead import PrefillAhead
 from cairn_router.conversation import recent as recent_module
-from cairn_router.conversation.editor import Prepared
+from cairn_router.conversation.editor import HistoryEditor, Prepared
+from cairn_router.conversation.matching import match_turn
 from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.turn import Turn
 from cairn_store.catalog import ADMIN, Deployment, TeamEntry
@@ -102,17 +105,30 @@ async def test_a_flood_loses_its_own_turns_and_their_waiting_jobs_and_no_other_t
 
 
 def test_a_field_that_the_engine_never_gets_is_counted_too():
-    turn = turn_of(history("a"))
-    prepared = Prepared({}, SimpleNamespace(body=dict(turn.body)))
-    turn.body["enable_thinking"] = "a" * 400_000
-    assert not RecentTurns([].append, 300_000).keep(replace(finished("a", turn), prepared=prepared))
+    turn = turn_of(history("a")).with_fields(enable_thinking="a" * 400_000)
+    assert not RecentTurns([].append, 300_000).keep(finished("a", turn))
 
 
-def test_a_message_from_redis_is_counted_though_the_client_sent_one_like_it():
-    turn = turn_of(history("a"))
-    messages = [one | {"reasoning": " " * 100_000} for one in turn.body["messages"]]
-    prepared = Prepared({}, SimpleNamespace(body={"messages": messages}))
-    assert not RecentTurns([].append, 300_000).keep(replace(finished("a", turn), prepared=prepared))
+async def is_kept(messages, stored=None):
+    async def find(team, chain, wanted, ttl_s):
+        return [stored] * len(wanted)
+
+    turn = turn_of(messages)
+    worker = SimpleNamespace(entry=SimpleNamespace(model="m"), policy=lambda deployment: Policy(deployment.rules, None))
+    prepared = await HistoryEditor(SimpleNamespace(find=find)).prepare(turn, match_turn(turn, None), worker)
+    return RecentTurns([].append, 300_000).keep(replace(finished("a", turn), prepared=prepared))
+
+
+async def test_a_message_from_redis_is_counted_though_the_client_sent_one_like_it():
+    stored = StoredReply.of(answer("a 0") | {"reasoning": "a" * 400_000})
+    assert [await is_kept(history("a", turns=1), one) for one in (None, stored)] == [True, False]
+
+
+async def test_text_that_is_joined_is_counted_as_what_it_then_takes():
+    def opening(last):
+        return [{"role": "system", "content": text} for text in ("a" * 100_000, last)] + [user()]
+
+    assert [await is_kept(opening(last)) for last in ("b", "\N{GRINNING FACE}")] == [True, False]
 
 
 async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monkeypatch):

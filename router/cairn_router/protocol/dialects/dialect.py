@@ -32,6 +32,10 @@ class Dialect:
         """The result is still to be checked, as any chat request is."""
         return document
 
+    def memory_bytes(self) -> int:
+        """What it keeps of the request, beside the chat form."""
+        return 0
+
     def answered_by(self, model: str) -> None:
         """For a dialect whose reply repeats the request's model, when another one answers."""
 

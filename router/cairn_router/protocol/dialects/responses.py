@@ -11,6 +11,7 @@ import msgspec
 from cairn_engines.client import CONTEXT_EXCEEDED
 from cairn_prompt import Json
 from cairn_prompt.arguments import parsed_arguments
+from cairn_prompt.bounded_json import memory_bytes
 from cairn_router.protocol.chat_request import CUSTOM_INPUT
 from cairn_router.protocol.dialects.chat_form import given
 from cairn_router.protocol.dialects.responses_references import item_id, referred_requests, resolve
@@ -58,11 +59,15 @@ class Responses(Translation):
         if self.stores_reply:  # Now, because the translation changes the items in place.
             self.own_input = msgspec.json.encode(_as_items(document.get("input")))
         chat, self._declared = to_chat(document, self.earlier_items)
+        self.earlier_items, self._recalled = [], {}
         self._echo = _ECHOED | given(**{name: document.get(name) for name in _ECHOED})
         self._stream = "stream" in chat
         if chat.get("max_tokens") == 0:
             self._hidden = KINDS
         return chat
+
+    def memory_bytes(self) -> int:
+        return memory_bytes([self.own_input, self._echo, self._declared])
 
     def answered_by(self, model: str) -> None:
         self._echo = self._echo | {"model": model}
