@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from cairn_engines.client import TooLarge
+from cairn_engines.client import ServerError
 from cairn_prompt import Json
 from cairn_prompt.bounded_json import memory_bytes
 from cairn_router.protocol.validation import MAX_SEQUENCES
@@ -13,7 +13,7 @@ from cairn_router.protocol.validation import MAX_SEQUENCES
 # Servers repeat these in later chunks, where all other text is a continuation.
 _WHOLE = frozenset({"role", "id", "type", "name", "finish_reason", "stop_reason", "matched_stop"})
 _MAX_UNPARSED = 64
-_MAX_CHARACTERS = 2**24
+_MAX_CHARACTERS = 16_000_000
 """Of a stream's text, some four million tokens. Joined with one emoji, each takes four bytes in every copy."""
 
 _decode_chunks = msgspec.json.Decoder(Json).decode_lines
@@ -62,7 +62,7 @@ class Reply:
                 raise msgspec.ValidationError("it has more choices than any request may ask for")
             self._characters += _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
         if self._characters > _MAX_CHARACTERS:
-            raise TooLarge("Its reply's text", _MAX_CHARACTERS)
+            raise ServerError(502, f"Its reply is over the limit of {_MAX_CHARACTERS:,} characters.")
 
     @property
     def choices(self) -> int:
@@ -117,6 +117,12 @@ class Reply:
 class _Pieces(list[Any]):
     """The pieces of a text or a list. Joining them as they come would take quadratic time."""
 
+    def add(self, piece: object) -> None:
+        if type(piece) is type(self[0]):
+            self.append(piece)
+        elif piece:
+            raise msgspec.ValidationError("a field changes its type in the middle of the stream")
+
 
 class _Calls(dict[int, Json]):
     """A stream's tool calls, by their index."""
@@ -137,10 +143,12 @@ def _merge(into: Json, piece: Json) -> int:
         earlier = into.get(name)
         if isinstance(value, str) and name not in _WHOLE:
             characters += len(value)
+        elif isinstance(value, list) and name != "tool_calls":  # Token ids and packed log-probabilities are no text.
+            characters += sum(len(msgspec.json.encode(one)) for one in value if isinstance(one, str | list | dict))
         if value is None:
             into.setdefault(name, None)
         elif isinstance(earlier, _Pieces):
-            earlier.append(value)
+            earlier.add(value)
         elif name == "tool_calls":
             calls = into[name] = earlier or _Calls()
             for position, call in enumerate(value):
@@ -149,7 +157,8 @@ def _merge(into: Json, piece: Json) -> int:
             into[name] = earlier or {}
             characters += _merge(into[name], value)
         elif earlier and name not in _WHOLE and isinstance(value, str | list):
-            into[name] = _Pieces((earlier, value))
+            into[name] = _Pieces([earlier])
+            into[name].add(value)
         elif value or not earlier:
             into[name] = value
     return characters

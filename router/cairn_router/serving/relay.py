@@ -88,7 +88,7 @@ class Relay:
 
     def seam(self) -> Seam:
         """For another worker to go on, after this one has failed. Raises `CannotContinue`."""
-        with suppress(msgspec.DecodeError, TooLarge):
+        with suppress(msgspec.DecodeError, ServerError):
             self.reply.parse_pending()
             if self._is_between_chunks:
                 return Seam(self._before_ending or self.reply.whole())

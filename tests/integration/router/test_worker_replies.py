@@ -160,8 +160,8 @@ def test_log_probabilities_reach_the_client_however_the_worker_sends_them(router
         (200, JSON, b'{"a": "', MEBIBYTE, "Its answer is over the limit"),
         (500, JSON, b'{"a": "', MEBIBYTE, "too long to pass on"),
         (200, STREAM, b"data: ", MEBIBYTE, "An event of its stream is over the limit"),
-        (200, STREAM, b"", event(choice(MEBIBYTE.decode())), "text is over the limit of 16 MiB"),
-        (200, STREAM, b"", b'data: {"choices": [{"x": ["%s"]}]}\n\n' % MEBIBYTE, "Its reply is over the limit"),
+        (200, STREAM, b"", event(choice(MEBIBYTE.decode())), "limit of 16,000,000 characters"),
+        (200, STREAM, b"", b'data: {"choices": [], "x": "%s"}\n\n' % MEBIBYTE, "limit of 256 MiB"),
     ],
     ids=["whole", "error", "event", "text", "stream"],
 )
@@ -246,7 +246,7 @@ def test_a_count_that_is_none_fails_its_request_and_spoils_no_list_or_metric(cou
 @pytest.mark.slow
 def test_log_probabilities_that_grow_when_encoded_hide_no_text_from_the_limit():
     numbers = b",".join([b"1e15"] * 80_000)
-    piece = b'data: {"choices": [{"delta": {"x": ["%s"]}, "logprobs": [%s]}]}\n\n' % (MEBIBYTE, numbers)
+    piece = b'data: {"x": "%s", "choices": [{"delta": {}, "logprobs": [%s]}]}\n\n' % (MEBIBYTE, numbers)
     with routed() as router:
         answering(router, 200, STREAM, [*[piece] * 300, *ENDING])
         with requests.post(router.url + Chat.path, Chat("scripted").body(stream=True), stream=True) as response:

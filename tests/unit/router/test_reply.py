@@ -1,8 +1,11 @@
 from itertools import pairwise
 
+import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cairn_engines.client import ServerError
 from cairn_router.protocol.reply import Reply
 
 
@@ -59,3 +62,18 @@ def test_a_reply_with_only_empty_deltas_has_a_message():
     message = {"role": "assistant", "content": ""}
     assert reply.whole()["choices"] == [{"index": 0, "finish_reason": "length", "message": message}]
     assert reply.messages == [message]
+
+
+@pytest.mark.parametrize(("first", "second"), [([0], "text"), ("text", [0]), (1, "text")])
+def test_a_field_keeps_its_type(first, second):
+    reply = Reply(chat=True)
+    reply.add(chunk({"x": first}))
+    with pytest.raises(msgspec.ValidationError, match="changes its type"):
+        reply.add(chunk({"x": second}))
+
+
+def test_text_in_content_parts_counts_toward_the_limit():
+    reply, part = Reply(chat=True), {"type": "thinking", "thinking": "a" * 9_000_000}
+    reply.add(chunk({"content": [part]}))
+    with pytest.raises(ServerError, match="16,000,000 characters"):
+        reply.add(chunk({"content": [part]}))
