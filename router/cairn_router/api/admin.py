@@ -76,7 +76,7 @@ def admin_routes(
         team = require_admin(auth.admit(request.headers, fleet), or_check=True)
         with budget.request_of(team) as held:
             raw = await Upload(request.receive, request.headers).read(held.reserve)
-            auth.admit(request.headers, fleet)  # An upload can outlast its key.
+            team = require_admin(auth.admit(request.headers, fleet), or_check=True)  # An upload can outlast its key.
             return await rendered(request, team, check_body(decode_reserving(raw, held.reserve), chat=True), held)
 
     async def rendered(request: Request, team: TeamEntry, body: Json, held: HeldBytes) -> Json:

@@ -88,8 +88,15 @@ def test_a_replica_follows_its_key_file_and_stays_shut_while_that_holds_no_key(r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/embeddings", "/admin/render"])
-def test_an_upload_that_outlasts_its_key_is_refused(router, path):
+@pytest.mark.parametrize(
+    ("path", "other_key", "refusal"),
+    [
+        ("/v1/chat/completions", {}, 401),
+        ("/v1/embeddings", {}, 401),
+        ("/admin/render", {"x-api-key": key_of("a")}, 403),
+    ],
+)
+def test_an_upload_that_outlasts_its_key_is_refused(router, path, other_key, refusal):
     def change_key(key):
         (router.folder / "admin").write_text(key)
         eventually(lambda: status(f"{router.url}/admin/workers", key) == 200, 10)
@@ -100,7 +107,7 @@ def test_an_upload_that_outlasts_its_key_is_refused(router, path):
         yield msgspec.json.encode(HELLO)
 
     try:
-        assert requests.post(router.url + path, body(), headers=bearer("admin-1")).status_code == 401
+        assert requests.post(router.url + path, body(), headers=bearer("admin-1") | other_key).status_code == refusal
     finally:
         change_key("admin-1")
 
