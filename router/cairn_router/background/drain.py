@@ -11,6 +11,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from cairn_engines.client import FAILURES
+from cairn_engines.wire import LIVE_S
 from cairn_router.background.prefill_ahead import PrefillAhead
 from cairn_router.conversation.editor import HistoryEditor
 from cairn_router.conversation.matching import Match, Relation
@@ -73,7 +74,8 @@ class Drain:
 
     async def _try_moving(self, completed: CompletedTurn) -> None:
         try:
-            await self._move(completed)
+            async with asyncio.timeout(LIVE_S):
+                await self._move(completed)
         except (StoreUnavailable, *FAILURES) as error:
             log.warning("a conversation could not be moved off %s: %r", completed.worker.name, error)
         except Exception:  # It must not end the router.

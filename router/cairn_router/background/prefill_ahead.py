@@ -127,7 +127,8 @@ class PrefillAhead:
         on_progress = partial(self._conversations.note_ahead, conversation)
         seen, result = None, PrefillResult()
         try:
-            async with worker.health.pending.unless_hung():
+            # The job holds a whole history, and a worker can answer its probes and nothing else.
+            async with asyncio.timeout(LIVE_S), worker.health.pending.unless_hung():
                 following = await self._editor.following(turn, completed.prepared, completed.reply, worker)
                 result = await worker.engine.prefill_ahead(self._request(completed, following), on_progress)
                 seen = following.seen
