@@ -107,3 +107,14 @@ async def test_a_tools_result_stops_the_job_that_it_has_no_use_for(jobs):
     jobs.withdraw("a")
     await asyncio.wait([job], timeout=5)
     assert job.cancelled()
+
+
+async def test_a_job_that_its_worker_never_answers_is_given_up(jobs, monkeypatch):
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(ahead, "LIVE_S", 0.1)
+    (idle := worker(busy=False)).engine.prefill_ahead.side_effect = never
+    jobs.schedule(finished("a", idle))
+    await all_ended()
+    idle.engine.prefill_ahead.assert_awaited_once()

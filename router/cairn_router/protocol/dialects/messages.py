@@ -33,12 +33,13 @@ class Messages(Translation):
         super().__init__()
         self._request_id, self._counting = request_id, counting
         self.headers = {"request-id": request_id}
-        self._chat: Json = {}
+        self._model, self._stop_sequences = "", list[str]()
         self._edits: Json = {}
         self._content: list[Json] = []
 
     def to_chat(self, document: Any) -> Json:
-        self._chat = chat = to_chat(document, counting=self._counting)
+        chat = to_chat(document, counting=self._counting)
+        self._model, self._stop_sequences = chat["model"], chat.get("stop", [])
         thinking = document.get("thinking") or {"type": "disabled"}
         self.thinking_budget = thinking.get("budget_tokens")
         if chat.get("max_tokens") == 0:
@@ -50,7 +51,7 @@ class Messages(Translation):
         return chat
 
     def answered_by(self, model: str) -> None:
-        self._chat = self._chat | {"model": model}
+        self._model = model
 
     def error_body(self, error: ApiError) -> Json:
         """In a stream, Claude Code retries only `overloaded_error`. It compacts on "prompt is too long"."""
@@ -97,7 +98,7 @@ class Messages(Translation):
     def _on_end(self) -> Json:
         # vLLM and SGLang name what stopped the reply, which may also be a token, or a sequence of the template's.
         met = self._choice.get("stop_reason") or self._choice.get("matched_stop")
-        sequence = met if isinstance(met, str) and met in self._chat.get("stop", ()) and not self._calls else None
+        sequence = met if isinstance(met, str) and met in self._stop_sequences and not self._calls else None
         natural = "tool_use" if self._calls else "stop_sequence" if sequence else "end_turn"
         stop = {"stop_reason": _STOP_REASONS.get(self._choice["finish_reason"], natural), "stop_sequence": sequence}
         message = self._message(self._content, stop) | self._edits
@@ -117,7 +118,7 @@ class Messages(Translation):
             "output_tokens": output,
         }
         head = {"id": "msg_" + self._request_id.removeprefix("req_"), "type": "message", "role": "assistant"}
-        return head | {"model": self._chat.get("model", ""), "content": content, **stop, "usage": usage}
+        return head | {"model": self._model, "content": content, **stop, "usage": usage}
 
 
 def _content(block: Block) -> Json:
