@@ -8,7 +8,7 @@ one call, sent once with that call, and never stored.
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -27,8 +27,6 @@ _SURE_LEASE_S = 20
 # vLLM sends a stream's headers before its engine has the request, which it needs in order to free the blocks.
 _ARRIVAL_S = 1
 _MAX_SENDING_S = 600
-
-_detached: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,8 @@ async def hand_over(
 ) -> AsyncIterator[Received]:
     """Enters once the target has output. Until then, a failure has shown the client nothing."""
     assert compute.tokens.same_as(call.tokens)
+    if source.detached.is_full or target.detached.is_full:
+        raise ServerError(503, "Too many hand-overs that were given up are still unanswered.")
     started_at = time.monotonic()
     handle = await _compute(source, compute, target, tenant)
     stream, tokens = await _deliver(handle, call, tenant)
@@ -101,7 +101,7 @@ async def hand_over(
         cached_tokens = msgspec.convert(handle.fields.get("remote_prefill_cached_tokens") or 0, Count)
         yield Received(stream, cached_tokens, handle.made_at - started_at, transfer_s)
     if stream.handle:
-        _detach(_release(stream.handle, source))
+        source.detached.start(_release(stream.handle, source), stream.handle)
 
 
 async def _compute(source: VllmServer, call: Call, target: VllmServer, tenant: str) -> _Handle:
@@ -111,7 +111,7 @@ async def _compute(source: VllmServer, call: Call, target: VllmServer, tenant: s
     if not (fields := msgspec.json.decode(reply, type=Json).get(HANDLE_FIELD)):
         raise ServerError(502, f"{source.url} gave no transfer handle.")
     if tokens is not None and not call.tokens.same_as(tokens):
-        _detach(_release(fields, target))
+        target.detached.start(_release(fields, target), fields)
         raise ServerError(502, f"{source.url} renders the request otherwise than {target.url}.")
     return _Handle(fields, source, target, source.metrics.expired_handles)
 
@@ -123,7 +123,7 @@ async def _deliver(handle: _Handle, call: Call, tenant: str) -> tuple[Stream, To
             stream = Stream(await asyncio.shield(sending), shows_token_ids=bool(call.body.get("return_token_ids")))
             return stream, await stream.begin()
     except BaseException as error:
-        _detach(handle.give_up(sending))
+        handle.target.detached.start(handle.give_up(sending), [call, handle.fields])
         if isinstance(error, ServerError | ConnectionFailed):
             await handle.flush_if_wrong()  # The caller goes on to use the target's cache.
         raise
@@ -138,10 +138,3 @@ async def _release(handle: Json, peer: VllmServer) -> None:
     with suppress(*FAILURES):
         async with asyncio.timeout(_SURE_LEASE_S):
             await peer.read(COMPLETIONS_PATH, {"model": "(releasing blocks)", "prompt": [0], HANDLE_FIELD: unread})
-
-
-def _detach(work: Coroutine[None, None, None]) -> None:
-    """It outlives the request that started it."""
-    task = asyncio.create_task(work)
-    _detached.add(task)
-    task.add_done_callback(_detached.discard)

@@ -19,6 +19,7 @@ from cairn_engines.pending_calls import PendingCalls
 from cairn_engines.releases import Supported
 from cairn_engines.retention import CacheTest, Retention
 from cairn_engines.tokens import Tokens, split_tokens
+from cairn_engines.vllm.detached import Detached
 from cairn_engines.vllm.lora import Loras
 from cairn_engines.vllm.media import has_media, with_scoped_media
 from cairn_engines.vllm.metrics import Metrics
@@ -106,6 +107,7 @@ class VllmServer(Client):
         self._has_render_route = self._takes_tokens = True
         self._limits_thinking: bool | None = None
         self._pending, self._watchdog = PendingCalls(), Watchdog()
+        self.detached = Detached()
 
     @property
     def notes(self) -> list[str]:
