@@ -18,7 +18,7 @@ LINGER_S = 5
 """Closing on a client that is still sending resets the connection, and it would never read why it was refused."""
 
 _MAX_IN_MEMORY_BYTES = 2 * 2**20
-_LARGE_END_BYTES = 2**16
+_LARGE_WRITE_BYTES = 2**16
 
 
 class Upload:
@@ -65,13 +65,20 @@ def _check_size(size: int) -> None:
         raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
 
 
+async def write_and_drain(send: Send, data: bytes) -> None:
+    """uvicorn waits for a client that is behind only before it writes."""
+    for body in (data, b""):
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self.path: str = scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         self.upload = Upload(receive, self.headers)
-        self.on_large_end: Callable[[int], None] = lambda size: None
+        self.on_unread: Callable[[int], None] = lambda size: None
+        """Takes a large write's bytes, and takes them back once the client has caught up."""
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         named = {**headers, **({} if self.upload.complete else {"connection": "close"})}
@@ -83,12 +90,17 @@ class Exchange:
             await self.write(data, last=False)
             await self.upload.discard()
             data = b""
-        elif last and len(data) > _LARGE_END_BYTES:
-            # uvicorn waits for a client that is behind only before it writes, and the request must last until then.
-            self.on_large_end(len(data))
-            await self.write(data, last=False)
+        elif len(data) > _LARGE_WRITE_BYTES:
+            await self._write_large(data)
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def _write_large(self, data: bytes) -> None:
+        self.on_unread(len(data))
+        try:
+            await write_and_drain(self._send, data)
+        finally:
+            self.on_unread(-len(data))
 
     async def wait_closed(self) -> None:
         await self._receive()  # After the body, the only message is the end of the connection or of the response.

@@ -86,7 +86,7 @@ class Inference:
                 raise over_limit("This router is full.", "router", 1)
             answer = self._encode if http.path in ENCODINGS else self._generate
             held = until_answered.enter_context(self._budget.request_of(team))
-            http.on_large_end = held.add
+            http.on_unread = held.add
             await self._shedder.run(team.caller, answer(http, client, team, held))
         except (ClientDisconnect, ClientLeft):
             pass

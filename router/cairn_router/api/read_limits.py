@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cairn_router.api.auth import Authenticator
+from cairn_router.api.exchange import write_and_drain
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import ApiError
 from cairn_router.scheduling.shedding import LoadShedder
@@ -24,9 +25,8 @@ class ReadLimits:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_drain(message: Message) -> None:
-            """uvicorn waits for a client that is behind only before it writes."""
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                await send({**message, "more_body": True})
+                await write_and_drain(send, message.get("body", b""))
                 message = {"type": "http.response.body"}
             await send(message)
 

@@ -128,6 +128,14 @@ def test_an_answer_counts_until_its_client_has_read_it(up):
     eventually(lambda: post(json=body).ok)
 
 
+def test_so_do_a_streams_first_events_which_repeat_the_requests_settings(up):
+    body = {"model": "scripted", "input": "a", "stream": True, "store": False, "metadata": {"x": "a" * 30_000_000}}
+    with ExitStack() as stack:
+        post = partial(requests.post, f"{up.url}/v1/responses", headers={"x-api-key": key_of("bodies")})
+        assert [stack.enter_context(post(json=body, stream=True)).status_code for _ in range(3)] == [200, 200, 429]
+    eventually(lambda: post(json=body | {"max_output_tokens": 1}).ok)
+
+
 def test_a_body_counts_as_what_it_takes_when_parsed(up):
     body = ENDLESS | {"pad": [{"": {}}] * 270_000}  # 3 MB as text, and 80 MB as objects.
     with ExitStack() as stack:
