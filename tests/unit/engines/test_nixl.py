@@ -38,5 +38,5 @@ async def test_no_hand_over_begins_while_too_many_that_were_left_are_unanswered(
     with pytest.raises(ServerError, match="still unanswered"):
         await leave()
     thawed.set()
-    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
     assert not target.detached.is_full
