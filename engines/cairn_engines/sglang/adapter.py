@@ -77,6 +77,7 @@ class SglangAdapter:
             server.render_chat(body), self._turns.read(request.plan.parent)
         )
         tokens, splices = await as_sampled(rendered, record, server.spell, limits.max_req_input_len)
+        del record  # It has a whole reply's tokens, which no budget counts.
         sampled = SampledIds(body)
         if going_on := request.begun and await Continuation.of(server, body, rendered, request.begun):
             body, tokens = going_on.body, Tokens.of([*tokens.ids, *going_on.start])

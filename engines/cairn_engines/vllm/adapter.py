@@ -84,6 +84,7 @@ class VllmAdapter:
         prompt, start = (going_on.prompt, going_on.start) if going_on else (prompt, [])
         transfer = self._transfer(prompt, plan)
         transfer.consider([*record.marks, *job.marks, *after_loop.marks])
+        del record  # It has a whole reply's tokens, which no budget counts.
         if job.running and starting(prompt.identity, [job.running]):
             transfer.waited_from(max(transfer.held.values()))
             transfer.consider((await self._turns.join(plan.parent, job)).marks)

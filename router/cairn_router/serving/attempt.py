@@ -17,10 +17,14 @@ from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.reply import Reply
 from cairn_router.protocol.seam import Seam, obstacle
+from cairn_router.protocol.validation import ReserveBytes
 from cairn_router.scheduling.scheduler import Route
 from cairn_router.serving.relay import Relay
 from cairn_router.serving.reply_stream import ReplyStream
 from cairn_router.telemetry.request_log import RequestLog
+
+# An adapter that counts a prompt holds its tokens, as text and as numbers.
+_RENDERED_BYTES_PER_TOKEN = 14
 
 
 class Cut(NamedTuple):
@@ -78,8 +82,9 @@ class Attempt:
         self._log.replied(self.reply)
 
     @asynccontextmanager
-    async def send(self, prepared: Prepared, on_count: OnCount) -> AsyncIterator[EngineReply]:
+    async def send(self, prepared: Prepared, on_count: OnCount, reserve: ReserveBytes) -> AsyncIterator[EngineReply]:
         async def counted(tokens: int) -> None:
+            reserve(_RENDERED_BYTES_PER_TOKEN * tokens)
             self._tracked.queued_tokens = max(1, min(tokens, self._tracked.queued_tokens))
             self._log.counted(tokens)
             await on_count(tokens)

@@ -96,7 +96,7 @@ class Pipeline:
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
                             prepared = await self._prepare(turn, match, route, log, reserve)
-                            async with attempt.send(prepared, room.resize) as reply:
+                            async with attempt.send(prepared, room.resize, reserve) as reply:
                                 await attempt.relay(reply)
                             break
                 if conversation := await self._record(turn, match, prepared, attempt, client):
