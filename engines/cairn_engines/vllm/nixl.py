@@ -88,8 +88,6 @@ async def hand_over(
 ) -> AsyncIterator[Received]:
     """Enters once the target has output. Until then, a failure has shown the client nothing."""
     assert compute.tokens.same_as(call.tokens)
-    if source.detached.is_full or target.detached.is_full:
-        raise ServerError(503, "Too many hand-overs that were given up are still unanswered.")
     started_at = time.monotonic()
     handle = await _compute(source, compute, target, tenant)
     stream, tokens = await _deliver(handle, call, tenant)
@@ -124,6 +122,8 @@ async def _deliver(handle: _Handle, call: Call, tenant: str) -> tuple[Stream, To
             return stream, await stream.begin()
     except BaseException as error:
         handle.target.detached.start(handle.give_up(sending), [call, handle.fields])
+        if isinstance(error, ServerError):  # The source was given the prompt without the sampling settings.
+            error.after_prefill = True
         if isinstance(error, ServerError | ConnectionFailed):
             await handle.flush_if_wrong()  # The caller goes on to use the target's cache.
         raise

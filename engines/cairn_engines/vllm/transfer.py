@@ -65,21 +65,22 @@ class KvTransfer:
     async def to(self, call: Call, *, needs_sampled: bool = True) -> AsyncIterator[Stream]:
         """If anything fails on the way, the decode worker computes the prompt for itself."""
         async with AsyncExitStack() as stack:
+            after_prefill = False
             try:
                 stream = await self._with_help(call, stack)
             except FAILURES as error:
                 log.warning("%s computes for itself, because a hand-over failed: %r", self._decode.url, error)
                 refused = isinstance(error, ServerError) and error.status == 400
                 self.waited_from(max(self.held.values())).handover_failed = not refused
-                stream = None
+                stream, after_prefill = None, isinstance(error, ServerError) and error.after_prefill
             handed_over = stream is not None
             if stream is None:
                 # vLLM gives the sampled ids only together with all of the prompt's.
                 body = (with_token_ids if needs_sampled else streamed)(call.body) | salt_for(self._decode, self._plan)
                 try:
                     response = await stack.enter_async_context(await self._decode.open(call.path, body))
-                except ServerError as error:  # A helper is given the prompt without the sampling settings.
-                    error.after_prefill = self.report is not None
+                except ServerError as error:
+                    error.after_prefill = after_prefill
                     raise
                 stream = Stream(response, shows_token_ids=bool(call.body.get("return_token_ids")))
             yield stream
@@ -89,6 +90,10 @@ class KvTransfer:
         prompt, tenant, length = self._prompt, self._plan.tenant, len(call.tokens)
         offer = (self._prefill, self._plan.handover.min_tokens) if self._prefill and self._plan.handover else None
         way = plan_transfer(length, self.held, self._decode, offer, self._decode.metrics.unit, prompt.can_cut)
+        helpers = {way.source or way.computer, way.computer} - {self._decode}
+        if helpers and any(server.detached.is_full for server in (*helpers, self._decode)):
+            log.warning("%s computes for itself, because too many abandoned hand-overs are open", self._decode.url)
+            return None
         if way.source:
             # The conversation may be moving because its source has a queue.
             part = prompt.cut(way.fetched).ahead_of_queue()
@@ -125,7 +130,7 @@ class KvTransfer:
         elif not handed_over or self._decode.metrics.aligned(length - 1) == length - 1:
             self._mark(self._decode, length - 1)
 
-    def _mark(self, server: VllmServer, most: int, with_reply: Sequence[int] | None = None) -> None:
-        tokens = (with_reply or self._prompt.identity)[: server.metrics.aligned(most)]
+    def _mark(self, server: VllmServer, max_tokens: int, with_reply: Sequence[int] | None = None) -> None:
+        tokens = (with_reply or self._prompt.identity)[: server.metrics.aligned(max_tokens)]
         anchor = self._prompt.ends_with_user and not with_reply
         self._marks.append(CachedPrefix(server.holder, Prefix.of(tokens), anchor, server.metrics.written_tokens))

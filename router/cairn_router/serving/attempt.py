@@ -153,7 +153,7 @@ class Attempt:
 
     def _refused_after_prefill(self, error: BaseException) -> bool:
         if isinstance(error, ServerError):
-            return error.after_prefill or (error.status == 400 and self._is_prefilled)
+            return error.status == 400 and (error.after_prefill or self._is_prefilled)
         return isinstance(error, ApiError) and self._relay is not None
 
     def _blame_decode(self) -> None:
@@ -161,7 +161,8 @@ class Attempt:
 
     def _note_prefill(self, reply: EngineReply) -> None:
         if report := reply.report and within_bounds(reply.report):
-            self._is_prefilled, self.prefill = True, self._route.prefill if report.handed_over else None
+            self._is_prefilled = not report.handover_failed
+            self.prefill = self._route.prefill if report.handed_over else None
             self.worker.load.observe_transfers(report)
             self._tracked.transfer_s = report.transfer_s
             self._log.prefilled(report, self.prefill.name if self.prefill else None)
