@@ -19,10 +19,14 @@ from cairn_engines.adapter import streamed
 from cairn_engines.client import FAILURES, MAX_BODY_BYTES, Response, ServerError, parsable
 from cairn_engines.sglang.prompt import Call
 from cairn_engines.sglang.server import SglangServer
-from cairn_engines.wire import Report, TokenCounts
+from cairn_engines.wire import Count, Report, TokenCounts
 from cairn_prompt import Json
 
 _LOST_PREFILL = "Lost connection with prefill instance"
+
+
+class _Usage(TokenCounts):
+    prompt_tokens: Count
 
 
 class _Choice(msgspec.Struct):
@@ -31,7 +35,7 @@ class _Choice(msgspec.Struct):
 
 class _Prefilled(msgspec.Struct):
     choices: list[_Choice]
-    usage: TokenCounts
+    usage: _Usage
 
 
 async def prefill(server: SglangServer, path: str, body: Json, max_bytes: int = MAX_BODY_BYTES) -> Report:

@@ -93,6 +93,7 @@ class Pipeline:
                     with await retries.queue(match, room.workers) as reservation:
                         route = await scheduler.place(retries.turn, match, reservation, retries.failed())
                         attempt = Attempt(turn, match, route, client, log, retries.cut)
+                        reserve = _never_refuse if client.committed else reserve
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
                             prepared = await self._prepare(turn, match, route, log, reserve)
@@ -186,3 +187,7 @@ class Pipeline:
             if self._recent.keep(completed):
                 self._ahead.schedule(completed)
         return conversation
+
+
+def _never_refuse(size: int) -> None:
+    """A reply that is continued takes the memory that its failed attempt has reserved."""

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import quote
 
 import msgspec
 
+from cairn_engines.client import FAILURES
 from cairn_engines.wire import Report
 from cairn_router.conversation.cache_misses import Diagnosis, unchanged_tokens
 from cairn_router.conversation.editor import Prepared
@@ -248,7 +249,8 @@ class RequestLog:
         if reply is None:
             return 0
         if counted is None:
-            reply.parse_pending()
+            with suppress(*FAILURES):  # A chunk that was passed on unparsed may be a bad one.
+                reply.parse_pending()
             size = len(msgspec.json.encode(reply.messages or reply.texts))
             return max(reply.chunks, size // BYTES_PER_TOKEN - _FRAME_TOKENS)
         # llama.cpp counts only one of several choices. Each chunk has a token, but for three of each choice.
