@@ -10,7 +10,7 @@ for name in "$@"; do
 done
 
 if has_docker; then
-  [ $# != 0 ] || set -- control-plane llamacpp vllm
+  [ $# != 0 ] || set -- ${all/sglang/}
   for name in "$@"; do docker build --file "images/$name.Dockerfile" --tag "$(image "$name")" .; done
   exit
 fi

@@ -14,7 +14,7 @@ from cairn_bench.trace.formats import Entry, Recording
 from cairn_prompt import Json
 
 # A few pauses last all night, and would leave most of a run idle.
-_LONGEST_PAUSE_S = 300
+_MAX_PAUSE_S = 300
 # Clients move a marker from one turn's last blocks to the next's.
 _REWRITTEN_BLOCKS = 2
 
@@ -71,7 +71,7 @@ def arrange(recordings: Sequence[Recording], copies: int, window_s: float, seed:
         entries = sorted(recording.entries, key=lambda entry: entry.time_s)
         cuts = _cuts(recording, entries)
         times = [entry.time_s for entry in entries]
-        pauses = [min(later - earlier, _LONGEST_PAUSE_S) for earlier, later in pairwise(times)]
+        pauses = [min(later - earlier, _MAX_PAUSE_S) for earlier, later in pairwise(times)]
         for _ in range(copies if recording.agent else 1):
             if recording.agent:
                 times = list(accumulate(pauses, initial=rng.uniform(0, window_s)))

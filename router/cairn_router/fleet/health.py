@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cairn_engines.pending_calls import HUNG_S, PendingCalls
 
 _MAX_FAILURES = 3
-_FIRST_EJECTION_S, _LONGEST_EJECTION_S = 5, 120
+_FIRST_EJECTION_S, _MAX_EJECTION_S = 5, 120
 
 
 class Health:
@@ -46,6 +46,6 @@ class Health:
 
     def eject(self) -> int:
         """Returns how many seconds the ejection lasts, which doubles each time."""
-        seconds, self._ejection_s = self._ejection_s, min(2 * self._ejection_s, _LONGEST_EJECTION_S)
+        seconds, self._ejection_s = self._ejection_s, min(2 * self._ejection_s, _MAX_EJECTION_S)
         self._ejected_until = self._clock() + seconds
         return seconds
