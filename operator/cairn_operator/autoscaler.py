@@ -22,7 +22,7 @@ class Autoscaler:
         self._wanted = deque([(now, size)])
         self._sizes = deque([(now, size)])
 
-    def update(self, now: float, need: float, least: int, most: int, start_s: float) -> int:
+    def update(self, now: float, need: float, min_size: int, max_size: int, start_s: float) -> int:
         """`need` is in full workers, and `start_s` is how long one takes to become ready."""
         start_s = min(start_s, MAX_START_S)
         self._needs.append((now, need))
@@ -36,7 +36,7 @@ class Autoscaler:
         self._wanted.append((now, wanted))
         while self._wanted[0][0] < now - max(_MIN_PATIENCE_S, 2 * start_s):
             self._wanted.popleft()
-        size = min(most, max(least, wanted, min(self.size, max(count for _, count in self._wanted))))
+        size = min(max_size, max(min_size, wanted, min(self.size, max(count for _, count in self._wanted))))
         if size != self.size:
             self._sizes.append((now, size))
         self.size = size
