@@ -97,7 +97,7 @@ async def serve(
         app.include_router(record_routes(auth, fleet, connection))
         app.include_router(usage_routes(auth, fleet, connection))
         app.include_router(ui_routes())
-        routes = with_inference_first(ReadLimits(app, auth, fleet, shedder), inference)
+        routes = with_inference_first(ReadLimits(app, auth, fleet, budget, shedder), inference)
         server = HttpServer(with_cors(routes, cors_origins(os.environ)), listener)
         REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens, standby.held))
 

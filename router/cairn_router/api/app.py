@@ -25,7 +25,8 @@ from cairn_store.requests import CLIENT_LEFT
 
 def new_app() -> FastAPI:
     app = FastAPI(
-        openapi_url=None, exception_handlers=dict.fromkeys((ApiError, HTTPException, RequestValidationError), _error)
+        openapi_url=None,
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, RequestValidationError), error_response),
     )
     app.add_exception_handler(ClientDisconnect, _no_answer)
     return app
@@ -94,7 +95,7 @@ async def _no_answer(request: Request, error: Exception) -> Response:
     return Response(status_code=CLIENT_LEFT)
 
 
-async def _error(request: Request, error: ApiError | HTTPException | RequestValidationError) -> JSONResponse:
+async def error_response(request: Request, error: ApiError | HTTPException | RequestValidationError) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         error = ApiError(400, " ".join(f"{one['loc'][-1]}: {one['msg']}." for one in error.errors()))
     if isinstance(error, HTTPException):

@@ -16,6 +16,8 @@ MIN_BYTES_PER_S = 4096
 """The lowest average speed after the first `STALL_S`, so that a trickle cannot hold a connection for ever."""
 LINGER_S = 5
 """Closing on a client that is still sending resets the connection, and it would never read why it was refused."""
+BYTES_PER_HEADER = 128
+"""What Python needs for one, beside its text."""
 
 _MAX_IN_MEMORY_BYTES = 2 * 2**20
 _LARGE_WRITE_BYTES = 2**16
@@ -65,6 +67,12 @@ def _check_size(size: int) -> None:
         raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
 
 
+def head_bytes(scope: Scope) -> int:
+    """The memory of a request's URL and headers, as bytes and as text. It outlasts a connection that closes."""
+    headers = sum(len(name) + len(value) + BYTES_PER_HEADER for name, value in scope["headers"])
+    return 2 * (len(scope["path"]) + len(scope["query_string"]) + headers)
+
+
 async def write_and_drain(send: Send, data: bytes) -> None:
     """uvicorn waits for a client that is behind only before it writes."""
     for body in (data, b""):
@@ -76,6 +84,7 @@ class Exchange:
         self._receive, self._send = receive, send
         self.path: str = scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        self.head_bytes = head_bytes(scope)
         self.upload = Upload(receive, self.headers)
         self.on_unread: Callable[[int], None] = lambda size: None
         """Takes a large write's bytes, and takes them back once the client has caught up."""

@@ -10,14 +10,12 @@ import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from cairn_router.api.exchange import LINGER_S
+from cairn_router.api.exchange import BYTES_PER_HEADER, LINGER_S
 from cairn_router.protocol.errors import ApiError, unavailable
 
 MAX_HEAD_BYTES = 2**20
 # Any caller can send a head, so what each has beyond the first size comes out of the second, which all share.
 _USUAL_HEAD_BYTES, _LONG_HEADS_BYTES = 32 * 2**10, 64 * 2**20
-_BYTES_PER_HEADER = 128
-"""What Python needs for one, beside its text."""
 HEAD_TIMEOUT_S = 30
 MAX_PIPELINED = 64
 """Requests that are sent ahead of their turn. uvicorn would keep any number."""
@@ -85,7 +83,7 @@ class BoundedProtocol(HttpToolsProtocol):
             self._close_in(HEAD_TIMEOUT_S)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._heads_bytes += len(name) + len(value) + _BYTES_PER_HEADER
+        self._heads_bytes += len(name) + len(value) + BYTES_PER_HEADER
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:

@@ -85,7 +85,7 @@ class Inference:
                 await http.upload.discard()  # Or its connection would close, and a new one costs more than this.
                 raise over_limit("This router is full.", "router", 1)
             answer = self._encode if http.path in ENCODINGS else self._generate
-            held = until_answered.enter_context(self._budget.request_of(team))
+            held = until_answered.enter_context(self._budget.request_of(team, http.head_bytes))
             http.on_unread = held.add
             await self._shedder.run(team.caller, answer(http, client, team, held))
         except (ClientDisconnect, ClientLeft):

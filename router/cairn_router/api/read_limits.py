@@ -5,12 +5,15 @@ from collections import defaultdict
 from contextlib import suppress
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cairn_router.api.app import error_response
 from cairn_router.api.auth import Authenticator
-from cairn_router.api.exchange import write_and_drain
+from cairn_router.api.exchange import head_bytes, write_and_drain
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.protocol.errors import ApiError
+from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.shedding import LoadShedder
 from cairn_store.catalog import ADMIN, TeamEntry
 
@@ -19,8 +22,10 @@ _ANSWERS_AT_ONCE = 4
 
 
 class ReadLimits:
-    def __init__(self, app: ASGIApp, auth: Authenticator, fleet: Fleet, shedder: LoadShedder) -> None:
-        self._app, self._auth, self._fleet, self._shedder = app, auth, fleet, shedder
+    def __init__(
+        self, app: ASGIApp, auth: Authenticator, fleet: Fleet, budget: BodyBudget, shedder: LoadShedder
+    ) -> None:
+        self._app, self._auth, self._fleet, self._budget, self._shedder = app, auth, fleet, budget, shedder
         self._answering: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_ANSWERS_AT_ONCE))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,9 +41,14 @@ class ReadLimits:
         if (team := self._team(scope)) is None or team is ADMIN:
             await self._app(scope, receive, send)
             return
-        async with self._answering[team.caller]:
-            await self._shedder.let_others_run(team.caller)
-            await self._shedder.run(team.caller, answer())
+        try:
+            with self._budget.request_of(team, head_bytes(scope)):
+                async with self._answering[team.caller]:
+                    await self._shedder.let_others_run(team.caller)
+                    await self._shedder.run(team.caller, answer())
+        except ApiError as refusal:
+            response = await error_response(Request(scope), refusal)
+            await response(scope, receive, send)
 
     def _team(self, scope: Scope) -> TeamEntry | None:
         with suppress(ApiError):  # The route itself says what is wrong, if it needs a key.

@@ -1,4 +1,4 @@
-"""A bound on the bodies that one team can make a router hold, from their upload until their answers are read."""
+"""A bound on the requests that one team can make a router hold, from their upload until their answers are read."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from cairn_router.protocol.errors import over_limit
 from cairn_store.catalog import ADMIN, TeamEntry
 
 BASE_BYTES, BYTES_PER_WORKER = 128 * 2**20, 64 * 2**20
-# What an open request takes beside its body. It bounds their number too.
+# What an open request takes beside its head and body. It bounds their number too.
 _REQUEST_BYTES = 32 * 2**10
 
 
@@ -20,11 +20,12 @@ class HeldBytes:
     team: TeamEntry
     limit: int
     by_caller: Counter[str]
+    fixed_bytes: int
     _own: int = 0
     _is_open: bool = True
 
     def __enter__(self) -> Self:
-        self.reserve(_REQUEST_BYTES)
+        self.reserve(self.fixed_bytes)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,7 +40,7 @@ class HeldBytes:
 
     def reserve_in_all(self, size: int) -> None:
         """For a form of the body that takes the place of those before it."""
-        self.reserve(max(0, _REQUEST_BYTES + size - self._own))
+        self.reserve(max(0, self.fixed_bytes + size - self._own))
 
     def add(self, size: int) -> None:
         """For an answer that is made. Only the team's other requests can be refused for it."""
@@ -53,6 +54,6 @@ class BodyBudget:
         self._fleet = fleet
         self._held: Counter[str] = Counter()
 
-    def request_of(self, team: TeamEntry) -> HeldBytes:
+    def request_of(self, team: TeamEntry, head_bytes: int = 0) -> HeldBytes:
         workers = sum(len(one.workers) for one in self._fleet.deployments if team.may_use(one))
-        return HeldBytes(team, BASE_BYTES + workers * BYTES_PER_WORKER, self._held)
+        return HeldBytes(team, BASE_BYTES + workers * BYTES_PER_WORKER, self._held, _REQUEST_BYTES + head_bytes)

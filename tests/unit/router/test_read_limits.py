@@ -4,26 +4,44 @@ from types import SimpleNamespace
 from starlette.responses import Response
 
 from cairn_router.api.read_limits import ReadLimits
+from cairn_router.scheduling.body_budget import BASE_BYTES, BodyBudget
 from cairn_router.scheduling.shedding import LoadShedder
 from cairn_store.catalog import TeamEntry
 
 
-async def test_answers_that_a_team_does_not_read_are_few_and_hold_up_no_other_team():
-    auth = SimpleNamespace(admit=lambda headers, _: TeamEntry(headers["team"]))
-    app, written, drained = ReadLimits(Response(b"records"), auth, None, LoadShedder()), [], asyncio.Event()
+class SlowClients:
+    def __init__(self):
+        auth = SimpleNamespace(admit=lambda headers, _: TeamEntry(headers["team"]))
+        budget = BodyBudget(SimpleNamespace(deployments=()))
+        self.app = ReadLimits(Response(b"records"), auth, None, budget, LoadShedder())
+        self.answered, self.drained = [], asyncio.Event()
 
-    async def get(team):
+    async def get(self, team, query=b""):
         async def send(message):
-            if message.get("body"):
-                written.append(team)
-            elif message["type"] == "http.response.body":
-                await drained.wait()
+            if "status" in message:
+                self.answered.append((team, message["status"]))
+            elif not message.get("body"):
+                await self.drained.wait()
 
-        await app({"type": "http", "headers": [(b"team", team.encode())]}, None, send)
+        scope = {"type": "http", "path": "/", "query_string": query, "headers": [(b"team", team.encode())]}
+        await self.app(scope, None, send)
 
-    answers = asyncio.gather(*map(get, "a" * 10 + "b"))
+
+async def test_answers_that_a_team_does_not_read_are_few_and_hold_up_no_other_team():
+    clients = SlowClients()
+    answers = asyncio.gather(*map(clients.get, "a" * 10 + "b"))
     await asyncio.sleep(0.05)
-    assert written == [*"aaaab"]
-    drained.set()
+    assert clients.answered == [(team, 200) for team in "aaaab"]
+    clients.drained.set()
     await answers
-    assert len(written) == 11
+    assert len(clients.answered) == 11
+
+
+async def test_the_heads_of_the_requests_that_wait_behind_them_count_against_the_team():
+    clients, query = SlowClients(), b"a" * 2**20
+    answers = asyncio.gather(*(clients.get(team, query) for team in "a" * 100 + "b"))
+    await asyncio.sleep(0.05)
+    clients.drained.set()
+    await answers
+    assert 4 < clients.answered.count(("a", 200)) < BASE_BYTES / 2**21
+    assert {("a", 429), ("b", 200)} < set(clients.answered)
