@@ -61,6 +61,8 @@ class EngineRequest(msgspec.Struct, frozen=True):
     """The engine is to go on from here, and stream the reply from its start. Only for one with a `renderer`."""
     on_count: OnCount = _ignore
     """Takes the prompt's tokens before they are computed. An engine with `cache_tokens` must call it."""
+    reserve: Callable[[int], None] = lambda size: None
+    """Takes the bytes of any further copies of the request, before they are made. It raises if they are too many."""
     on_decode_failure: Callable[[], None] = lambda: None
     """The prefill half of a pair calls it before it raises an error that is the other half's."""
 

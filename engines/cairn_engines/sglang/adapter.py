@@ -150,7 +150,7 @@ class SglangAdapter:
     async def _through_pair(self, request: EngineRequest, calls: Sequence[Call], stack: AsyncExitStack) -> EngineReply:
         if not (partner := self._partner(request)):
             raise ServerError(503, "It is one half of a pair, and no decode worker is ready.")
-        body, (first, *others) = calls[0].body, each_choice(calls)
+        body, (first, *others) = calls[0].body, each_choice(calls, request.reserve)
         pair = Pair(self._server, partner, request.on_decode_failure, MAX_BODY_BYTES // (1 + len(others)))
         if body.get("echo") and body.get("logprobs") is not None:
             raise ServerError(400, "This model's workers are prefill/decode pairs, which give `echo` no `logprobs`.")

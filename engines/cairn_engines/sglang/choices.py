@@ -1,8 +1,8 @@
 """Several choices through a pair, which takes only one: a request for each, and one stream made of their replies."""
 
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from itertools import accumulate
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from itertools import accumulate, takewhile
 
 import msgspec
 
@@ -13,16 +13,18 @@ from cairn_engines.wire import TokenCounts
 from cairn_prompt import Json
 
 
-def each_choice(calls: Sequence[Call]) -> list[Call]:
+def each_choice(calls: Sequence[Call], reserve: Callable[[int], None]) -> list[Call]:
     """Each is encoded and sent by itself, so together they may be no larger than one answer."""
     choices = calls[0].body.get("n") or 1
     if choices * len(calls) > 1:
-        sizes = (choices * len(msgspec.json.encode(call.body)) for call in calls)
-        if any(total > MAX_BODY_BYTES for total in accumulate(sizes)):
+        sizes = accumulate(choices * len(msgspec.json.encode(call.body)) for call in calls)
+        totals = list(takewhile(lambda total: total <= MAX_BODY_BYTES, sizes))
+        if len(totals) < len(calls):
             cause = (
                 f"This model takes a request for each choice, and together they exceed {MAX_BODY_BYTES // 2**20} MiB."
             )
             raise ServerError(400, f"{cause} Lower `n`, or send fewer prompts.")
+        reserve(2 * totals[-1])  # Both halves get each.
     return [one for call in calls for one in _choices_of(call)]
 
 

@@ -104,6 +104,7 @@ class Attempt:
             lora=turn.lora,
             begun=self._begun(prepared),
             on_count=counted,
+            reserve=reserve,
             on_decode_failure=self._blame_decode,
         )
         is_long = route.expected_tokens >= deployment.min_tokens

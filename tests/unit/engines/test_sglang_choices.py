@@ -1,7 +1,9 @@
 import msgspec
 import pytest
 
-from cairn_engines.sglang.choices import merged
+from cairn_engines.sglang.choices import each_choice, merged
+from cairn_engines.sglang.prompt import Call
+from cairn_engines.tokens import Tokens
 from cairn_prompt.bounded_json import memory_bytes
 
 
@@ -22,3 +24,9 @@ async def test_only_the_counts_of_each_choices_usage_are_kept():
 async def test_a_count_that_is_no_number_is_the_workers_failure():
     with pytest.raises(msgspec.ValidationError):
         await anext(merged([stream({"prompt_tokens": "ten"})], 1))
+
+
+def test_the_copies_for_all_choices_and_both_halves_are_reserved():
+    reserved = []
+    assert len(each_choice([Call("", {"n": 8, "prompt": "a" * 10_000}, Tokens.of([1]))], reserved.append)) == 8
+    assert sum(reserved) == pytest.approx(160_000, rel=0.01)
