@@ -9,14 +9,15 @@ import time
 import msgspec
 
 from cairn_engines.client import Client, ServerError
+from cairn_engines.wire import Text
 
 # No server restarts in less time, and a busy one is not asked before every request.
 _CONFIRMED_S = 0.1
 
 
 class ListedModel(msgspec.Struct):
-    id: str
-    owned_by: str | None = None
+    id: Text
+    owned_by: Text | None = None
     max_model_len: int | None = None
 
 
@@ -45,13 +46,12 @@ async def listed_model(client: Client, preferred: str | None) -> ListedModel:
 class ModelCheck:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._names: set[str] = set()
-        self._listed_at = -math.inf
+        self._model, self._confirmed_at = "", -math.inf
 
     async def confirm(self, model: str) -> None:
         """Call it just before sending the request, after any wait."""
-        if time.monotonic() > self._listed_at + _CONFIRMED_S:
-            self._names = {listed.id for listed in await listed_models(self._client)}
-            self._listed_at = time.monotonic()
-        if model not in self._names:
+        if model == self._model and time.monotonic() < self._confirmed_at + _CONFIRMED_S:
+            return
+        if not any(listed.id == model for listed in await listed_models(self._client)):
             raise ServerError(503, f"It no longer serves {model}.")
+        self._model, self._confirmed_at = model, time.monotonic()

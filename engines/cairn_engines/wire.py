@@ -33,7 +33,7 @@ LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
 MAX_TEXT = 1000
-_Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 # A router makes prompts of a few units, to test a cache.
 MAX_MATCH_UNIT = 2**16
 
@@ -68,9 +68,9 @@ class TokenCounts(msgspec.Struct):
 
 
 class Status(msgspec.Struct, frozen=True):
-    model: _Text
-    revision: _Text = ""
-    boot: _Text = ""
+    model: Text
+    revision: Text = ""
+    boot: Text = ""
     """Changes when the worker restarts, and so has lost its checkpoints."""
     slots: Count | None = None
     stored_bytes: Count | None = None
@@ -87,9 +87,9 @@ class Status(msgspec.Struct, frozen=True):
     """The most that it can keep without computing any again."""
     used_share: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0
     """Of its memory, if it keeps no cache: what its requests take, and as much again at most for those that wait."""
-    note: _Text = ""
+    note: Text = ""
     """A feature that is off, and why."""
-    run: _Text = ""
+    run: Text = ""
     """Changes only when it restarts, if `boot` also changes when its cache is flushed."""
     anonymous: bool = False
     """Another process could be taken for it, though it has a `boot`."""

@@ -21,7 +21,7 @@ from cairn_engines.llamacpp.slots import POLL_S, Slots
 from cairn_engines.llamacpp.stream import Stream
 from cairn_engines.models import ModelCheck
 from cairn_engines.no_output import allowing_no_output
-from cairn_engines.wire import CHAT_PATH, PrefillResult, Status
+from cairn_engines.wire import CHAT_PATH, PrefillResult, Status, Text
 from cairn_prompt import Json
 from cairn_prompt.stable_prefix import stable_prefix
 from cairn_store.connection import StoreUnavailable
@@ -34,7 +34,7 @@ _NO_CACHE = {"cache_prompt": False}
 class _Props(msgspec.Struct):
     total_slots: int
     model_alias: str = ""
-    media_marker: str = ""
+    media_marker: Text = ""
     """It is drawn at random when the server starts."""
 
 

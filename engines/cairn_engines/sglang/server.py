@@ -100,7 +100,8 @@ class SglangServer(Client):
 
     async def _meet(self, started: float) -> None:
         """Only for a new HTTP process, since its scheduler answers /server_info between two steps."""
-        self.settings = settings = await read_settings(self)
+        settings = await read_settings(self)
+        self.settings = msgspec.structs.replace(settings, startup_time=msgspec.Raw())  # That holds the whole answer.
         boot = digest(bytes(settings.startup_time)) if settings.tokenizer_worker_num > 1 else str(started)
         if boot != self.boot or len(self._processes) >= settings.tokenizer_worker_num:
             self._processes.clear()

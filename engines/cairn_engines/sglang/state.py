@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from cairn_engines.releases import Supported
-from cairn_engines.wire import Count
+from cairn_engines.wire import Count, Text
 
 SUPPORTED = Supported("SGLang", (1, 0), (1, 0))
 
@@ -16,10 +16,10 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=10**6)]
 class Settings(msgspec.Struct, frozen=True):
     """Of /server_info."""
 
-    version: str = ""
+    version: Text = ""
     disaggregation_mode: Literal["null", "prefill", "decode"] = "null"
     disaggregation_bootstrap_port: int | None = None
-    tool_call_parser: str | None = None
+    tool_call_parser: Text | None = None
     dp_size: _Ranks = 1
     attn_dp_size: _Ranks = 1
     max_req_len: Count = 0

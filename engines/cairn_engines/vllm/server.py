@@ -25,7 +25,7 @@ from cairn_engines.vllm.media import has_media, with_scoped_media
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.watchdog import Watchdog
-from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS
+from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS, Text
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts, digest
 from cairn_prompt.reasoning import FIELDS
@@ -52,7 +52,8 @@ _PAGE_S = 0.5
 @dataclass
 class _Page:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    text: str = ""
+    ranks: set[int] = field(default_factory=set)
+    metrics: dict[int, Metrics] = field(default_factory=dict)
     read_at: float = -math.inf
 
 
@@ -60,7 +61,7 @@ _PAGES: WeakValueDictionary[str, _Page] = WeakValueDictionary()
 
 
 class _Version(msgspec.Struct):
-    version: str
+    version: Text
 
 
 class _Span(msgspec.Struct):
@@ -98,6 +99,7 @@ class VllmServer(Client):
         self._rank, self._token_records = target.rank, TokenRecords(target.redis)
         self._address = target.url if target.rank is None else f"{target.url}#{target.rank}"
         self._page = _PAGES.setdefault(target.url, _Page())
+        self._page.ranks |= set() if target.rank is None else {target.rank}
         self.metrics, self.retention = Metrics(), Retention(target.name, self._keeps_replies)
         self.model, self.loras = ListedModel(""), Loras(self)
         self.seconds_per_transfer: float | None = None
@@ -180,9 +182,10 @@ class VllmServer(Client):
         if self._rank is None:
             return await self.read_metrics()
         async with (page := self._page).lock:
-            if time.monotonic() > page.read_at + _PAGE_S:
-                page.text, page.read_at = (await self.read("/metrics")).decode(), time.monotonic()
-        return Metrics.parse(page.text, self._rank)
+            if time.monotonic() > page.read_at + _PAGE_S or self._rank not in page.metrics:
+                text = (await self.read("/metrics")).decode()
+                page.metrics, page.read_at = {rank: Metrics.parse(text, rank) for rank in page.ranks}, time.monotonic()
+        return page.metrics[self._rank]
 
     async def _read_version(self) -> str:
         try:
