@@ -55,6 +55,11 @@ class BoundedProtocol(HttpToolsProtocol):
         self._hold_excess(0)
         self.cycle = self._running or self.cycle  # The one that uvicorn tells of the loss.
         super().connection_lost(exc)
+        # A request that still waits keeps this object, and only its own head is counted against its team.
+        self.pipeline.clear()
+        self.headers, self.url, self.scope = [], b"", None  # type: ignore[assignment]
+        if self.cycle:
+            self.cycle.body = bytearray()
 
     def data_received(self, data: bytes) -> None:
         """Unlike uvicorn's, it leaves the idle timer running: only a whole head stops that."""
@@ -83,8 +88,9 @@ class BoundedProtocol(HttpToolsProtocol):
             self._close_in(HEAD_TIMEOUT_S)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._heads_bytes += len(name) + len(value) + BYTES_PER_HEADER
-        super().on_header(name, value)
+        if self._in_head:  # uvicorn would add a chunked body's trailers to the headers.
+            self._heads_bytes += len(name) + len(value) + BYTES_PER_HEADER
+            super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         self._heads_bytes += len(self.url)

@@ -1,0 +1,50 @@
+import asyncio
+import gc
+import socket
+import tracemalloc
+
+import pytest
+
+from cairn_router.api.http_server import HttpServer
+
+HEADERS = b"a: " + b"a" * 500_000 + b"\r\n"
+GET = b"GET / HTTP/1.1\r\nhost: a\r\n"
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        GET + b"\r\n" + GET + HEADERS + b"b: b\r\nc",
+        GET + b"transfer-encoding: chunked\r\n\r\n0\r\n" + HEADERS + b"\r\n",
+        GET + b"content-length: 60000\r\n\r\n" + b"a" * 60_000,
+    ],
+    ids=["another head", "trailers", "body"],
+)
+async def test_a_waiting_request_whose_client_has_left_keeps_only_its_own_head(sent):
+    async def waiting(scope, receive, send):
+        await asyncio.Event().wait()
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = HttpServer(waiting, listener)
+    serving = asyncio.create_task(server.serve_forever())
+
+    async def leave(count):
+        for _ in range(count):
+            _, writer = await asyncio.open_connection(*listener.getsockname())
+            writer.write(sent)
+            writer.close()
+            await writer.wait_closed()
+        async with asyncio.timeout(10):
+            while server.server_state.connections or len(server.server_state.tasks) < count:
+                await asyncio.sleep(0.01)
+
+    await leave(1)
+    tracemalloc.start()
+    try:
+        await leave(20)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 20 * 32 * 2**10
+    finally:
+        tracemalloc.stop()
+        serving.cancel()
+        await asyncio.wait([serving])
