@@ -110,7 +110,7 @@ class Torrent(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
         self.end_headers()
-        event = b'data: {"choices": [{"index": 0, "delta": {"content": "%s"}}]}\n\n' % (b"a" * 10_000)
+        event = b'data: {"padding": "%s", "choices": [{"index": 0, "delta": {"content": "a"}}]}\n\n' % (b"a" * 10_000)
         while self.server.sent < 100e6:
             self.server.sent += self.wfile.write(event)
         self.server.sent += self.wfile.write(b'data: {"choices": [{"index": 0, "finish_reason": "stop"}]}\n\n')

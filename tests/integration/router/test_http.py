@@ -116,7 +116,7 @@ def test_a_worker_is_held_back_while_its_client_does_not_read_and_let_go_when_it
         try:
             while True:
                 written.append(1)
-                yield event(choice("a" * 2**16))
+                yield b'data: {"padding": "%b", "choices": [{"delta": {"content": "a"}}]}\n\n' % (b"a" * 2**16)
         finally:
             ended.set()
 
