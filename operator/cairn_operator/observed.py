@@ -68,7 +68,7 @@ class Observed:
     def warning(self, obj: Object, *reasons: str) -> str:
         """The message of the newest such Event, while the object is stalled."""
         events = self._warnings_by_uid.get(obj["metadata"]["uid"], ()) if _is_stalled(obj) else ()
-        about = [one for one in events if one["reason"] in reasons]
+        about = [one for one in events if one.get("reason") in reasons and "message" in one]
         return str(max(about, key=lambda event: event.get("lastTimestamp") or "")["message"]) if about else ""
 
     @cached_property

@@ -28,7 +28,7 @@ from cairn_operator.problems import expects_workers, find_problems, waiting_for
 from cairn_operator.rollout_state import is_scaling_down
 from cairn_operator.secret_values import new_secret_text, secret_text
 from cairn_operator.status import derive_status, events, timestamp, unreadable_status
-from cairn_store.catalog import Deployment
+from cairn_store.catalog import Deployment, WorkerEntry
 
 log = logging.getLogger(__name__)
 
@@ -86,16 +86,17 @@ class Reconciler:
             await self._report(resource, before, unreadable_status(before, cause, generation, timestamp()))
             return _LATER_S
 
-        deployment = self._autoscaling.sized(key, deployment, before)
         try:
+            deployment = self._autoscaling.sized(key, deployment, before)
             observed, plan = await self._plan(key, resource, deployment, before)
+            entry = self._entry(key, deployment, observed, plan)
         except Exception as error:
             if not isinstance(error, ApiError):  # As when someone has edited a workload, which may last.
                 await self._follow_pods(key, resource, before)
             raise
 
         # The routers must know of a worker before the one that it replaces stops.
-        published = await self._publisher.put(key, self._entry(key, deployment, observed, plan))
+        published = await self._publisher.put(key, entry)
         self._autoscaling.observe(key, observed, plan.catalog_entry.model if plan.catalog_entry else None)
         if plan.scales_down and published:
             for pod, annotations in self._autoscaling.deletion_costs(key, observed):
@@ -139,9 +140,12 @@ class Reconciler:
 
     async def _follow_pods(self, key: ObjectKey, resource: Object, before: Status) -> None:
         """Even with no plan, because the address of a pod that has gone may pass to a stranger's."""
-        workers = Observed(*await read_owned(self._kube, resource)).workers
-        entries = (entry for worker in workers for entry in worker.entries(before.serving_revisions))
-        await self._publisher.put_workers(key, tuple(entries))
+        owned, entries = await read_owned(self._kube, resource), tuple[WorkerEntry, ...]()
+        try:
+            workers = Observed(*owned).workers
+            entries = tuple(entry for worker in workers for entry in worker.entries(before.serving_revisions))
+        finally:  # Pods that cannot be made out are no workers.
+            await self._publisher.put_workers(key, entries)
 
     def _entry(self, key: ObjectKey, deployment: ModelDeployment, observed: Observed, plan: Plan) -> Deployment | None:
         if plan.catalog_entry is None:

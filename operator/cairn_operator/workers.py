@@ -141,8 +141,8 @@ def _host(pod: Object) -> str | None:
 def _gpus(pod: Object) -> int:
     """A pod with none runs one process. One that names its node can ask for any number of a GPU that the node lacks."""
     limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
-    counts = [int(to_number(str(count))) for name, count in limits.items() if re.match(GPU_RESOURCE, name)]
-    return min(max([1, *counts]), _MAX_GPUS)
+    counts = [to_number(str(count)) for name, count in limits.items() if re.match(GPU_RESOURCE, name)]
+    return int(min(max([1, *counts]), _MAX_GPUS))
 
 
 def _ordinal(pod: Object) -> int:
