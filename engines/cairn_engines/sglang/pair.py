@@ -108,9 +108,11 @@ class Pair:
 
 async def together(*calls: Coroutine[None, None, Any]) -> list[Any]:
     """As `asyncio.gather`, but the first to fail cancels the rest, which closes their connections."""
+    tasks = list(map(asyncio.create_task, calls))
     try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call) for call in calls]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        del task, tasks  # They hold the error, whose traceback has this frame and the request.

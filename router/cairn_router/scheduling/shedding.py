@@ -93,3 +93,4 @@ class LoadShedder:
                     step, given = request.throw, error
         finally:
             self._open -= 1
+            given = None  # An error's traceback has this frame, and the cycle would keep the request's body.

@@ -158,7 +158,9 @@ class Retries:
         if self._client.committed:
             return unavailable(f"{self._cause} The reply cannot be continued, because {obstacle}.")
         if self._busy:
-            return min(self._busy.values(), key=attrgetter("retry_after_s"))
+            # Kept here once raised, its traceback would make a cycle that holds the request's body.
+            busy, self._busy = self._busy, {}
+            return min(busy.values(), key=attrgetter("retry_after_s"))
         return unavailable(self._cause or none_ready(self.turn.deployment))
 
 
