@@ -87,8 +87,10 @@ class ServerError(Exception):
 
 
 class TooLarge(ServerError):
-    def __init__(self, what: str, max_bytes: int) -> None:
-        super().__init__(502, f"{what} is over the limit of {max_bytes / 2**20:.3g} MiB.")
+    def __init__(self, what: str, limit: int, unit: str = "") -> None:
+        """Without a unit, the limit is in bytes."""
+        shown = f"{limit:,} {unit}" if unit else f"{limit / 2**20:.3g} MiB"
+        super().__init__(502, f"{what} is over the limit of {shown}.")
 
 
 FAILURES = (ConnectionFailed, ServerError, msgspec.DecodeError, TimeoutError)
@@ -184,7 +186,7 @@ def parsable(answer: bytes) -> bytes:
         try:
             bounded_json.check_items([answer])
         except bounded_json.TooLarge as error:
-            raise ServerError(502, f"Its answer is too large: {error}.") from error
+            raise TooLarge("Its answer", bounded_json.MAX_ITEMS, "keys and values") from error
     return answer
 
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from cairn_engines.client import ServerError
+from cairn_engines.client import TooLarge
 from cairn_prompt import Json
 
 _FIELDS = frozenset({"logprobs", "prompt_logprobs"})
@@ -33,7 +33,7 @@ def decode_around_logprobs(body: bytes) -> Json:
     outline = msgspec.json.decode(body, type=_Outline)
     size = len(outline.prompt_logprobs) + sum(len(one.logprobs) + len(one.prompt_logprobs) for one in outline.choices)
     if len(body) - size > _MAX_OTHER_BYTES:
-        raise ServerError(502, f"Beside log-probabilities, its answer is over {_MAX_OTHER_BYTES // 2**20} MiB.")
+        raise TooLarge("Beside log-probabilities, its answer", _MAX_OTHER_BYTES)
     fields = msgspec.json.decode(body, type=_Unparsed)
     choices = msgspec.json.decode(fields.pop("choices", b"[]"), type=list[_Unparsed])
     return _decoded(fields) | {"choices": list(map(_decoded, choices))}

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from cairn_engines.client import ServerError
+from cairn_engines.client import TooLarge
 from cairn_prompt import Json
 from cairn_prompt.bounded_json import memory_bytes
 from cairn_router.protocol.validation import MAX_SEQUENCES
@@ -62,7 +62,7 @@ class Reply:
                 raise msgspec.ValidationError("it has more choices than any request may ask for")
             self._characters += _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
         if self._characters > _MAX_CHARACTERS:
-            raise ServerError(502, f"Its reply is over the limit of {_MAX_CHARACTERS:,} characters.")
+            raise TooLarge("Its reply", _MAX_CHARACTERS, "characters")
 
     @property
     def choices(self) -> int:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import NamedTuple
 
 from cairn_engines.adapter import Begun, CannotContinue, EngineReply, EngineRequest, OnCount
-from cairn_engines.client import ServerError
+from cairn_engines.client import ServerError, TooLarge
 from cairn_engines.wire import within_bounds
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match
@@ -48,7 +48,7 @@ class Attempt:
         self.worker = route.worker
         self.prefill: Worker | None = None
         """The prefill worker, if the offer of one was taken."""
-        self._sent = self._is_prefilled = self._awaits_decode = False
+        self._sent = self._is_counted = self._is_prefilled = self._awaits_decode = False
         self._stop_watching_home: Callable[[], None] = lambda: None
 
     @property
@@ -87,6 +87,7 @@ class Attempt:
             reserve(_RENDERED_BYTES_PER_TOKEN * tokens)
             self._tracked.queued_tokens = max(1, min(tokens, self._tracked.queued_tokens))
             self._log.counted(tokens)
+            self._is_counted = True
             await on_count(tokens)
 
         turn, route, deployment = self._turn, self._route, self._turn.deployment
@@ -153,6 +154,8 @@ class Attempt:
         return Begun(self._cut.seam.reply, self._cut.sampled, prepared.history.reasoning_field)
 
     def _refused_after_prefill(self, error: BaseException) -> bool:
+        if isinstance(error, TooLarge):  # Before the count, it would be the rendering that is too large.
+            return self._is_counted or self._relay is not None
         if isinstance(error, ServerError):
             return error.status == 400 and (error.after_prefill or self._is_prefilled)
         return isinstance(error, ApiError) and self._relay is not None

@@ -106,9 +106,10 @@ class Relay:
         if not asks_for_logprobs(self._turn.body):
             return msgspec.json.decode(parsable(await response.read()), type=Json)
         try:
-            return decode_around_logprobs(await response.read(MAX_KEPT_BYTES))
+            body = await response.read(MAX_KEPT_BYTES)
         except TooLarge as error:
             raise _too_many_logprobs() from error
+        return decode_around_logprobs(body)
 
     async def _receive_stream(
         self, answer: EngineReply, on_first_output: Callable[[], None], on_output: Callable[[], None]

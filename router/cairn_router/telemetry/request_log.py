@@ -42,7 +42,7 @@ class RequestLog:
         self._diagnosis: Diagnosis | None = None
         self._report: Report | None = None
         self._opened_at = time.monotonic()
-        self._chargeable = False
+        self._chargeable = self._was_computed = False
         self._prompt_tokens: int | None = None
         self._text_tokens = 0
         self.max_cached_tokens: int | None = None
@@ -137,7 +137,8 @@ class RequestLog:
 
     def unserved(self, *, offered_prefill: bool, computed: bool) -> None:
         """An attempt has failed. The team pays if it had output, or was refused with its prompt left in a cache."""
-        self._chargeable = computed or self._reply is not None
+        self._was_computed |= computed
+        self._chargeable = self._was_computed or self._reply is not None
         if offered_prefill and self._match:
             # The prefill worker may hold the new tokens now, but the client has waited for them.
             self.waited_from(self._match.shared_tokens)

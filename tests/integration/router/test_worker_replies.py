@@ -280,3 +280,13 @@ def test_so_is_an_unstreamed_one_with_more_than_its_request_asked_for(router):
     answering(router, 200, JSON, [json.dumps({"choices": [{"message": {}}] * 3}).encode()])
     with pytest.raises(openai.APIError, match="more choices than"):
         ask(router, n=2)
+
+
+def test_a_prompt_whose_answer_is_too_large_is_billed(router):
+    def billed():
+        return sum(row["computed_tokens"] for row in requests.get(f"{router.url}/admin/usage").json())
+
+    answering(router, 200, JSON, [b'{"choices": [], "x": [%b0]}' % (b"0," * 1_300_000)])
+    before, body = billed(), {"model": "scripted", "prompt": words(1000)}
+    assert "1,200,000 keys and values" in requests.post(f"{router.url}/v1/completions", json=body).text
+    eventually(lambda: billed() - before > 500)
