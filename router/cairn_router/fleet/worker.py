@@ -145,6 +145,11 @@ class Worker:
         else:
             self.health.served()
 
+    def check_vouched(self) -> None:
+        """Just before a prompt goes to it. A request that was queued or placed earlier has not seen its last probe."""
+        if self._is_unvouched:
+            raise ServerError(503, _UNVOUCHED)
+
     async def watch(self, templates: Templates, connection: Connection, is_catalog_stale: Callable[[], bool]) -> None:
         logged = ""
         while self.listed or self.health.pending:
@@ -155,8 +160,7 @@ class Worker:
                 restarted = (self.status.run or self.boot) not in ("", status.run or status.boot)
                 is_known = self.ready or (self.boot and not self.status.anonymous)
                 self._is_unvouched = (restarted or not is_known) and is_catalog_stale()
-                if self._is_unvouched:
-                    raise ServerError(503, _UNVOUCHED)
+                self.check_vouched()
                 self.health.heard()
                 if not self.ready and not self.entry.revision:
                     self.probe = None

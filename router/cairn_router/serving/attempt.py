@@ -91,6 +91,8 @@ class Attempt:
             await on_count(tokens)
 
         turn, route, deployment = self._turn, self._route, self._turn.deployment
+        for worker in self.workers:
+            worker.check_vouched()
         if turn.lora and not self.worker.entry.takes_adapters:  # It has come since the turn did.
             raise ServerError(503, "It takes no adapter.")
         resumes = route.plan.parent is not None and route.affinity == "same"

@@ -35,6 +35,7 @@ async def encode_batch(scheduler: Scheduler, retries: Retries, batch: Batch, log
 async def _on_worker(worker: Worker, turn: Turn, batch: Batch, match: Match, log: RequestLog) -> list[list[float]]:
     """The estimate is charged first, so that it stands if the client leaves."""
     assert worker.encoder is not None
+    worker.check_vouched()
     log.add_input(worker, match, match.tokens)
     with worker.load.track(match.tokens) as tracked:
         try:

@@ -163,6 +163,7 @@ class Pipeline:
         self, turn: Turn, match: Match, route: Route, log: RequestLog, reserve: ReserveBytes
     ) -> Prepared:
         worker = route.worker
+        worker.check_vouched()
         reserve(0)  # While it queued, its team may have left answers unread.
         prepared = await self._editor.prepare(turn, match, worker, reserve)
         diagnosis = diagnose(turn, match, prepared, route.affinity, renders=worker.engine.renderer is not None)

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from cairn_engines.client import ServerError
 from cairn_engines.wire import Status
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.templates import TemplateProbe, Templates
@@ -149,6 +150,8 @@ async def test_what_may_be_another_process_gets_no_work_until_an_operator_vouche
     Engine.boot = "second"
     assert not await is_ready()
     assert "no operator" in fleet.worker("a").note
+    with pytest.raises(ServerError, match="no operator"):  # As for a request that was placed on it earlier.
+        fleet.worker("a").check_vouched()
     fleet.is_stale = False
     assert await is_ready()
     fleet.close()
