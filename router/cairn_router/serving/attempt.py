@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from cairn_engines.adapter import Begun, CannotContinue, EngineReply, EngineRequest, OnCount
-from cairn_engines.client import ServerError, TooLarge
+from cairn_engines.client import FAILURES, ServerError, TooLarge
 from cairn_engines.wire import within_bounds
+from cairn_prompt import Json
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.tracker import ConversationTracker
@@ -25,6 +26,7 @@ from cairn_router.telemetry.request_log import RequestLog
 
 # An adapter that counts a prompt holds its tokens, as text and as numbers.
 _RENDERED_BYTES_PER_TOKEN = 14
+_COUNT_S = 5
 
 
 class Cut(NamedTuple):
@@ -48,7 +50,8 @@ class Attempt:
         self.worker = route.worker
         self.prefill: Worker | None = None
         """The prefill worker, if the offer of one was taken."""
-        self._sent = self._is_counted = self._is_prefilled = self._awaits_decode = False
+        self._sent: Json | None = None
+        self._is_counted = self._is_prefilled = self._awaits_decode = False
         self._stop_watching_home: Callable[[], None] = lambda: None
 
     @property
@@ -74,8 +77,9 @@ class Attempt:
             # Placing the turn changed its conversation's record, and there is no reply to record in its place.
             if self._sent and isinstance(error, asyncio.CancelledError):
                 await tracker.record_left(turn, self._match, worker, route.prefill)
+                await self._count_if_untold()
             else:
-                offered_prefill = self._sent and route.prefill is not None
+                offered_prefill = bool(self._sent and route.prefill)
                 self._log.unserved(offered_prefill=offered_prefill, computed=self._refused_after_prefill(error))
                 await tracker.record_unserved(turn, self._match, worker)
             raise
@@ -112,7 +116,7 @@ class Attempt:
         )
         is_long = route.expected_tokens >= deployment.min_tokens
         prefilling = route.prefill.load.track(route.expected_tokens) if route.prefill and is_long else None
-        self._sent = True
+        self._sent = prepared.request
         with prefilling or nullcontext():
             async with self.worker.engine.decode(request) as reply:
                 if prefilling:
@@ -154,6 +158,14 @@ class Attempt:
         if self._cut is None or self._cut.seam.reply.is_empty or prepared.history is None:
             return None
         return Begun(self._cut.seam.reply, self._cut.sampled, prepared.history.reasoning_field)
+
+    async def _count_if_untold(self) -> None:
+        """llama.cpp's worker tells its count only after prefill, and keeps what it computed for a client that left."""
+        renderer, is_told = self.worker.engine.renderer, self._relay or self.worker.status.cache_tokens
+        if renderer and self._turn.chat and self._sent and not is_told:
+            with suppress(*FAILURES):
+                async with asyncio.timeout(_COUNT_S):
+                    self._log.counted(await renderer.count_tokens(await renderer.apply_template(self._sent)))
 
     def _refused_after_prefill(self, error: BaseException) -> bool:
         if isinstance(error, TooLarge):  # Before the count, it would be the rendering that is too large.

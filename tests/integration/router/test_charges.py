@@ -33,6 +33,7 @@ def up():
         *team("reasoning", key_of("reasoning"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("both", key_of("both"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("refused", key_of("refused"), uncachedInputTokensPerMinute=PER_MINUTE),
+        *team("early", key_of("early"), uncachedInputTokensPerMinute=PER_MINUTE),
         *team("bodies", key_of("bodies")),
         *team("bystander", key_of("bystander")),
         *team("cut", key_of("cut"), outputTokensPerMinute=PER_MINUTE),
@@ -89,6 +90,19 @@ def test_reasoning_in_a_request_that_is_left_is_charged(up, name):
     with post(json=ENDLESS | {"messages": messages}, stream=True) as stream:
         assert stream.ok
     assert charged(up, name) >= 3000
+
+
+def test_so_is_that_of_one_that_is_left_while_its_prompt_is_computed(up):
+    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "reasoning_content": words(25_000), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "ok"},
+    ]
+    post = partial(requests.post, f"{up.url}/v1/chat/completions", headers={"x-api-key": key_of("early")})
+    with pytest.raises(requests.Timeout):
+        post(json=ENDLESS | {"messages": messages}, timeout=1)
+    assert charged(up, "early") >= 25_000
 
 
 def test_a_prompt_is_charged_if_it_was_computed_before_its_request_was_refused(up):
