@@ -181,6 +181,8 @@ class Worker:
                 self.mark_down(error)
                 if is_silence(error):
                     self.health.unheard()
+                elif is_catalog_stale():  # Another deployment's worker would refuse the token.
+                    self._is_unvouched = True
                 if self.learning and (cause := str(error) or "it does not answer") != logged:
                     log.warning("%s gets no work until its chat template is probed: %s", self.name, logged := cause)
             self.probed, self.learning = True, False

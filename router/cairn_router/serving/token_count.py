@@ -21,6 +21,7 @@ async def count_tokens(fleet: Fleet, turn: Turn) -> int:
             return turn.chain.tip.size // BYTES_PER_TOKEN + 1
         body = turn.body | {"model": worker.entry.model or turn.deployment.model}
         try:
+            worker.check_vouched()
             async with worker.health.pending.unless_hung():
                 prompt = await renderer.apply_template(History(worker.policy(turn.deployment), body).request())
                 return await renderer.count_tokens(prompt)
