@@ -76,10 +76,12 @@ class Worker(Service):
     ) -> web.StreamResponse:
         slot.holds = None
         async with await self._engine.open(request.path, body | {"id_slot": slot.id}) as reply:
+            # Read before the headers go out, so that a failure can still be an error.
+            whole = None if reply.content_type == "text/event-stream" else await reply.read()
             response = web.StreamResponse(headers={"Content-Type": reply.content_type, **_report_header(report)})
             await response.prepare(request)
             try:
-                ending = await _relay(reply, response)
+                ending = await _relay(reply, response) if whole is None else whole
             except (ConnectionFailed, ConnectionError):
                 # Either side has gone. Cut the connection, so that the reply cannot pass for a whole one.
                 if request.transport:
@@ -142,9 +144,7 @@ class Worker(Service):
 
 
 async def _relay(reply: Response, response: web.StreamResponse) -> bytes:
-    """Pass the engine's reply on as it comes, and return its end unsent."""
-    if reply.content_type != "text/event-stream":
-        return await reply.read()
+    """Pass the engine's stream on as it comes, and return its end unsent."""
     ending = b""
     async for payload in sse.Events(reply):
         if payload == sse.DONE:

@@ -123,7 +123,7 @@ async def _deliver(handle: _Handle, call: Call, tenant: str) -> tuple[Stream, To
     except BaseException as error:
         handle.target.detached.start(handle.give_up(sending), [call, handle.fields])
         if isinstance(error, ServerError):  # The source was given the prompt without the sampling settings.
-            error.after_prefill = True
+            error.after_prefill = error.status == 400
         if isinstance(error, ServerError | ConnectionFailed):
             await handle.flush_if_wrong()  # The caller goes on to use the target's cache.
         raise

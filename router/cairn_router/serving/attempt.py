@@ -171,7 +171,7 @@ class Attempt:
         if isinstance(error, TooLarge):  # Before the count, it would be the rendering that is too large.
             return self._is_counted or self._relay is not None
         if isinstance(error, ServerError):
-            return error.status == 400 and (error.after_prefill or self._is_prefilled)
+            return error.after_prefill or (error.status == 400 and self._is_prefilled)
         return isinstance(error, ApiError) and self._relay is not None
 
     def _blame_decode(self) -> None:

@@ -96,13 +96,13 @@ def test_so_is_that_of_one_that_is_left_while_its_prompt_is_computed(up):
     call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
     messages = [
         {"role": "user", "content": "Go"},
-        {"role": "assistant", "reasoning_content": words(25_000), "tool_calls": [call]},
+        {"role": "assistant", "reasoning_content": words(15_000), "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "ok"},
     ]
     post = partial(requests.post, f"{up.url}/v1/chat/completions", headers={"x-api-key": key_of("early")})
     with pytest.raises(requests.Timeout):
         post(json=ENDLESS | {"messages": messages}, timeout=1)
-    assert charged(up, "early") >= 25_000
+    assert charged(up, "early") >= 15_000
 
 
 def test_a_prompt_is_charged_if_it_was_computed_before_its_request_was_refused(up):
