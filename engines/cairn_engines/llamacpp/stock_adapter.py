@@ -19,6 +19,7 @@ from cairn_engines.llamacpp.scopes import ScopeGuard
 from cairn_engines.llamacpp.server import LlamaCpp
 from cairn_engines.llamacpp.slots import POLL_S, Slots
 from cairn_engines.llamacpp.stream import Stream
+from cairn_engines.llamacpp.usage import counting_all_replies
 from cairn_engines.models import ModelCheck
 from cairn_engines.no_output import allowing_no_output
 from cairn_engines.wire import CHAT_PATH, PrefillResult, Status, Text
@@ -66,6 +67,7 @@ class StockAdapter:
 
     @allowing_no_output
     @continuing
+    @counting_all_replies
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = await for_generating(request, self._server)

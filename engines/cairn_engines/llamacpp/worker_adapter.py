@@ -12,6 +12,7 @@ from cairn_engines.interface import Target
 from cairn_engines.llamacpp.body import for_generating
 from cairn_engines.llamacpp.continuation import continuing
 from cairn_engines.llamacpp.server import LlamaCpp
+from cairn_engines.llamacpp.usage import counting_all_replies
 from cairn_engines.no_output import allowing_no_output
 
 
@@ -30,6 +31,7 @@ class WorkerAdapter:
 
     @allowing_no_output
     @continuing
+    @counting_all_replies
     @asynccontextmanager
     async def decode(self, request: EngineRequest) -> AsyncIterator[EngineReply]:
         body = await for_generating(request, self._client)

@@ -69,8 +69,9 @@ class Relay:
             raise ServerError(502, f"It answered with {response.content_type}, not a stream.")
         else:
             self._unstreamed = await self._read_whole(response)
+            if answer.amend:
+                answer.amend(self._unstreamed)
             self._correct_usage(self._unstreamed)
-            self._amend(None, self._unstreamed)
             self.reply.add_whole(self._unstreamed)
         msgspec.convert(self.reply.usage, TokenCounts)  # A chunk that was passed on unparsed may have had some.
         if self.reply.choices > self._turn.choices:  # Each is recorded with a chain as long as the history.

@@ -254,8 +254,7 @@ class RequestLog:
                 reply.parse_pending()
             size = len(msgspec.json.encode(reply.messages or reply.texts))
             return max(reply.chunks, size // BYTES_PER_TOKEN - _FRAME_TOKENS)
-        # llama.cpp counts only one of several choices. Each chunk has a token, but for three of each choice.
-        return max(counted, reply.chunks - 3 * self._turn.choices) if self._turn.choices > 1 else counted
+        return counted
 
     def _correct(self, cached_tokens: int, prompt_tokens: int | None) -> None:
         self._diagnosis = self._diagnosis and self._diagnosis.given(cached_tokens, prompt_tokens)
