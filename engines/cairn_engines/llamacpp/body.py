@@ -6,6 +6,8 @@ from cairn_engines.tool_choice import tool_choice, tool_name
 from cairn_engines.wire import CHAT_PATH
 from cairn_prompt import Json
 
+_ABOUT_LOGPROBS = ("logprobs", "top_logprobs", "n_probs")
+
 
 async def for_generating(request: EngineRequest, server: Client) -> Json:
     body = request.body
@@ -17,8 +19,20 @@ async def for_generating(request: EngineRequest, server: Client) -> Json:
             await _check_can_require(body, server)
     # While other slots are busy, the server notices that a client has left only if it streams to that client.
     # Its streams skip the log-probabilities of tokens that add no text, though, and refuse them beside tools.
-    whole = not body.get("stream") and (body.get("logprobs") or body.get("n_probs"))
-    return body if whole else streamed(body)
+    if body.get("stream"):
+        return streamed(body)
+    if _gives_logprobs(body):
+        return body
+    return streamed({name: value for name, value in body.items() if name not in _ABOUT_LOGPROBS})
+
+
+def _gives_logprobs(body: Json) -> bool:
+    """With no alternatives to list, the server leaves out those of the sampled tokens too."""
+    if "messages" in body:
+        count = body.get("top_logprobs") if body.get("logprobs") else body.get("n_probs") or 0
+    else:
+        count = body.get("logprobs") or 0 if body.get("n_probs") is None else body["n_probs"]
+    return not (isinstance(count, int | float) and count < 1)
 
 
 def _with_tools_narrowed(chat: Json) -> Json:

@@ -157,12 +157,12 @@ def test_no_request_names_a_slot_that_is_busy():
         assert set(re.findall(r"task (\S+) \| selected slot by id", server.output)) == {"-1"}
 
 
-@pytest.mark.parametrize("logprobs", [None, 1])
+@pytest.mark.parametrize("logprobs", [{}, {"logprobs": 1}, {"logprobs": 1, "n_probs": 0}, {"n_probs": 2}])
 @pytest.mark.parametrize(("prompts", "n"), [(3, 1), (1, 3), (2, 2)])
 def test_usage_counts_every_prompt_and_every_reply(endpoint, prompts, n, logprobs):
     def usage(prompt, n):
-        request = {"model": "scripted", "prompt": prompt, "n": n, "max_tokens": 7, "logprobs": logprobs}
-        return sdk(endpoint.url).completions.create(**request, extra_body={"ignore_eos": True}).usage
+        request = {"model": "scripted", "prompt": prompt, "n": n, "max_tokens": 7}
+        return sdk(endpoint.url).completions.create(**request, extra_body={"ignore_eos": True} | logprobs).usage
 
     texts = [words(count) for count in (5, 300, 40)[:prompts]]
     alone, together = [usage(text, 1) for text in texts], usage(texts, n)
@@ -170,8 +170,8 @@ def test_usage_counts_every_prompt_and_every_reply(endpoint, prompts, n, logprob
     assert together.completion_tokens == n * sum(one.completion_tokens for one in alone)
 
 
-@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize("logprobs", [{}, {"logprobs": True}, {"logprobs": True, "top_logprobs": 0}, {"n_probs": 2}])
 def test_usage_counts_every_choice_of_a_chat(endpoint, logprobs):
     request = {"model": "scripted", "messages": [{"role": "user", "content": words(5)}], "max_tokens": 7, "n": 3}
-    reply = sdk(endpoint.url).chat.completions.create(**request, logprobs=logprobs, extra_body={"ignore_eos": True})
+    reply = sdk(endpoint.url).chat.completions.create(**request, extra_body={"ignore_eos": True} | logprobs)
     assert reply.usage.completion_tokens == 21
