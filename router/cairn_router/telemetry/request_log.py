@@ -226,7 +226,8 @@ class RequestLog:
             first_unshared = self._turn.chain.start + match.shared_messages
             if diagnosis.changed is None or diagnosis.changed < first_unshared:
                 cached = min(cached, diagnosis.min_cached)
-        return prompt, prompt - cached
+        # The turn before may have been padded with white space, which recognition ignores.
+        return prompt, max(prompt - cached, min(prompt, match.tokens - match.shared_tokens))
 
     def _floor_tokens(self, prompt_tokens: int) -> int:
         """Counted where the history is as its worker last saw it, and otherwise estimated from the new messages."""
