@@ -28,10 +28,10 @@ async def for_generating(request: EngineRequest, server: Client) -> Json:
 
 def _gives_logprobs(body: Json) -> bool:
     """With no alternatives to list, the server leaves out those of the sampled tokens too."""
-    if "messages" in body:
-        count = body.get("top_logprobs") if body.get("logprobs") else body.get("n_probs") or 0
+    if "messages" in body and body.get("logprobs") is True:
+        count = body.get("top_logprobs")
     else:
-        count = body.get("logprobs") or 0 if body.get("n_probs") is None else body["n_probs"]
+        count = (body.get("logprobs") if body.get("n_probs") is None else body["n_probs"]) or 0
     return not (isinstance(count, int | float) and count < 1)
 
 

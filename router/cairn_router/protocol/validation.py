@@ -85,6 +85,7 @@ def check_body(body: Json, *, chat: bool) -> Json:
         msgspec.convert(body, _Chat if chat else _Completion)
         if chat:
             refuse_unsupported(body)
+            body.pop("prompt", None)  # Engines ignore it, but it would be counted in place of the messages.
         elif body.pop("messages", None):  # vLLM would tokenise them, and fetch their media.
             raise ApiError(400, "`messages` may not be set beside a `prompt`. Send them to /v1/chat/completions.")
         if chat and "tool_choice" in body:

@@ -170,8 +170,17 @@ def test_usage_counts_every_prompt_and_every_reply(endpoint, prompts, n, logprob
     assert together.completion_tokens == n * sum(one.completion_tokens for one in alone)
 
 
-@pytest.mark.parametrize("logprobs", [{}, {"logprobs": True}, {"logprobs": True, "top_logprobs": 0}, {"n_probs": 2}])
+@pytest.mark.parametrize(
+    "logprobs",
+    [{}, {"logprobs": True}, {"logprobs": True, "top_logprobs": 0}, {"logprobs": -1}, {"n_probs": 2}],
+)
 def test_usage_counts_every_choice_of_a_chat(endpoint, logprobs):
     request = {"model": "scripted", "messages": [{"role": "user", "content": words(5)}], "max_tokens": 7, "n": 3}
     reply = sdk(endpoint.url).chat.completions.create(**request, extra_body={"ignore_eos": True} | logprobs)
     assert reply.usage.completion_tokens == 21
+
+
+def test_a_prompt_beside_a_chats_messages_is_not_what_is_counted(endpoint):
+    request = {"model": "scripted", "messages": [{"role": "user", "content": words(300)}], "max_tokens": 1}
+    reply = sdk(endpoint.url).chat.completions.create(**request, extra_body={"prompt": [[1], [1]]})
+    assert reply.usage.prompt_tokens > 300
