@@ -62,10 +62,9 @@ class RequestLog:
 
     def usage(self) -> tuple[int, int]:
         """The uncached and the output tokens. A reply that was cut, or that has no counts, is estimated."""
-        record, match = self.record, self._match
-        if match is None or not self._chargeable:
+        if self._match is None or not self._chargeable:
             return 0, 0
-        uncached = self._estimate(match)[1] if record.waited_tokens is None else record.waited_tokens
+        _, uncached = self._prompt_counts(self._match)
         return min(uncached, _MAX_CHARGED_TOKENS), min(self._output_tokens(), _MAX_CHARGED_TOKENS)
 
     def bill(self) -> Usage | None:
@@ -73,11 +72,7 @@ class RequestLog:
         turn, record, match = self._turn, self.record, self._match
         if match is None or not self._chargeable:
             return None
-        if record.prompt_tokens is None:
-            prompt, computed = self._estimate(match)
-        else:
-            prompt = record.prompt_tokens
-            computed = prompt if record.waited_tokens is None else record.waited_tokens
+        prompt, computed = self._prompt_counts(match)
         counts = (prompt - computed, computed, self._output_tokens())
         tokens = (max(0, min(count, _MAX_CHARGED_TOKENS)) for count in counts)
         return Usage(today(), record.team, turn.key_name, record.model, turn.user, 1, *tokens)
@@ -216,8 +211,15 @@ class RequestLog:
     def _waited_s(self) -> float:
         return self._queue_s + (self.record.seconds.room or 0)
 
+    def _prompt_counts(self, match: Match) -> tuple[int, int]:
+        """The prompt's tokens, and the computed ones: all of them, if the engine does not say."""
+        prompt, computed = self.record.prompt_tokens, self.record.waited_tokens
+        if prompt is None:
+            return self._estimate(match)
+        return prompt, prompt if computed is None else computed
+
     def _estimate(self, match: Match) -> tuple[int, int]:
-        """The prompt's tokens, and the computed ones. The match alone would not do, since it leaves out reasoning."""
+        """The match alone would not do, since it leaves out reasoning."""
         prompt = self._prompt_tokens or max(match.tokens, self._text_tokens)
         if self._report:
             return prompt, prompt - self.expected_cached_tokens(prompt)
