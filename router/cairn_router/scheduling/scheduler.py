@@ -308,10 +308,11 @@ def _candidate(worker: Worker) -> Candidate:
 def _least_loaded(decodes: Sequence[Worker], tokens: int, failed: Collection[Worker]) -> Worker | None:
     """The decode half of a pair keeps no cache, so only its load and its room count."""
 
-    def burden(worker: Worker) -> tuple[bool, bool, int]:
+    def burden(worker: Worker) -> tuple[bool, bool, int, int]:
+        """Its own count of waiting requests is up to a second old, so in a tie the routers' count decides."""
         status = worker.status
         lacks_room = status.free_tokens is not None and status.free_tokens < tokens
-        return worker.health.ejected, lacks_room, max(worker.load.requests, status.waiting)
+        return worker.health.ejected, lacks_room, max(worker.load.requests, status.waiting), worker.load.requests
 
     if not (able := [worker for worker in decodes if worker.ready and worker not in failed]):
         return None
