@@ -187,6 +187,8 @@ class Attempt:
         if prompt_tokens := reply.prompt_tokens or (report and report.prompt_tokens):
             self._log.counted(prompt_tokens, prompt_tokens)
             self._client.dialect.expect_prompt(prompt_tokens, self._log.expected_cached_tokens(prompt_tokens))
+        if not report and (self._turn.body.get("n") or 1) > 1:
+            self._log.doubt_cached_tokens()
 
     def _note_first_output(self) -> None:
         self.worker.load.first_token(self._tracked)

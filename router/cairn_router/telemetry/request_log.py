@@ -158,6 +158,12 @@ class RequestLog:
             self.counted(report.text_tokens)
         self._correct(report.cached_tokens, report.prompt_tokens)
 
+    def doubt_cached_tokens(self) -> None:
+        """Of several choices, an engine may report one that found what another had just computed."""
+        assert self._match is not None
+        prompt, computed = self._estimate(self._match)
+        self.waited_from(max(0, prompt - computed))
+
     def first_token(self, reply: Reply) -> None:
         self._reply = reply
         self.record.seconds.first_token = self.record.seconds.first_token or self._elapsed_s()

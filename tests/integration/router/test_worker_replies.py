@@ -290,3 +290,12 @@ def test_a_prompt_whose_answer_is_too_large_is_billed(router):
     before, body = billed(), {"model": "scripted", "prompt": words(1000)}
     assert "1,200,000 keys and values" in requests.post(f"{router.url}/v1/completions", json=body).text
     eventually(lambda: billed() - before > 500)
+
+
+@pytest.mark.parametrize(("n", "cached_tokens"), [(1, 15), (2, 0)])
+def test_a_new_prompt_is_not_cached_because_one_of_its_choices_found_it_so(router, n, cached_tokens):
+    usage = {"prompt_tokens": 16, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 15}}
+    answering(router, 200, JSON, [json.dumps(json.loads(whole()) | {"usage": usage}).encode()])
+    assert (
+        ask(router, n=n, extra_body={"cache_salt": words(3)}).usage.prompt_tokens_details.cached_tokens == cached_tokens
+    )
