@@ -60,10 +60,13 @@ class Reconciler:
         try:
             return await self._reconcile(key)
         except Exception as error:
-            # The first catalog waits for every resource, and this one may never succeed. API errors get a few tries.
-            if not isinstance(error, ApiError) or time.monotonic() > self._publisher.resynced_at + API_TIMEOUT_S:
+            if self._may_last(error):  # The first catalog waits for every resource.
                 self._publisher.carry_over(key)
             raise
+
+    def _may_last(self, error: Exception) -> bool:
+        """Just after a start, API errors get a few tries."""
+        return not isinstance(error, ApiError) or time.monotonic() > self._publisher.resynced_at + API_TIMEOUT_S
 
     async def _reconcile(self, key: ObjectKey) -> float | None:
         resource = await self._kube.get("ModelDeployment", *key)
@@ -91,7 +94,7 @@ class Reconciler:
             observed, plan = await self._plan(key, resource, deployment, before)
             entry = self._entry(key, deployment, observed, plan)
         except Exception as error:
-            if not isinstance(error, ApiError):  # As when someone has edited a workload, which may last.
+            if self._may_last(error):  # As when someone has edited a workload, or a policy refuses a ServedName.
                 await self._follow_pods(key, resource, before)
             raise
 

@@ -1,5 +1,6 @@
 """Whatever a namespace puts in its own objects, the catalog follows its pods' addresses."""
 
+import math
 from contextlib import suppress
 from unittest.mock import AsyncMock, MagicMock
 
@@ -8,6 +9,7 @@ import pytest
 from cairn_operator import naming, reconciler
 from cairn_operator.catalog_publisher import ObjectKey
 from cairn_operator.installation import Installation
+from cairn_operator.kube import ApiError
 from cairn_operator.reconciler import Reconciler
 
 RESOURCE = {
@@ -43,10 +45,10 @@ async def publisher_after_a_pass(gpus="1", events=()):
     kube = AsyncMock()
     kube.get.side_effect = lambda kind, *_: RESOURCE if kind == "ModelDeployment" else None
     kube.list.side_effect = lambda kind, *_, **__: objects.get(kind, [])
-    publisher = MagicMock(resynced_at=0, put=AsyncMock(side_effect=Published), put_workers=AsyncMock())
+    publisher = MagicMock(resynced_at=-math.inf, put=AsyncMock(side_effect=Published), put_workers=AsyncMock())
     publisher.taken.return_value, publisher.token.return_value = {}, "token"
     autoscaling = MagicMock(sized=lambda key, deployment, before: deployment)
-    with suppress(Published, ZeroDivisionError):
+    with suppress(Published, ZeroDivisionError, ApiError):
         await Reconciler(kube, AsyncMock(), publisher, autoscaling, Installation()).reconcile(ObjectKey("a", "m"))
     return publisher
 
@@ -62,3 +64,8 @@ async def test_a_pass_that_fails_leaves_no_old_address(monkeypatch, failing, wor
         monkeypatch.setattr(reconciler, name, MagicMock(side_effect=ZeroDivisionError))
     _, entries = (await publisher_after_a_pass()).put_workers.await_args.args
     assert len(entries) == workers
+
+
+async def test_nor_does_one_that_the_api_server_goes_on_refusing(monkeypatch):
+    monkeypatch.setattr(reconciler, "observe", AsyncMock(side_effect=ApiError(403, "Forbidden")))
+    (await publisher_after_a_pass()).put_workers.assert_awaited_once()
