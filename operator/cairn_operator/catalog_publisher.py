@@ -54,6 +54,11 @@ def _side(revision: str, tally: Tally) -> SideStatus:
     return SideStatus(revision=revision, requests=tally.requests, errors=tally.errors, mean_first_token_ms=mean_ms)
 
 
+def _with_workers(entry: Deployment, workers: tuple[WorkerEntry, ...]) -> Deployment:
+    expected = any(worker.role == "decode" and worker.state == "serving" for worker in workers)
+    return replace(entry, workers=workers, expects_workers=expected)
+
+
 class NoRoom(Exception):
     pass
 
@@ -81,6 +86,8 @@ class CatalogPublisher:
         # would have good keys refused.
         self._awaited: set[ObjectKey] = set()
         self._to_carry_over: set[ObjectKey] = set()
+        self._workers_seen: dict[ObjectKey, tuple[WorkerEntry, ...]] = {}
+        """For entries that are still to be carried over, whose stored addresses may be old."""
         self._complete = asyncio.Event()
         self._writing = asyncio.Lock()
         self._checked = self._written = self._unsuitable = False
@@ -158,16 +165,17 @@ class CatalogPublisher:
             self._entries.pop(key, None)
             self._names.pop(key, None)
         self._to_carry_over.discard(key)
+        self._workers_seen.pop(key, None)
         self._stop_awaiting(key)
         return await self._tell_routers(changed)
 
     async def put_workers(self, key: ObjectKey, workers: tuple[WorkerEntry, ...]) -> None:
         """Replaces only the workers of an entry, for a resource whose spec cannot be read."""
+        self._workers_seen[key] = workers
         self.carry_over(key)
         await self._publish()
         if entry := self._entries.get(key):
-            expected = any(worker.role == "decode" and worker.state == "serving" for worker in workers)
-            await self.put(key, replace(entry, workers=workers, expects_workers=expected))
+            await self.put(key, _with_workers(entry, workers))
 
     async def put_teams(self, entries: Iterable[TeamEntry]) -> bool:
         """True once the routers have had time to see them."""
@@ -252,8 +260,10 @@ class CatalogPublisher:
     def _take_from(self, stored: Catalog) -> None:
         while self._to_carry_over:
             key = self._to_carry_over.pop()
-            held = self._held_names(key)
-            self._entries.update((key, entry) for entry in stored.deployments if entry.model in held)
+            held, seen = self._held_names(key), self._workers_seen.pop(key, None)
+            for entry in stored.deployments:
+                if entry.model in held:
+                    self._entries[key] = entry if seen is None else _with_workers(entry, seen)
 
     def _held_names(self, key: ObjectKey) -> list[str]:
         """The entry of a name that has moved holds another namespace's token."""

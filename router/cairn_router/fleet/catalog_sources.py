@@ -78,7 +78,7 @@ async def follow_catalog(fleet: Fleet, connection: Connection, session: Session,
     """From Redis, or from the operator if that has not confirmed it. With none, the last one stays in use."""
     has_heard, doubted_until = False, -math.inf
     while True:
-        catalog, is_confirmed = None, False
+        catalog, is_confirmed, told = None, False, None
         with suppress(StoreUnavailable):
             catalog, is_confirmed = await read_catalog(connection)
         # A Redis that is just back has the catalog of before, maybe still confirmed, with keys revoked since.
@@ -90,6 +90,7 @@ async def follow_catalog(fleet: Fleet, connection: Connection, session: Session,
                 catalog, is_confirmed = None, False
         has_heard |= is_confirmed
         fleet.is_stale = bool(operators and has_heard and not is_confirmed)
+        fleet.stale_models = told.unknown if told else ()
         if catalog and catalog != fleet.catalog:
             fleet.adopt(catalog)
         await asyncio.sleep(_POLL_S)

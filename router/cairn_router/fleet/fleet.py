@@ -5,6 +5,8 @@ import logging
 import math
 import time
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from weakref import WeakValueDictionary
 
@@ -32,6 +34,8 @@ class Fleet:
         self.catalog: Catalog | None = None
         self.is_stale = False
         """No operator vouches for the catalog now."""
+        self.stale_models: Sequence[str] = ()
+        """Nor for the entries of these, which the operator has yet to read back from Redis."""
         self._first_catalog_at = math.inf
         self.teams_by_key: dict[str, TeamEntry] = {}
         self.awaited: list[str] = []
@@ -56,7 +60,7 @@ class Fleet:
                     worker.entry, worker.deployment = entry, deployment
                 else:
                     worker = Worker(entry, deployment, self._connect(entry, deployment.token))
-                    watching = worker.watch(self._templates, self._connection, lambda: self.is_stale)
+                    watching = worker.watch(self._templates, self._connection, partial(self._is_stale, worker))
                     self._watches.add(watch := asyncio.create_task(watching))
                     watch.add_done_callback(self._watches.discard)
                 workers[entry.name] = worker
@@ -153,6 +157,9 @@ class Fleet:
             for worker in own
             if (worker.entry.duty, worker.entry.task) == (duty, deployment.task) and wanted(worker.entry)
         ]
+
+    def _is_stale(self, worker: Worker) -> bool:
+        return self.is_stale or worker.deployment.model in self.stale_models
 
     def _connect(self, entry: WorkerEntry, token: str) -> Adapter:
         peers = self._peers.setdefault(token, WeakValueDictionary())

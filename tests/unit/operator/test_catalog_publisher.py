@@ -1,11 +1,12 @@
 import time
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import msgspec
 import pytest
 
 from cairn_operator.catalog_publisher import CatalogPublisher, NoRoom, ObjectKey
-from cairn_store.catalog import Catalog, Deployment, decode_catalog
+from cairn_store.catalog import Catalog, Deployment, WorkerEntry, decode_catalog
 
 
 @pytest.mark.parametrize(("owner", "token"), [("a", "token"), ("b", None)])
@@ -24,6 +25,15 @@ async def test_without_redis_routers_keep_the_entry_of_a_resource_that_cannot_be
     publisher.carry_over(key)
     kept, deleted = Deployment("x", (), "token"), Deployment("y", (), "token")
     assert decode_catalog(msgspec.json.encode(publisher.catalog)).completed_from([kept, deleted]) == Catalog((kept,))
+
+
+async def test_an_entry_that_is_read_back_late_gets_the_workers_that_were_seen_meanwhile():
+    key, publisher = ObjectKey("a", "m"), CatalogPublisher(None, SimpleNamespace(by_name={"x": "a"}))
+    publisher.start_over({key: ["x"]})
+    publisher._publish = AsyncMock(return_value=False)
+    await publisher.put_workers(key, ())
+    publisher._take_from(Catalog((Deployment("x", (WorkerEntry("a/gone", "http://old", "decode", "r", "vllm"),), ""),)))
+    assert [entry.workers for entry in publisher._joined().deployments] == [()]
 
 
 def test_a_namespace_has_a_bounded_share_of_the_catalog_and_takes_no_other_ones():

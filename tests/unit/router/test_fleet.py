@@ -152,6 +152,8 @@ async def test_what_may_be_another_process_gets_no_work_until_an_operator_vouche
     assert "no operator" in fleet.worker("a").note
     with pytest.raises(ServerError, match="no operator"):  # As for a request that was placed on it earlier.
         fleet.worker("a").check_vouched()
-    fleet.is_stale = False
+    fleet.is_stale, fleet.stale_models = False, ["m"]
+    assert not await is_ready()
+    fleet.stale_models = ["another"]
     assert await is_ready()
     fleet.close()
