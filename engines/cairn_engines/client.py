@@ -4,8 +4,8 @@ import errno
 import io
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
@@ -178,6 +178,16 @@ class Client:
 
     async def call(self, path: str, body: object = None) -> Any:
         return msgspec.json.decode(await self.read(path, body))
+
+
+@contextmanager
+def generating(body: Mapping[str, Any]) -> Iterator[None]:
+    """Around a counted prompt's request. If that is not streamed, the server can fail after all the work is done."""
+    try:
+        yield
+    except ServerError as error:
+        error.after_prefill |= error.status == 500 and not body.get("stream")
+        raise
 
 
 def parsable(answer: bytes) -> bytes:

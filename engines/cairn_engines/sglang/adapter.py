@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cairn_engines import sse
 from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress, streamed
-from cairn_engines.client import MAX_BODY_BYTES, ServerError
+from cairn_engines.client import MAX_BODY_BYTES, ServerError, generating
 from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
@@ -144,7 +144,8 @@ class SglangAdapter:
                 return
             # A single server takes all the prompts in one request.
             body = calls[0].body | ({"prompt": given["prompt"]} if "prompt" in given else {}) | server.placement
-            response = await server.open(request.path, streamed(body) if body.get("stream") else body)
+            with generating(body):
+                response = await server.open(request.path, streamed(body) if body.get("stream") else body)
             yield EngineReply(await stack.enter_async_context(response))
 
     async def _through_pair(self, request: EngineRequest, calls: Sequence[Call], stack: AsyncExitStack) -> EngineReply:

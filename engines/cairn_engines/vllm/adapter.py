@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from cairn_engines.adapter import EngineReply, EngineRequest, OnProgress, streamed
-from cairn_engines.client import FAILURES
+from cairn_engines.client import FAILURES, generating
 from cairn_engines.exact_turns import ExactTurns, as_sampled
 from cairn_engines.interface import Target
 from cairn_engines.no_output import allowing_no_output
@@ -71,7 +71,9 @@ class VllmAdapter:
         if _needs_one_server(request.body):
             await request.on_count(await server.count_prompts(request.path, request.body))
             body = streamed(request.body) if request.body.get("stream") else request.body
-            async with await server.open(request.path, body | salt_for(server, plan)) as response:
+            with generating(body):
+                response = await server.open(request.path, body | salt_for(server, plan))
+            async with response:
                 yield EngineReply(response)
             return
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cairn_engines import sse
-from cairn_engines.client import Client, ConnectionFailed, ServerError, TooLarge, Unreachable, new_session
+from cairn_engines.client import Client, ConnectionFailed, ServerError, TooLarge, Unreachable, generating, new_session
 from cairn_engines.error_text import presentable, says_too_long
 from cairn_engines.pending_calls import is_silence
 
@@ -130,3 +130,12 @@ async def test_an_answer_or_event_of_millions_of_items_is_not_parsed():
     async with answering(OK + b"\r\n" + sse.event(items)) as client, await client.open("/") as response:
         with pytest.raises(ServerError, match="keys and values"):
             await sse.Events(response).peek(1)
+
+
+@pytest.mark.parametrize(
+    ("status", "stream", "computed"), [(500, False, True), (500, True, False), (503, False, False)]
+)
+def test_only_a_whole_replys_failure_can_come_after_its_prompt_was_computed(status, stream, computed):
+    with pytest.raises(ServerError) as failure, generating({"stream": stream}):
+        raise ServerError(status, "No.")
+    assert failure.value.after_prefill == computed
