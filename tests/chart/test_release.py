@@ -24,7 +24,7 @@ def test_the_packaged_chart_runs_the_images_that_were_built(release, tmp_path):
     assert result.returncode == 0, result.stderr
     [chart], [wheel] = (list(tmp_path.glob(f"dist/*.{kind}")) for kind in ("tgz", "whl"))
     version = wheel.name.split("-")[1]
-    names = ("control-plane", "llamacpp", "vllm", "sglang")
+    names = ("control-plane", "llamacpp", "sglang", "vllm")
     images = [f"registry.example:5000/ai/cairn-{name}:{version}" for name in names]
     assert (tmp_path / "built").read_text().split() == images
     assert container(render(chart=chart), "router")["image"] == images[0]
