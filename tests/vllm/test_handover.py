@@ -18,14 +18,22 @@ def asking(agent, tokens=40):
 
 
 @pytest.mark.only("dense")
-def test_a_prompt_is_billed_if_it_was_computed_before_the_decode_worker_refused_its_request(pair, router):
+@pytest.mark.parametrize(
+    ("path", "fields", "status"),
+    [
+        ("chat/completions", {"min_tokens": 9, "max_tokens": 1}, 400),
+        ("completions", {"structured_outputs": {"choice": ["yes"]}, "allowed_token_ids": [1000]}, 503),
+    ],
+    ids=["refused", "no token is allowed"],
+)
+def test_a_prompt_is_billed_if_it_was_computed_before_its_request_failed(pair, router, path, fields, status):
     def billed():
         return sum(row["computed_tokens"] for row in requests.get(f"{router.url}/admin/usage").json())
 
     before = billed()
-    request = {"model": "scripted", "messages": [{"role": "user", "content": words(3000)}]}
-    refusal = requests.post(f"{router.url}/v1/chat/completions", json=request | {"min_tokens": 9, "max_tokens": 1})
-    assert refusal.status_code == 400
+    text = words(3000)
+    prompt = {"prompt": text} if path == "completions" else {"messages": [{"role": "user", "content": text}]}
+    assert requests.post(f"{router.url}/v1/{path}", json={"model": "scripted"} | prompt | fields).status_code == status
     eventually(lambda: billed() - before > 1500)
 
 

@@ -22,6 +22,13 @@ def with_token_ids(body: Json) -> Json:
     return streamed(body) | {"return_token_ids": True}
 
 
+def _first_error(payload: bytes) -> ServerError:
+    """These words are for a request that failed as it was sampled, as when its grammar allows no token."""
+    error = ServerError.in_stream(payload)
+    error.after_prefill = error.message == "Internal server error"
+    return error
+
+
 class Stream:
     def __init__(self, response: Response, *, shows_token_ids: bool) -> None:
         self.response, self._shows_token_ids = response, shows_token_ids
@@ -52,7 +59,7 @@ class Stream:
             raise ServerError(502, "Its stream ended before the reply began.")
         tokens, rest = split_tokens(payload)
         if payload != sse.DONE and msgspec.json.decode(rest, type=Json).get("error"):
-            raise ServerError.in_stream(payload)
+            raise _first_error(payload)
         self._begun.append(payload if self._shows_token_ids else rest)
         return tokens
 
