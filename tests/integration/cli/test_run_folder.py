@@ -1,6 +1,7 @@
 """What a start does with the snapshots of other runs in its state folder."""
 
 import socket
+from contextlib import suppress
 
 import click
 import pytest
@@ -19,6 +20,11 @@ def run_folder(state, port):
     for name in ("snapshots/m-decode-0/a.snapshot", "redis.conf", "redis.rdb"):
         (folder / name).write_text("data")
     return folder
+
+
+def taken(port):
+    with suppress(OSError):
+        return socket.create_server(("127.0.0.1", port))
 
 
 def start(state):
@@ -57,7 +63,7 @@ def test_the_snapshots_of_a_killed_run_go_though_another_program_has_taken_its_p
         up.process.kill()
         eventually(lambda: not alive(children))
     with (
-        socket.create_server(("127.0.0.1", first)),
+        eventually(lambda: taken(first)),  # On a busy machine, a killed run's port can stay open for a moment.
         cairn("up", tmp_path / "m.yaml", port=second, folder=tmp_path) as up,
     ):
         up.wait_for("/healthz")
