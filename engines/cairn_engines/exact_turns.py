@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from msgspec.structs import replace
+
 from cairn_engines.adapter import EngineRequest
 from cairn_engines.tokens import Tokens
 from cairn_prompt.prefixes import Prefix
-from cairn_prompt.splices import Spell, Splice, spliced, splices_for
+from cairn_prompt.splices import Sampled, Spell, Splice, spliced, splices_for
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.token_records import AfterLoop, CachedPrefix, Job, Known, TokenRecord, TokenRecords
 
@@ -39,10 +41,17 @@ class ExactTurns:
         with suppress(StoreUnavailable):
             await self._records.save(request.plan.conversation, record, ttl_s or request.ttl_s)
 
-    async def record(self, request: EngineRequest, record: TokenRecord) -> None:
-        """After a turn. Splices hold the tokens of earlier replies, so they go where no text may be kept."""
-        if not request.plan.cold:
-            await self.save(request, record if request.may_keep_text else TokenRecord(record.marks))
+    async def record(
+        self, request: EngineRequest, record: TokenRecord, rendered: Tokens, reply: list[int] | None
+    ) -> None:
+        """After a turn. Where no text may be kept, the splices go too, since they are tokens of earlier replies."""
+        if request.plan.cold:
+            return
+        if not request.may_keep_text:
+            record = TokenRecord(record.marks)
+        elif reply is not None:
+            record = replace(record, sampled=Sampled.of(rendered.ids, reply))
+        await self.save(request, record)
 
     @asynccontextmanager
     async def running(

@@ -26,7 +26,6 @@ from cairn_engines.wire import COMPLETIONS_PATH, Plan, PrefillResult, Status
 from cairn_prompt import Json
 from cairn_prompt.canonical import digest
 from cairn_prompt.prefixes import Prefix, starting
-from cairn_prompt.splices import Sampled
 from cairn_prompt.stable_prefix import next_requests
 from cairn_store.token_records import TokenRecord
 
@@ -89,9 +88,9 @@ class SglangAdapter:
             events = sampled.taken_from(reply.events or sse.Events(reply.response))
             reply = replace(reply, events=events, prompt_tokens=len(tokens))
             yield replace(reply, events=going_on.events(events), amend=going_on.amend) if going_on else reply
-        start, is_one = going_on.start if going_on else [], sampled.ids and (body.get("n") or 1) == 1
-        reply_tokens = Sampled.of(rendered.ids, start + sampled.ids) if is_one else None
-        await self._turns.record(request, TokenRecord(splices=splices, sampled=reply_tokens))
+        start = going_on.start if going_on else []
+        reply_tokens = start + sampled.ids if sampled.ids and (body.get("n") or 1) == 1 else None
+        await self._turns.record(request, TokenRecord(splices=splices), rendered, reply_tokens)
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
         server, body = self._server, request.body

@@ -21,7 +21,7 @@ from cairn_engines.vllm.transfer import KvTransfer, salt_for
 from cairn_engines.wire import CHAT_PATH, MAX_TEXT, Plan, PrefillResult, Status
 from cairn_prompt import Json
 from cairn_prompt.prefixes import Prefix, starting
-from cairn_prompt.splices import Sampled, Splice
+from cairn_prompt.splices import Splice
 from cairn_prompt.stable_prefix import next_requests
 from cairn_store.token_records import AfterLoop, TokenRecord
 
@@ -100,8 +100,8 @@ class VllmAdapter:
                 (lambda: start + stream.sampled_before_end()) if request.body.get("include_reasoning", True) else None
             )
             yield EngineReply(stream.response, transfer.report, events, amend, len(prompt.tokens), so_far)
-        sampled = Sampled.of(rendered.tokens.ids, start + stream.sampled) if rendered.exact else None
-        await self._turns.record(request, TokenRecord(transfer.marks, splices, sampled))
+        reply = start + stream.sampled if rendered.exact else None
+        await self._turns.record(request, TokenRecord(transfer.marks, splices), rendered.tokens, reply)
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:
         server, plan, request = self._server, request.plan, await self._with_lora(_as_vllm_takes_it(request))

@@ -90,8 +90,8 @@ class KvTransfer:
         prompt, tenant, length = self._prompt, self._plan.tenant, len(call.tokens)
         offer = (self._prefill, self._plan.handover.min_tokens) if self._prefill and self._plan.handover else None
         way = plan_transfer(length, self.held, self._decode, offer, self._decode.metrics.unit, prompt.can_cut)
-        helpers = {way.source or way.computer, way.computer} - {self._decode}
-        if helpers and any(server.detached.is_full for server in (*helpers, self._decode)):
+        involved = set(filter(None, (way.source, way.computer, self._decode)))
+        if len(involved) > 1 and any(server.detached.is_full for server in involved):
             log.warning("%s computes for itself, because too many abandoned hand-overs are open", self._decode.url)
             return None
         if way.source:

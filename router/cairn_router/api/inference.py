@@ -107,6 +107,7 @@ class Inference:
     async def _encode(self, http: Exchange, client: ReplyStream, team: TeamEntry, held: HeldBytes) -> None:
         team, document = await self._document(http, team, held.reserve)
         request = read_encoding(http.path, document)
+        del document  # Or it would stay in memory beside the request, until the answer.
         turn = await self._turn(http, http.path, client, team, {"model": request.model})
         turn = replace(turn, cold=True, user=end_user({"user": request.user}))
         async with client.until_client_leaves(stream=False):

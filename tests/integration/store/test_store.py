@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from cairn_engines.adapter import EngineRequest
 from cairn_engines.exact_turns import ExactTurns
+from cairn_engines.tokens import Tokens
 from cairn_engines.wire import CHAT_PATH, Plan
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.prefixes import Prefix
@@ -79,5 +80,6 @@ async def test_no_token_of_any_reply_is_stored_once_text_may_not_be_kept(connect
     turns, marks = ExactTurns(connection), [CachedPrefix("w", Prefix.of([1]))]
     record = TokenRecord(marks, [Splice(0, Prefix.of([1]), [2, 3])], Sampled.of([1], [4]))
     for may_keep_text, stored in ((True, record), (False, TokenRecord(marks))):
-        await turns.record(EngineRequest(CHAT_PATH, {}, Plan("team", "c"), may_keep_text=may_keep_text), record)
+        request = EngineRequest(CHAT_PATH, {}, Plan("team", "c"), may_keep_text=may_keep_text)
+        await turns.record(request, TokenRecord(marks, record.splices), Tokens.of([1]), [4])
         assert (await turns.read("c")).record == stored
