@@ -52,6 +52,15 @@ def ask(up, name, **fields):
     return sdk(up.url, key_of(name)).chat.completions.create(**request)
 
 
+def tool_step(content, reasoning_words):
+    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    return [
+        {"role": "user", "content": content},
+        {"role": "assistant", "reasoning_content": words(reasoning_words), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "ok"},
+    ]
+
+
 def test_each_choice_counts_as_a_request(up):
     with pytest.raises(openai.BadRequestError, match=r"11 replies \(`n`.*requestsPerMinute, of 10"):
         ask(up, "choices", n=11)
@@ -80,28 +89,24 @@ def test_an_image_of_a_request_that_is_left_is_not_charged_as_its_base64(up):
 
 @pytest.mark.parametrize("name", ["reasoning", "both"])
 def test_reasoning_in_a_request_that_is_left_is_charged(up, name):
-    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
-    messages = [
-        {"role": "user", "content": [image(10)] if name == "both" else "Go"},
-        {"role": "assistant", "reasoning_content": words(3000), "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "ok"},
-    ]
+    messages = tool_step([image(10)] if name == "both" else "Go", 3000)
     post = partial(requests.post, f"{up.url}/v1/chat/completions", headers={"x-api-key": key_of(name)})
     with post(json=ENDLESS | {"messages": messages}, stream=True) as stream:
         assert stream.ok
     assert charged(up, name) >= 3000
 
 
-def test_so_is_that_of_one_that_is_left_while_its_prompt_is_computed(up):
-    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
-    messages = [
-        {"role": "user", "content": "Go"},
-        {"role": "assistant", "reasoning_content": words(15_000), "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "ok"},
-    ]
+def test_so_is_that_of_one_that_is_left_before_its_worker_has_told_its_count(up):
+    messages = tool_step("Go", 15_000)
     post = partial(requests.post, f"{up.url}/v1/chat/completions", headers={"x-api-key": key_of("early")})
-    with pytest.raises(requests.Timeout):
-        post(json=ENDLESS | {"messages": messages}, timeout=1)
+    worker = up.child("cairn_worker")
+    worker.suspend()  # The prefill itself may end before any timeout.
+    try:
+        with pytest.raises(requests.Timeout):
+            post(json=ENDLESS | {"messages": messages}, timeout=1)
+        time.sleep(0.5)  # For the router to see that the client has left.
+    finally:
+        worker.resume()
     assert charged(up, "early") >= 15_000
 
 
