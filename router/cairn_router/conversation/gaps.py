@@ -32,7 +32,8 @@ def best_hold_s(gaps: Sequence[float], limit_s: float) -> float:
     def gain_s(hold_s: float) -> float:
         return sum(limit_s - gap if gap <= hold_s else -hold_s for gap in gaps)
 
-    return max([0, *gaps], key=gain_s)
+    holds = (min(gap * _MARGIN + _MARGIN_S, limit_s) for gap in (0, *gaps))
+    return max(sorted(holds, reverse=True), key=gain_s)
 
 
 def _is_toolless_agent(turn: Turn, gaps: Sequence[float]) -> bool:
@@ -66,7 +67,7 @@ class Gaps:
     def hold_s(self, team: str, awaited: str, limit_s: float) -> float:
         """How long to keep a conversation's room after a reply."""
         gaps = self._teams[team].get(awaited, ())
-        hold_s = best_hold_s(gaps, limit_s) * _MARGIN + _MARGIN_S
+        hold_s = best_hold_s(gaps, limit_s)
         if len(gaps) < _MIN_SAMPLES:
             hold_s = max(hold_s, _GUESS_FOR_TOOL_S if awaited.startswith(_TOOL) else _MIN_PERSON_S)
         return min(hold_s, limit_s)

@@ -63,7 +63,7 @@ class Claim:
             return True
         previous, target, self.first = self._match.succeeds, first, self.first or first
         home = first if at_home else None
-        need = Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
+        need = Need(self._hold, previous.id if previous else None, self._match.by_person, behind_others)
         try:
             for _ in range(len(workers) + 1):
                 caches = dict(zip(workers, map(_cache, workers, await self._put(target, workers)), strict=True))

@@ -17,8 +17,6 @@ ADMIT, _KEEP = 0.8, 0.95
 _AMPLE = 0.5
 # A request passes if it adds no more than this many tokens, or this share of the cache.
 _SHORT_TOKENS, _SHORT_SHARE = 512, 1 / 512
-# A worker that stands idle for this share of a prompt's time may as well compute it, whatever that evicts.
-_MAX_IDLE_SHARE = 0.25
 
 
 class Cache(msgspec.Struct, frozen=True):
@@ -31,7 +29,6 @@ class Cache(msgspec.Struct, frozen=True):
 
 class Need(msgspec.Struct, frozen=True):
     hold: Hold
-    now: float
     follows: str | None = None
     """The conversation whose place it takes, which is usually its own."""
     by_person: bool = False
@@ -108,5 +105,6 @@ def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
 
 
 def _stands_idle(need: Need, others: Sequence[Hold], cache: Cache) -> bool:
-    idle_before = need.now - _MAX_IDLE_SHARE * need.hold.tokens / cache.prefill_tokens_per_s
-    return all(one.idle_since is not None and one.idle_since <= idle_before for one in others)
+    """Nothing runs, and each conversation may be away for longer than this prompt takes."""
+    prompt_s = need.hold.tokens / cache.prefill_tokens_per_s
+    return all(one.idle_since is not None and one.until - one.idle_since > prompt_s for one in others)

@@ -41,8 +41,12 @@ def test_each_tool_of_each_team_gets_a_hold_of_its_own():
 
 
 def test_a_rare_long_gap_is_not_waited_for_if_that_costs_more_than_it_saves():
-    assert best_hold_s([1] * 8 + [25, 300], 30) == 1
-    assert best_hold_s([1] * 8 + [10, 300], 30) == 10
+    assert best_hold_s([1] * 8 + [25, 300], 30) == 1.5
+    assert best_hold_s([1] * 8 + [10, 300], 30) == 12.75
+
+
+def test_gaps_on_both_sides_of_the_limit_get_no_hold_that_would_end_just_too_soon():
+    assert best_hold_s([10, 10, 12], 11) == 0.25
 
 
 @given(st.lists(st.floats(0, 1000), max_size=32), st.floats(0.1, 100))
