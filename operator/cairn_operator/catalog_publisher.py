@@ -183,6 +183,16 @@ class CatalogPublisher:
         self._stop_awaiting(None)
         return await self._tell_routers(self._teams != before)
 
+    async def known_teams(self) -> tuple[TeamEntry, ...]:
+        """As routers were last told, by this leader or the one before."""
+        if self._teams is not None:
+            return self._teams
+        try:
+            stored, _ = await read_catalog(self._connection)
+        except StoreUnavailable as error:
+            raise ApiError(None, _NO_ANSWER) from error
+        return stored.teams if stored else ()
+
     async def policy(self, entry: Deployment | None, revision: str) -> Policy | None:
         """None until a router has probed the revision."""
         with suppress(StoreUnavailable):

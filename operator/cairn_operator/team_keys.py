@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from cairn_crds.status import Problem
 from cairn_crds.team import Team
@@ -30,6 +32,23 @@ def check_teams(teams: Sequence[Team], secrets: Mapping[str, Values], admin_key:
         for key in secrets.get(team.spec.keys_secret_ref.name, {}).values():
             holders[key.strip()].add(team.metadata.name)
     return [_check(team, secrets.get(team.spec.keys_secret_ref.name), holders, admin_key.strip()) for team in teams]
+
+
+def keep_keys(
+    teams: Sequence[Team], checked: Sequence[CheckedTeam], errors: Mapping[str, str], before: Sequence[TeamEntry]
+) -> list[CheckedTeam]:
+    """A team whose Secret has an error keeps the keys that it had, but for any that is now another team's."""
+    taken = {digest for entry, _ in checked for digest in entry.key_digests}
+    had = {entry.name: dict(zip_longest(entry.key_digests, entry.key_names, fillvalue="")) for entry in before}
+
+    def keep(entry: TeamEntry, secret: str) -> CheckedTeam:
+        keys = {digest: label for digest, label in had.get(entry.name, {}).items() if digest not in taken}
+        cause = f"The Secret {secret} cannot be read, so the team keeps the keys that it had: {errors[secret]}."
+        entry = replace(entry, key_digests=tuple(keys), key_names=tuple(keys.values()))
+        return CheckedTeam(entry, [Problem("SecretUnreadable", cause)])
+
+    secrets = (team.spec.keys_secret_ref.name for team in teams)
+    return [keep(one.entry, secret) if secret in errors else one for one, secret in zip(checked, secrets, strict=True)]
 
 
 def is_guessable(key: str) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pydantic import ValidationError
 
@@ -10,11 +10,11 @@ from cairn_crds.manifest import describe
 from cairn_crds.status import Condition, Problem, TeamStatus
 from cairn_crds.team import Team
 from cairn_operator.catalog_publisher import CatalogPublisher, ObjectKey
-from cairn_operator.kube import Kube
+from cairn_operator.kube import ApiError, Kube
 from cairn_operator.naming import Object
 from cairn_operator.secret_values import InstallationKeys, secret_values
 from cairn_operator.status import team_status, timestamp
-from cairn_operator.team_keys import CheckedTeam, check_teams
+from cairn_operator.team_keys import CheckedTeam, Values, check_teams, keep_keys
 from cairn_store.catalog import TeamEntry
 
 log = logging.getLogger(__name__)
@@ -61,10 +61,26 @@ class TeamReconciler:
                 teams.append(Team.model_validate(resource | {"metadata": {"name": name}}))
             except ValidationError as error:
                 unreadable.append(CheckedTeam(TeamEntry(name), [Problem("InvalidSpec", describe(error))]))
-        names = {team.spec.keys_secret_ref.name for team in teams}
-        found = await asyncio.gather(*(self._kube.get("Secret", self._namespace, name) for name in names))
-        secrets = {secret["metadata"]["name"]: secret_values(secret) for secret in found if secret}
-        return check_teams(teams, secrets, self._keys.admin) + unreadable
+        secrets, errors = await self._read_secrets({team.spec.keys_secret_ref.name for team in teams})
+        checked = check_teams(teams, secrets, self._keys.admin)
+        if errors:
+            checked = keep_keys(teams, checked, errors, await self._publisher.known_teams())
+        return checked + unreadable
+
+    async def _read_secrets(self, names: Iterable[str]) -> tuple[dict[str, Values], dict[str, str]]:
+        """With the error of each that cannot be read, which must not hold up another team's revocation."""
+        secrets: dict[str, Values] = {}
+        errors: dict[str, str] = {}
+
+        async def read(name: str) -> None:
+            try:
+                if secret := await self._kube.get("Secret", self._namespace, name):
+                    secrets[name] = secret_values(secret)
+            except ApiError as error:
+                errors[name] = str(error)
+
+        await asyncio.gather(*map(read, names))
+        return secrets, errors
 
     async def _report(self, resource: Object, keys: int, problems: Sequence[Problem]) -> list[Condition]:
         before = TeamStatus.model_validate(resource.get("status", {}))

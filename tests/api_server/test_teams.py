@@ -3,6 +3,8 @@
 import base64
 import json
 import sys
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import redis
@@ -148,6 +150,34 @@ def test_a_restart_refuses_no_good_key_and_writes_nothing(system, team, installa
             assert (writes(), restarted.output, caller(key_of(29))) == (before, "", "t29")
         unless_written.multi()
         assert unless_written.ping().execute() == [True]
+
+
+@contextmanager
+def reading_only(system, *secrets):
+    """Narrows the operator's right to read Secrets."""
+    role = system.get("clusterrole", "cairn-operator")
+    [place] = [n for n, rule in enumerate(role["rules"]) if "secrets" in rule["resources"] and "get" in rule["verbs"]]
+    own = [secret["metadata"]["name"] for secret in system.list("secrets") if "cairn" in secret["metadata"]["name"]]
+    names = {"path": f"/rules/{place}/resourceNames"}
+    patch = partial(system.kubectl, "patch", "clusterrole", "cairn-operator", "--type=json", "--patch")
+    patch(json.dumps([names | {"op": "add", "value": [*own, *secrets]}]))
+    try:
+        yield
+    finally:
+        patch(json.dumps([names | {"op": "remove"}]))
+
+
+def test_an_unreadable_secret_costs_its_team_no_key_and_delays_no_other_revocation(system, installation, caller):
+    system.apply(*team_documents("a", key_of("a")), *team_documents("b", key_of("b"), key_of("second")))
+    with installation.operator():
+        soon(lambda: caller(key_of("a")) == "a", WITHIN_S)
+    with reading_only(system, "b-keys"), installation.operator():
+        assert "a-keys cannot be read" in readiness(system, "a", "SecretUnreadable")
+        set_values(system, "b-keys", **{"key-0": None})
+        soon(lambda: caller(key_of("b")) == 401, WITHIN_S)
+        assert (caller(key_of("a")), caller(key_of("second"))) == ("a", "b")
+        set_values(system, "b-keys", moved=key_of("a").encode())
+        soon(lambda: caller(key_of("a")) == "b", WITHIN_S)
 
 
 def test_a_team_is_not_ready_while_routers_cannot_be_told(system, installation):
