@@ -45,6 +45,8 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     prefix_tokens: int = 0
     idle_since: float | None = None
     """When its last reply ended. None while a request runs."""
+    fleeting: bool = False
+    """It is not expected to outlast its request, since the conversation's tools are too slow to wait for."""
 
 
 _decode = msgspec.json.Decoder(list[list[Hold]]).decode

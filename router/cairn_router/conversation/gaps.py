@@ -32,8 +32,8 @@ def best_hold_s(gaps: Sequence[float], limit_s: float) -> float:
     def gain_s(hold_s: float) -> float:
         return sum(limit_s - gap if gap <= hold_s else -hold_s for gap in gaps)
 
-    holds = (min(gap * _MARGIN + _MARGIN_S, limit_s) for gap in (0, *gaps))
-    return max(sorted(holds, reverse=True), key=gain_s)
+    holds = (min(gap * _MARGIN + _MARGIN_S, limit_s) for gap in gaps)
+    return max([0, *sorted(holds, reverse=True)], key=gain_s)
 
 
 def _is_toolless_agent(turn: Turn, gaps: Sequence[float]) -> bool:

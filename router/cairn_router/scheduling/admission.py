@@ -104,10 +104,8 @@ class Claim:
         hold = _hold_of(self._turn, conversation.id, conversation.tokens, attended=conversation.attended)
         if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
             return
-        limit_s = room.hold_limit_s(capacity, self._worker.load.prefill_tokens_per_s.value)
-        hold_s = self._gaps.hold_s(self._turn.team.caller, conversation.awaited, limit_s)
-        hold_s = min(hold_s, _UNEXPECTED_HOLD_S if conversation.ahead_skipped else _MAX_HOLD_S)
-        self._kept = replace(hold, until=conversation.ended_at + hold_s, idle_since=conversation.ended_at)
+        if hold_s := self._hold_s(conversation, self._worker):
+            self._kept = replace(hold, until=conversation.ended_at + hold_s, idle_since=conversation.ended_at)
 
     async def end(self) -> None:
         if self._worker:
@@ -117,9 +115,19 @@ class Claim:
     async def _put(self, worker: Worker | None, read: Sequence[Worker] = ()) -> list[list[Hold]]:
         """Takes the hold from where it was. At first that is where the turn before left it."""
         now, drop = self._clock(), self._stale
-        put = (worker.name, self._kept or replace(self._hold, until=now + 3 * RENEW_S)) if worker else None
+        put = (worker.name, self._kept or self._running_on(worker, now)) if worker else None
         self._worker, self._stale = worker, [(worker.name, self._hold.conversation)] if worker else []
         return await self._holds.exchange(now, [one.name for one in read], drop, put)
+
+    def _running_on(self, worker: Worker, now: float) -> Hold:
+        previous = self._match.succeeds
+        fleeting = previous is not None and not self._hold_s(previous, worker)
+        return replace(self._hold, until=now + 3 * RENEW_S, fleeting=fleeting)
+
+    def _hold_s(self, conversation: Conversation, worker: Worker) -> float:
+        limit_s = room.hold_limit_s(worker.status.cache_tokens or 0, worker.load.prefill_tokens_per_s.value)
+        hold_s = self._gaps.hold_s(self._turn.team.caller, conversation.awaited, limit_s)
+        return min(hold_s, _UNEXPECTED_HOLD_S if conversation.ahead_skipped else _MAX_HOLD_S)
 
 
 class Admission:

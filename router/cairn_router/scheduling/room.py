@@ -82,6 +82,7 @@ def has_room(need: Need, cache: Cache, *, at_home: bool = False, may_pass: bool 
         used <= ADMIT * cache.capacity
         or _is_within_share(need, others, cache.capacity)
         or _stands_idle(need, others, cache)
+        or all(one.fleeting for one in others)  # A wait would keep nothing in the cache.
     )
 
 

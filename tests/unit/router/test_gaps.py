@@ -35,7 +35,7 @@ def test_each_tool_of_each_team_gets_a_hold_of_its_own():
         for name, gap_s in {"read": 1, "test": 12, "deploy": 600}.items():
             arrive(gaps, call(name), gap_s)
     awaited = [awaited_after(turn_at(0), call(name)) for name in ("read", "test", "deploy")]
-    assert [gaps.hold_s("a", one, 30) for one in awaited] == [1.5, 15.25, 0.25]
+    assert [gaps.hold_s("a", one, 30) for one in awaited] == [1.5, 15.25, 0]
     assert [gaps.hold_s("b", one, 30) for one in awaited] == [10, 10, 10]
     assert gaps.hold_s("b", awaited[0], 3) == 3
 
@@ -46,7 +46,7 @@ def test_a_rare_long_gap_is_not_waited_for_if_that_costs_more_than_it_saves():
 
 
 def test_gaps_on_both_sides_of_the_limit_get_no_hold_that_would_end_just_too_soon():
-    assert best_hold_s([10, 10, 12], 11) == 0.25
+    assert best_hold_s([10, 10, 12], 11) == 0
 
 
 @given(st.lists(st.floats(0, 1000), max_size=32), st.floats(0.1, 100))

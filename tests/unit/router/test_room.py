@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from cairn_router.scheduling.room import Cache, Need, fits, has_room, roomy, used_tokens
 from cairn_store.holds import Hold
@@ -70,6 +71,12 @@ def test_a_worker_stands_idle_only_for_a_tool_that_is_quicker_than_the_prompt():
     slow = hold("1", 8000, idle_s=0, held_s=9)
     assert not runs(hold("n", 4000), slow, hold("quick", 1000, idle_s=0.1))
     assert not runs(hold("n", 4000), slow, hold("running", 1000, held_s=30))
+
+
+def test_no_turn_waits_for_conversations_that_will_not_be_held_anyway():
+    slow = [replace(hold(name, 4500), fleeting=True) for name in "12"]
+    assert runs(hold("n", 4000), *slow)
+    assert not runs(hold("n", 4000), *slow, hold("quick", 600))
 
 
 def test_prefill_ahead_evicts_no_hold():
