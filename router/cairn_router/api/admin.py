@@ -83,7 +83,7 @@ def admin_routes(
         turn = Turn.read(
             new_request_id(), CHAT_PATH, request.headers, body, team, fleet.deployment(body["model"], team)
         )
-        held.reserve_in_all(turn.body_bytes)
+        held.reserve_in_all(turn.memory_bytes)
         match = await tracker.recognise(turn)
         pool = await fleet.home_pool(turn.deployment, turn.revision)
         if not pool:

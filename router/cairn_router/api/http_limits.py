@@ -100,6 +100,8 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._held_bytes = 0
+        if self.cycle is not self._running:  # It is pipelined, so no team's budget counts it yet.
+            self._heads_bytes += len(body)
         super().on_body(body)
 
     def timeout_keep_alive_handler(self) -> None:

@@ -99,7 +99,7 @@ class Inference:
 
     async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, held: HeldBytes) -> None:
         turn, counts = await self._read_turn(http, client, team, held.reserve), http.path == COUNT_PATH
-        held.reserve_in_all(turn.body_bytes + client.dialect.memory_bytes())
+        held.reserve_in_all(turn.memory_bytes + client.dialect.memory_bytes())
         store_history_at_end(self._connection, turn, client)
         async with client.until_client_leaves(stream=turn.stream and not counts):
             await (self._count(turn, client) if counts else self._pipeline.serve(turn, client, held.reserve))

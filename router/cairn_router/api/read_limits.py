@@ -19,6 +19,8 @@ from cairn_store.catalog import ADMIN, TeamEntry
 
 _ANSWERS_AT_ONCE = 4
 """One can have megabytes, which stay in memory until its client has read them."""
+_UNREAD_BODY_BYTES = 384 * 2**10
+"""More than uvicorn takes of a body while nothing reads it."""
 
 
 class ReadLimits:
@@ -41,8 +43,9 @@ class ReadLimits:
         if (team := self._team(scope)) is None or team is ADMIN:
             await self._app(scope, receive, send)
             return
+        has_body = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
         try:
-            with self._budget.request_of(team, head_bytes(scope)):
+            with self._budget.request_of(team, head_bytes(scope) + has_body * _UNREAD_BODY_BYTES):
                 async with self._answering[team.caller]:
                     await self._shedder.let_others_run(team.caller)
                     await self._shedder.run(team.caller, answer())

@@ -19,7 +19,7 @@ from cairn_store.conversations import Conversation
 
 _MAX_BYTES = 128 * 2**20
 # The memory that a turn takes beside its text. The first figure also bounds the number of turns.
-_TURN_BYTES, _MESSAGE_BYTES = 16 * 2**10, 600
+_TURN_BYTES, _MESSAGE_BYTES = 16 * 2**10, 300
 
 
 class CompletedTurn(msgspec.Struct, frozen=True):
@@ -52,7 +52,7 @@ class RecentTurns:
         self.forget(completed.conversation.id)
         if completed.conversation.ahead_skipped or turn.last_role == "assistant":
             return False
-        size = _TURN_BYTES + _MESSAGE_BYTES * len(turn.chain.links) + turn.body_bytes
+        size = _TURN_BYTES + _MESSAGE_BYTES * len(turn.chain.links) + turn.memory_bytes
         size += completed.prepared.added_bytes + memory_bytes(completed.reply)
         if size > self._max_bytes:
             return False

@@ -23,6 +23,7 @@ from cairn_store.catalog import Deployment, Lora, TeamEntry
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "x-claude-code-session-id", "session-id", "thread-id")
 _REQUEST_ID_HEADERS = ("x-client-request-id", "x-request-id")
 _MAX_ID_CHARACTERS = 128
+_LINK_BYTES = 300
 _PATHS = {"generate": (CHAT_PATH, COMPLETIONS_PATH), "embed": (EMBEDDINGS_PATH,), "rerank": (RERANK_PATH,)}
 
 
@@ -56,8 +57,8 @@ class Turn(msgspec.Struct, frozen=True):
     """No other revision may serve it."""
     lora: Lora | None = None
     fallback_for: str | None = None
-    body_bytes: int = 0
-    """The memory that `body` takes."""
+    memory_bytes: int = 0
+    """Of `body` and `chain`."""
 
     @classmethod
     def read(
@@ -84,12 +85,13 @@ class Turn(msgspec.Struct, frozen=True):
         own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_ID_CHARACTERS]
         tracing = headers.get("traceparent", "")[:_MAX_ID_CHARACTERS], own_id or None
         turn = cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
-        return replace(turn, pinned=revision is not None, lora=lora, body_bytes=memory_bytes(body))
+        return replace(turn, pinned=revision is not None, lora=lora, memory_bytes=_memory_bytes(body, chain))
 
     def with_fields(self, **fields: object) -> Self:
         """The same chat turn, with these in its body."""
         body = self.body | fields
-        return replace(self, body=body, chain=chat_chain(self.scope, body), body_bytes=memory_bytes(body))
+        chain = chat_chain(self.scope, body)
+        return replace(self, body=body, chain=chain, memory_bytes=_memory_bytes(body, chain))
 
     def answers(self, messages: list[Json]) -> list[Choice]:
         readable = map(with_readable_calls, messages)
@@ -145,3 +147,7 @@ def _adapter(deployment: Deployment, name: str) -> Lora | None:
 
 def salt_digest(cache_salt: str | None) -> str:
     return digest(cache_salt.encode()) if cache_salt else ""
+
+
+def _memory_bytes(body: Json, chain: Chain) -> int:
+    return memory_bytes(body) + _LINK_BYTES * len(chain.links)

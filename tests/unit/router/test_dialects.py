@@ -306,6 +306,7 @@ def saying(part):
         (Responses, {"background": True}, "`background` is not"),
         (Responses, {"truncation": "auto"}, "`truncation: auto` is not"),
         (Responses, {"include": ["message.output_text.logprobs"]}, "logprobs` is not"),
+        (Responses, {"store": "false"}, "$.store"),
         (Responses, {"n": 2}, "`n` is not"),
         (Responses, {"tools": [{"type": "web_search"}]}, "`web_search`, at `$.tools[0]`, is not"),
         (Responses, {"tools": TOOLS + TOOLS}, "two tools have the name `read`"),

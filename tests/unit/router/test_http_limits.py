@@ -5,10 +5,15 @@ import tracemalloc
 
 import pytest
 
+from cairn_router.api import http_limits
 from cairn_router.api.http_server import HttpServer
 
 HEADERS = b"a: " + b"a" * 500_000 + b"\r\n"
 GET = b"GET / HTTP/1.1\r\nhost: a\r\n"
+
+
+async def waiting(scope, receive, send):
+    await asyncio.Event().wait()
 
 
 @pytest.mark.parametrize(
@@ -21,9 +26,6 @@ GET = b"GET / HTTP/1.1\r\nhost: a\r\n"
     ids=["another head", "trailers", "body"],
 )
 async def test_a_waiting_request_whose_client_has_left_keeps_only_its_own_head(sent):
-    async def waiting(scope, receive, send):
-        await asyncio.Event().wait()
-
     listener = socket.create_server(("127.0.0.1", 0))
     server = HttpServer(waiting, listener)
     serving = asyncio.create_task(server.serve_forever())
@@ -46,5 +48,20 @@ async def test_a_waiting_request_whose_client_has_left_keeps_only_its_own_head(s
         assert tracemalloc.get_traced_memory()[0] < 20 * 32 * 2**10
     finally:
         tracemalloc.stop()
+        serving.cancel()
+        await asyncio.wait([serving])
+
+
+async def test_the_body_of_a_pipelined_request_counts_as_a_long_head_does(monkeypatch):
+    monkeypatch.setattr(http_limits, "_LONG_HEADS_BYTES", 10_000)
+    listener = socket.create_server(("127.0.0.1", 0))
+    serving = asyncio.create_task(HttpServer(waiting, listener).serve_forever())
+    reader, writer = await asyncio.open_connection(*listener.getsockname())
+    try:
+        writer.write(GET + b"\r\n" + GET + b"content-length: 50000\r\n\r\n" + b"a" * 50_000)
+        async with asyncio.timeout(10):
+            assert await reader.read() == b""
+    finally:
+        writer.close()
         serving.cancel()
         await asyncio.wait([serving])

@@ -1,6 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
 from starlette.responses import Response
 
 from cairn_router.api.read_limits import ReadLimits
@@ -16,14 +17,14 @@ class SlowClients:
         self.app = ReadLimits(Response(b"records"), auth, None, budget, LoadShedder())
         self.answered, self.drained = [], asyncio.Event()
 
-    async def get(self, team, query=b""):
+    async def get(self, team, query=b"", *headers):
         async def send(message):
             if "status" in message:
                 self.answered.append((team, message["status"]))
             elif not message.get("body"):
                 await self.drained.wait()
 
-        scope = {"type": "http", "path": "/", "query_string": query, "headers": [(b"team", team.encode())]}
+        scope = {"type": "http", "path": "/", "query_string": query, "headers": [(b"team", team.encode()), *headers]}
         await self.app(scope, None, send)
 
 
@@ -37,11 +38,14 @@ async def test_answers_that_a_team_does_not_read_are_few_and_hold_up_no_other_te
     assert len(clients.answered) == 11
 
 
-async def test_the_heads_of_the_requests_that_wait_behind_them_count_against_the_team():
-    clients, query = SlowClients(), b"a" * 2**20
-    answers = asyncio.gather(*(clients.get(team, query) for team in "a" * 100 + "b"))
+@pytest.mark.parametrize(
+    ("sent", "size"), [((b"a" * 2**20,), 2**21), ((b"", (b"content-length", b"1000000")), 2**18)], ids=["head", "body"]
+)
+async def test_the_requests_that_wait_behind_them_count_against_the_team(sent, size):
+    clients = SlowClients()
+    answers = asyncio.gather(*(clients.get(team, *sent) for team in "a" * 600 + "b"))
     await asyncio.sleep(0.05)
     clients.drained.set()
     await answers
-    assert 4 < clients.answered.count(("a", 200)) < BASE_BYTES / 2**21
+    assert 4 < clients.answered.count(("a", 200)) < BASE_BYTES / size
     assert {("a", 429), ("b", 200)} < set(clients.answered)

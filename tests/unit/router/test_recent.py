@@ -2,13 +2,14 @@
 
 import asyncio
 import random
+import tracemalloc
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
-from cairn_engines.wire import CHAT_PATH, LIVE_S
+from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIVE_S
 from cairn_prompt.bounded_json import memory_bytes
 from cairn_prompt.policy import Policy
 from cairn_prompt.restoration import StoredReply
@@ -107,6 +108,14 @@ async def test_a_flood_loses_its_own_turns_and_their_waiting_jobs_and_no_other_t
 def test_a_field_that_the_engine_never_gets_is_counted_too():
     turn = turn_of(history("a")).with_fields(enable_thinking="a" * 400_000)
     assert not RecentTurns([].append, 300_000).keep(finished("a", turn))
+
+
+def test_a_raw_prompts_digests_are_counted():
+    tracemalloc.start()
+    turn = Turn.read("id", COMPLETIONS_PATH, {}, {"prompt": "a" * 2**20}, ADMIN, Deployment("m", (), ""))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 2**20 < held <= turn.memory_bytes
 
 
 async def is_kept(messages, stored=None):

@@ -82,6 +82,7 @@ class _Request(Struct):
     previous_response_id: str | None = None
     instructions: str | None = None
     stream: bool | None = None
+    store: bool | None = None
     max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
     tools: list[Tool] | None = None
     tool_choice: _Choice | None = None
