@@ -87,12 +87,12 @@ def has_room(need: Need, cache: Cache, *, at_home: bool = False, may_pass: bool 
 
 
 def hold_limit_s(capacity: int, prefill_tokens_per_s: float) -> float:
-    """How long a worker takes to compute a whole cache.
+    """How long a worker takes to compute as much as it lets in.
 
-    Holding a tenth of the cache for this long costs a tenth of the worker for this long, and so does computing it
-    again. That is so for a conversation of any size, and no longer hold can pay.
+    Holding a tenth of that for this long costs a tenth of the worker for this long, and so does computing it again.
+    That is so for a conversation of any size.
     """
-    return capacity / prefill_tokens_per_s
+    return ADMIT * capacity / prefill_tokens_per_s
 
 
 def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
