@@ -37,18 +37,20 @@ def check_teams(teams: Sequence[Team], secrets: Mapping[str, Values], admin_key:
 def keep_keys(
     teams: Sequence[Team], checked: Sequence[CheckedTeam], errors: Mapping[str, str], before: Sequence[TeamEntry]
 ) -> list[CheckedTeam]:
-    """A team whose Secret has an error keeps the keys that it had, but for any that is now another team's."""
-    taken = {digest for entry, _ in checked for digest in entry.key_digests}
-    had = {entry.name: dict(zip_longest(entry.key_digests, entry.key_names, fillvalue="")) for entry in before}
+    """A team whose Secret has an error keeps its keys. No team gains one, which may be in that Secret too."""
+    had = {entry.name: _keys(entry) for entry in before}
 
-    def keep(entry: TeamEntry, secret: str) -> CheckedTeam:
-        keys = {digest: label for digest, label in had.get(entry.name, {}).items() if digest not in taken}
-        cause = f"The Secret {secret} cannot be read, so the team keeps the keys that it had: {errors[secret]}."
-        entry = replace(entry, key_digests=tuple(keys), key_names=tuple(keys.values()))
-        return CheckedTeam(entry, [Problem("SecretUnreadable", cause)])
+    def keep(team: Team, entry: TeamEntry, problems: list[Problem]) -> CheckedTeam:
+        secret, keys = team.spec.keys_secret_ref.name, had.get(entry.name, {})
+        if secret in errors:
+            cause = f"The Secret {secret} cannot be read, so the team keeps the keys that it had: {errors[secret]}."
+            problems = [Problem("SecretUnreadable", cause)]
+        elif (keys := {digest: label for digest, label in _keys(entry).items() if digest in keys}) != _keys(entry):
+            cause = f"Its new keys count once the Secret {min(errors)} can be read, which may have one of them too."
+            problems = [Problem("SecretUnreadable", cause), *problems]
+        return CheckedTeam(replace(entry, key_digests=tuple(keys), key_names=tuple(keys.values())), problems)
 
-    secrets = (team.spec.keys_secret_ref.name for team in teams)
-    return [keep(one.entry, secret) if secret in errors else one for one, secret in zip(checked, secrets, strict=True)]
+    return [keep(team, *one) for team, one in zip(teams, checked, strict=True)]
 
 
 def is_guessable(key: str) -> bool:
@@ -91,3 +93,7 @@ def _key_problem(place: str, key: str, others: set[str], admin_key: str) -> Prob
     if others:
         return Problem("KeyShared", f"{place} is also a key of the Team {min(others)}. Give each team keys of its own.")
     return None
+
+
+def _keys(entry: TeamEntry) -> dict[str, str]:
+    return dict(zip_longest(entry.key_digests, entry.key_names, fillvalue=""))

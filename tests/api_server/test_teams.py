@@ -177,7 +177,8 @@ def test_an_unreadable_secret_costs_its_team_no_key_and_delays_no_other_revocati
         soon(lambda: caller(key_of("b")) == 401, WITHIN_S)
         assert (caller(key_of("a")), caller(key_of("second"))) == ("a", "b")
         set_values(system, "b-keys", moved=key_of("a").encode())
-        soon(lambda: caller(key_of("a")) == "b", WITHIN_S)
+        assert "once the Secret a-keys can be read" in readiness(system, "b", "SecretUnreadable")
+        assert caller(key_of("a")) == "a"
 
 
 def test_a_team_is_not_ready_while_routers_cannot_be_told(system, installation):

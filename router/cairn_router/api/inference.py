@@ -68,7 +68,8 @@ class Inference:
         logs.request_id.set(client.request_id)
         try:
             with ExitStack() as until_answered:
-                await self._answer(http, client, until_answered)
+                if error := await self._answer(http, client, until_answered):
+                    await client.send_error(error)
         except asyncio.CancelledError:  # Only the server does this, when it stops. It would log it as a crash.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FINAL_ERROR_S):
@@ -76,8 +77,8 @@ class Inference:
         finally:
             logs.request_id.set(None)
 
-    async def _answer(self, http: Exchange, client: ReplyStream, until_answered: ExitStack) -> None:
-        """A client that leaves cancels its work, by way of the closed connection to the worker."""
+    async def _answer(self, http: Exchange, client: ReplyStream, until_answered: ExitStack) -> ApiError | None:
+        """Returns the error to send. A client that leaves cancels its work, by way of the worker's connection."""
         try:
             team = self._auth.admit(http.headers, self._fleet)
             if self._shedder.refuses(team.caller):
@@ -91,11 +92,12 @@ class Inference:
         except (ClientDisconnect, ClientLeft):
             pass
         except ApiError as error:
-            await client.send_error(error)
+            return error.detached()
         except Exception:
             log.exception("the request failed")
             cause = f"The router failed. Its log has the cause, under {client.request_id}."
-            await client.send_error(ApiError(500, cause, 503))
+            return ApiError(500, cause, 503)
+        return None
 
     async def _generate(self, http: Exchange, client: ReplyStream, team: TeamEntry, held: HeldBytes) -> None:
         turn, counts = await self._read_turn(http, client, team, held.reserve), http.path == COUNT_PATH

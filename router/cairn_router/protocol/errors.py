@@ -18,6 +18,12 @@ class ApiError(Exception):
         self.retry_after_s = _RETRY_AFTER_S
         self.limit: str | None = None
 
+    def detached(self) -> "ApiError":
+        """Without its traceback and cause, which would hold the request for as long as its client does not read."""
+        error = ApiError(self.status, self.message, self.code)
+        error.retry_after_s, error.limit = self.retry_after_s, self.limit
+        return error
+
     @property
     def body(self) -> Json:
         kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")

@@ -23,6 +23,8 @@ _UNREADABLE = "[left out: you cannot read this format]"
 _DATA_URL = re.compile(r"data:([\w.+/-]*)(?:;[\w=-]+){0,16}?;base64,")
 _BASE64 = re.compile(r"[\w+/-]{1024,}+={0,2}", re.ASCII)
 _TEXT_TYPES = ("text/", "application/json")
+# JSON takes six characters for each of these, and what has many is no text.
+_CONTROLS, _MIN_PRINTED_SHARE = bytes(set(range(32)) - set(b"\t\n\r")), 0.8
 
 
 def count(kind: str) -> None:
@@ -56,7 +58,9 @@ def _readable(value: Any) -> Any:
 def _decoded(media_type: str, data: str) -> str:
     if media_type.startswith(_TEXT_TYPES):
         with suppress(ValueError):
-            return base64.b64decode(data).decode()
+            text = base64.b64decode(data)
+            if len(text.translate(None, _CONTROLS)) >= _MIN_PRINTED_SHARE * len(text):
+                return text.decode()
     return _UNREADABLE
 
 

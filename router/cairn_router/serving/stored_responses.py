@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from cairn_prompt.bounded_json import memory_bytes
 from cairn_router.conversation.turn import Choice, Turn, salt_digest
 from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.dialects.responses_request import cache_salt
@@ -36,5 +37,6 @@ async def recall_responses(
     except StoreUnavailable as error:
         cause = "Redis is unavailable, so no `item_reference` can be read."
         raise unavailable(f"{cause} Try again, or send the items themselves.") from error
-    reserve(sum(map(len, found.values())))
-    dialect.recall({name: msgspec.json.decode(text) for name, text in found.items()})
+    recalled = {name: msgspec.json.decode(text) for name, text in found.items()}
+    reserve(memory_bytes(recalled))
+    dialect.recall(recalled)

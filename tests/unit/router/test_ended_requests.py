@@ -11,9 +11,13 @@ import pytest
 
 from cairn_engines.client import ServerError
 from cairn_engines.sglang.pair import together
-from cairn_router.protocol.errors import ApiError
+from cairn_engines.wire import CHAT_PATH
+from cairn_router.api.inference import Inference
+from cairn_router.protocol.errors import ApiError, over_limit
+from cairn_router.scheduling.body_budget import BodyBudget
 from cairn_router.scheduling.shedding import LoadShedder
 from cairn_router.serving.retries import Retries
+from cairn_store.catalog import ADMIN
 
 
 class Body:
@@ -60,3 +64,24 @@ async def test_a_body_is_freed_as_its_request_ends(ending, caplog):
         assert body() is None
     finally:
         gc.enable()
+
+
+async def test_a_body_is_freed_before_its_refusal_is_written(monkeypatch):
+    async def refusing(*_):
+        _body = bodies.pop()
+        raise over_limit("No.", "bodies", 7)
+
+    async def receive():
+        return {"type": "http.request", "body": b""}
+
+    async def send(message):
+        if "status" in message:
+            seen.append((message["status"], dict(message["headers"])[b"retry-after"], body()))
+
+    bodies, seen = [Body()], []
+    body = weakref.ref(bodies[0])
+    monkeypatch.setattr(Inference, "_generate", refusing)
+    auth, budget = SimpleNamespace(admit=lambda *_: ADMIN), BodyBudget(SimpleNamespace(deployments=()))
+    scope = {"type": "http", "path": CHAT_PATH, "query_string": b"", "headers": []}
+    await Inference(auth, None, budget, LoadShedder(), None, None, None)(scope, receive, send)
+    assert seen == [(429, b"7", None)]

@@ -162,3 +162,9 @@ def test_a_long_value_takes_no_memory_beyond_a_few_copies():
         assert tracemalloc.get_traced_memory()[1] < 5 * 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("data", "is_text"), [(b"\x1b[31mFAILED\x1b[0m a test\n", True), (b"a" + b"\x01" * 9, False)])
+def test_a_file_that_is_mostly_control_characters_is_no_text(data, is_text):
+    source = {"type": "base64", "media_type": "text/plain", "data": base64.b64encode(data).decode()}
+    assert ("left out" not in foreign_blocks.as_text({"type": "document", "source": source})) == is_text
