@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import chain, filterfalse
 from typing import Any
 
@@ -49,7 +50,11 @@ def memory_bytes(document: object) -> int:
     while level:
         # A dict does not report text keys among what it refers to.
         keys = chain.from_iterable(item for item in level if isinstance(item, dict))
-        total += sum(map(sys.getsizeof, chain(level, keys)))
+        items = [*level, *keys]
+        # Once text beyond ASCII has been encoded, it keeps that form too. So that comes first, and is counted.
+        with suppress(UnicodeEncodeError):
+            msgspec.json.encode([item for item in items if isinstance(item, str) and not item.isascii()])
+        total += sum(map(sys.getsizeof, items))
         level = list(filterfalse(callable, gc.get_referents(*level)))  # An instance refers to its class too.
     return total
 

@@ -178,7 +178,8 @@ class Relay:
         before = self._kept_bytes
         self._kept_bytes += max(size, _MIN_CHUNK_BYTES)
         is_due = self._kept_bytes // _MEASURE_EVERY_BYTES > before // _MEASURE_EVERY_BYTES
-        if self._kept_bytes > MAX_KEPT_BYTES or (is_due and self.reply.memory_bytes() > MAX_KEPT_BYTES):
+        measured = self.reply.memory_bytes() + sum(map(len, self._ending)) if is_due else 0
+        if max(self._kept_bytes, measured) > MAX_KEPT_BYTES:
             if asks_for_logprobs(self._turn.body) and not self._turn.stream:
                 raise _too_many_logprobs()
             raise TooLarge("Its reply", MAX_KEPT_BYTES)

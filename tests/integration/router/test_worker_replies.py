@@ -299,3 +299,12 @@ def test_a_new_prompt_is_not_cached_because_one_of_its_choices_found_it_so(route
     assert (
         ask(router, n=n, extra_body={"cache_salt": words(3)}).usage.prompt_tokens_details.cached_tokens == cached_tokens
     )
+
+
+@pytest.mark.slow
+def test_what_is_held_back_after_the_last_choice_counts_beside_the_reply():
+    pieces = (b'data: {"choices": [], "x%d": "%s"}\n\n' % (number, MEBIBYTE) for number in range(150))
+    with routed() as router:
+        answering(router, 200, STREAM, lambda: itertools.chain(ENDING[:1], pieces, [DONE]))
+        response = requests.post(router.url + Chat.path, Chat("scripted").body(stream=True))
+        assert b"over the limit of 256 MiB" in response.content[-1000:]

@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,3 +58,11 @@ def test_a_million_token_ids_and_a_text_full_of_commas_fit():
 
 def test_a_documents_size_in_memory_counts_its_keys():
     assert memory_bytes([{"a": {"k" * 100_000: 1}}]) > 100_000
+
+
+@given(st.dictionaries(st.text(), st.lists(st.text())))
+def test_a_document_takes_no_more_than_was_counted_once_it_has_been_sent(given_document):
+    document = decode(json.dumps(given_document).encode())
+    counted = memory_bytes(document)
+    msgspec.json.encode(document)
+    assert memory_bytes(document) == counted

@@ -72,7 +72,7 @@ async def test_a_body_is_freed_before_its_refusal_is_written(monkeypatch):
         raise over_limit("No.", "bodies", 7)
 
     async def receive():
-        return {"type": "http.request", "body": b""}
+        return {"type": "http.request", "body": b"", "more_body": False}
 
     async def send(message):
         if "status" in message:
