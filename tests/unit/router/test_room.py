@@ -67,7 +67,7 @@ def test_a_groups_first_conversation_goes_before_anothers_second():
 
 
 def test_a_worker_stands_idle_only_for_a_tool_that_is_quicker_than_the_prompt():
-    assert [runs(hold("n", 4000), hold("1", 9000, idle_s=0, held_s=held_s)) for held_s in (4, 4.1)] == [False, True]
+    assert [runs(hold("n", 4000), hold("1", 9000, idle_s=0, held_s=held_s)) for held_s in (5.9, 6.1)] == [False, True]
     slow = hold("1", 8000, idle_s=0, held_s=9)
     assert not runs(hold("n", 4000), slow, hold("quick", 1000, idle_s=0.1))
     assert not runs(hold("n", 4000), slow, hold("running", 1000, held_s=30))
