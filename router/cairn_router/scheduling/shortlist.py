@@ -40,14 +40,14 @@ class Shortlist:
 class Shortlists:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._catalog = fleet, fleet.catalog
-        self._pools: dict[tuple[str, Duty, str | None], Shortlist] = {}
+        self._pools: dict[tuple[str, str, Duty, str | None], Shortlist] = {}
 
     def of(self, deployment: Deployment, duty: Duty, revision: str | None) -> Shortlist:
         if self._catalog is not self._fleet.catalog:
             self._catalog, self._pools = self._fleet.catalog, {}
-        pool = (deployment.model, duty, revision)
+        pool = (deployment.token, deployment.model, duty, revision)
         if pool not in self._pools:
             # The turn may have come before this catalog, so the list that is cached is made from the catalog's entry.
-            current = (one for one in self._fleet.deployments if one.model == deployment.model)
+            current = (one for one in self._fleet.deployments if (one.token, one.model) == pool[:2])
             self._pools[pool] = Shortlist(self._fleet.members(next(current, deployment), duty, revision))
         return self._pools[pool]

@@ -1,15 +1,19 @@
 import asyncio
+import time
 
 import pytest
 
 from cairn_engines.client import ServerError
-from cairn_engines.wire import Status
+from cairn_engines.wire import CHAT_PATH, Status
+from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.templates import TemplateProbe, Templates
 from cairn_router.fleet.worker import Worker
 from cairn_router.protocol.errors import ApiError
 from cairn_router.scheduling.body_budget import BASE_BYTES, BodyBudget
-from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry
+from cairn_router.scheduling.shortlist import Shortlists
+from cairn_router.scheduling.standby import Standby
+from cairn_store.catalog import ADMIN, Catalog, Deployment, TeamEntry, WorkerEntry
 
 
 async def test_a_turn_waits_for_a_worker_whose_template_is_being_probed(monkeypatch):
@@ -157,3 +161,19 @@ async def test_what_may_be_another_process_gets_no_work_until_an_operator_vouche
     fleet.stale_models = ["another"]
     assert await is_ready()
     fleet.close()
+
+
+async def test_a_turn_that_waits_does_not_follow_its_models_name_to_another_namespace():
+    def owned_by(namespace):
+        entry = WorkerEntry(f"{namespace}/pod", "http://127.0.0.1:1", "decode", "r", "cairn")
+        return Deployment("m", (entry,), namespace, max_wait_for_worker_s=5)
+
+    fleet, old, new = Fleet(None, None), owned_by("a"), owned_by("b")
+    fleet.adopt(Catalog((new,)))
+    fleet.close()
+    fleet.worker("b/pod").ready = True
+    shortlists = Shortlists(fleet)
+    assert [shortlists.of(one, "home", None).offers_any for one in (new, old)] == [True, False]
+    turn = Turn.read("id", CHAT_PATH, {}, {"messages": [{"role": "user", "content": "Hello."}]}, ADMIN, old)
+    with pytest.raises(ApiError, match="has passed to another deployment"):
+        await Standby(fleet).wait(turn, time.monotonic())
