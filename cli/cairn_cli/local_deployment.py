@@ -74,7 +74,6 @@ class LocalDeployment:
         """As on a cluster's claim, a folder never changes once it is whole."""
         folder = platformdirs.user_cache_path("cairn") / digest([weights.flags, flags])
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.parent.chmod(0o700)  # Weights that are converted go beside it.
         log.info("Fetching %s, to %s", weights.source, folder)
         self._run("download", *weights.flags, *flags, f"--folder={folder}", f"--report={os.devnull}")
         return folder

@@ -55,6 +55,7 @@ def memory_bytes(document: object) -> int:
         with suppress(UnicodeEncodeError):
             msgspec.json.encode([item for item in items if isinstance(item, str) and not item.isascii()])
         total += sum(map(sys.getsizeof, items))
+        total += sum(sys.getsizeof(b"") + len(item) for item in level if isinstance(item, msgspec.Raw))
         level = list(filterfalse(callable, gc.get_referents(*level)))  # An instance refers to its class too.
     return total
 

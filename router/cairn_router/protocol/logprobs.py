@@ -44,7 +44,8 @@ def pack_logprobs(choice: Json) -> None:
     if isinstance(logprobs := choice.get("logprobs"), dict):
         for name, entries in logprobs.items():
             if isinstance(entries, list):
-                logprobs[name] = [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]
+                # A copy, since the encoder leaves spare room that nothing can measure.
+                logprobs[name] = [msgspec.Raw(bytes(memoryview(msgspec.json.encode(entry)))) for entry in entries]
 
 
 def _decoded(fields: _Unparsed) -> Json:

@@ -109,6 +109,12 @@ def test_a_folder_that_lacks_a_shard_is_refused(tmp_path):
         find_gguf(Weights(f"file://{tmp_path}"))
 
 
+@pytest.mark.slow
+def test_only_its_owner_can_read_a_converted_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path)
+    assert find_gguf(Weights("hf://HuggingFaceTB/SmolLM2-135M-Instruct")).stat().st_mode & 0o777 == 0o600
+
+
 def test_weights_that_are_cut_short_are_not_converted_and_leave_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path)
     sizes = ["num_attention_heads", "num_key_value_heads", "num_hidden_layers", "max_position_embeddings"]

@@ -66,3 +66,7 @@ def test_a_document_takes_no_more_than_was_counted_once_it_has_been_sent(given_d
     counted = memory_bytes(document)
     msgspec.json.encode(document)
     assert memory_bytes(document) == counted
+
+
+def test_json_that_is_kept_as_text_is_counted():
+    assert memory_bytes({"a": [msgspec.Raw(b"1" * 100_000)]}) > 100_000

@@ -120,6 +120,7 @@ def _write_whole(folder: Path, target: Path) -> None:
     """The target appears only once all of it is on disk."""
     partial = target.with_suffix(".partial")
     try:
+        partial.touch(mode=0o600)  # The source may be private.
         convert.write_gguf(folder, partial)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
