@@ -6,7 +6,15 @@ from typing import Literal
 import msgspec
 
 from cairn_prompt import Json
-from cairn_prompt.canonical import canonical_head, canonical_message, digest, is_system, template_settings
+from cairn_prompt.canonical import (
+    canonical_head,
+    canonical_message,
+    content_parts,
+    digest,
+    is_system,
+    template_settings,
+)
+from cairn_prompt.reasoning import visible_content
 from cairn_prompt.scope import CacheScope
 
 TEXT_BLOCK_BYTES = 512
@@ -113,5 +121,7 @@ def _root(scope: CacheScope) -> Link:
 def _size(message: Json, canonical: bytes) -> int:
     if not isinstance(parts := message.get("content"), list):
         return len(canonical)
+    if message["role"] == "assistant":  # Its reasoning is not in the canonical form.
+        parts = content_parts({"content": visible_content(message)})
     media = [part for part in parts if part["type"] != "text"]
     return len(canonical) + sum(min(0, _MEDIUM_BYTES - len(msgspec.json.encode(part))) for part in media)

@@ -102,3 +102,13 @@ def test_settings_tell_conversations_apart_and_add_nothing_to_their_size(padding
         for settings in ({}, {"chat_template_kwargs": {"unused": padding}})
     )
     assert (plain.size == padded.size, plain.digest == padded.digest) == (True, False)
+
+
+@given(st.integers(1, 100_000))
+def test_a_thinking_part_takes_nothing_from_a_historys_size(length):
+    text = {"type": "text", "text": "Done."}
+    plain, thoughtful = (
+        chat_chain(CacheScope("t", "m"), {"messages": [USER, {"role": "assistant", "content": parts}, USER]}).tip
+        for parts in ([text], [{"type": "thinking", "thinking": "a" * length}, text])
+    )
+    assert thoughtful == plain
