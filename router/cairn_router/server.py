@@ -87,10 +87,10 @@ async def serve(
         tracker, recent = ConversationTracker(conversations), RecentTurns(on_forget=ahead.withdraw)
         drain = Drain(fleet, recent, scheduler, editor, ahead)
         ledger, tracing = UsageLedger(connection), Tracing(os.environ)
-        pipeline = Pipeline(
-            tracker, gaps, admission, scheduler, standby, editor, ahead, recent, ledger, tracing, connection
-        )
         budget, shedder = BodyBudget(fleet), LoadShedder()
+        pipeline = Pipeline(
+            tracker, gaps, admission, scheduler, standby, shedder, editor, ahead, recent, ledger, tracing, connection
+        )
         inference = Inference(auth, fleet, budget, shedder, standby, pipeline, connection)
         app = build_app(auth, fleet, inference)
         app.include_router(admin_routes(auth, fleet, budget, tracker, editor))

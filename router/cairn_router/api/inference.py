@@ -119,6 +119,7 @@ class Inference:
         if not await self._fleet.home_pool(turn.deployment, turn.revision):
             turn = await self._standby.wait(turn, time.monotonic()) or turn
         async with self._counting[turn.team.name, turn.deployment.model]:
+            await self._shedder.let_others_run(turn.team.caller)
             tokens = await count_tokens(self._fleet, turn)
         await client.send_json(200, {"input_tokens": tokens})
 

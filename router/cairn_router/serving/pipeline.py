@@ -22,6 +22,7 @@ from cairn_router.protocol.validation import ReserveBytes
 from cairn_router.scheduling.admission import Admission
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
+from cairn_router.scheduling.shedding import LoadShedder
 from cairn_router.scheduling.standby import Standby
 from cairn_router.serving.attempt import Attempt
 from cairn_router.serving.batches import encode_batch
@@ -66,6 +67,7 @@ class Pipeline:
         admission: Admission,
         scheduler: Scheduler,
         standby: Standby,
+        shedder: LoadShedder,
         editor: HistoryEditor,
         ahead: PrefillAhead,
         recent: RecentTurns,
@@ -75,7 +77,7 @@ class Pipeline:
     ) -> None:
         self._tracker, self._scheduler, self._standby, self._editor = tracker, scheduler, standby, editor
         self._gaps, self._admission, self._ledger, self._tracing = gaps, admission, ledger, tracing
-        self._ahead, self._recent, self._connection = ahead, recent, connection
+        self._ahead, self._recent, self._connection, self._shedder = ahead, recent, connection, shedder
         self._quotas, self._follow_ups = Quotas(connection), FollowUps(connection)
         self._earlier_tools = EarlierTools(ToolLists(connection))
 
@@ -163,12 +165,14 @@ class Pipeline:
         self, turn: Turn, match: Match, route: Route, log: RequestLog, reserve: ReserveBytes
     ) -> Prepared:
         worker = route.worker
+        await self._shedder.let_others_run(turn.team.caller)  # A queue can release many large bodies at once.
         worker.check_vouched()
         reserve(0)  # While it queued, its team may have left answers unread.
         prepared = await self._editor.prepare(turn, match, worker, reserve)
         diagnosis = diagnose(turn, match, prepared, route.affinity, renders=worker.engine.renderer is not None)
         decode = route.decode.name if route.decode else None
         log.sent(worker.name, decode, match, prepared, replace(diagnosis, match_unit=worker.status.match_unit))
+        await self._shedder.let_others_run(turn.team.caller)
         return prepared
 
     async def _record(
