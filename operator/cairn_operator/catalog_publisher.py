@@ -191,7 +191,9 @@ class CatalogPublisher:
             stored, _ = await read_catalog(self._connection)
         except StoreUnavailable as error:
             raise ApiError(None, _NO_ANSWER) from error
-        return stored.teams if stored else ()
+        if stored is None:  # Routers may still know them, and would lose them to a catalog with none.
+            raise ApiError(None, "a team's Secret cannot be read, and Redis has no catalog to take its keys from")
+        return stored.teams
 
     async def policy(self, entry: Deployment | None, revision: str) -> Policy | None:
         """None until a router has probed the revision."""

@@ -181,6 +181,16 @@ def test_an_unreadable_secret_costs_its_team_no_key_and_delays_no_other_revocati
         assert caller(key_of("a")) == "a"
 
 
+def test_nor_does_it_cost_a_key_when_redis_has_lost_the_catalog(system, installation, caller):
+    system.apply(*team_documents("a", key_of("a")), *team_documents("b", key_of("b")))
+    with installation.operator():
+        soon(lambda: caller(key_of("a")) == "a", WITHIN_S)
+    installation.empty_redis()
+    with reading_only(system, "b-keys"), installation.operator() as operator:
+        soon(lambda: "no catalog to take its keys from" in operator.output, WITHIN_S)
+        assert (caller(key_of("a")), caller(key_of("b"))) == ("a", "b")
+
+
 def test_a_team_is_not_ready_while_routers_cannot_be_told(system, installation):
     system.apply(*team_documents("a", key_of("a")))
     with installation.operator(redis_url=f"redis://127.0.0.1:{free_ports(1)[0]}") as operator:
