@@ -46,7 +46,9 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     idle_since: float | None = None
     """When its last reply ended. None while a request runs."""
     fleeting: bool = False
-    """It is not expected to outlast its request, since the conversation's tools are too slow to wait for."""
+    """It is not expected to outlast its request, since its team's tools are too slow to wait for."""
+    usual_gap_s: float = 0
+    """How long after such a reply the next turn usually comes."""
 
 
 _decode = msgspec.json.Decoder(list[list[Hold]]).decode

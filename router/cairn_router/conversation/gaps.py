@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from statistics import median
 
 from msgspec.structs import replace
 
@@ -11,6 +12,9 @@ from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match
 from cairn_router.conversation.turn import Turn
 
 _TOOL, _ANSWER = "tool ", "answer "
+ANYTHING = "anything"
+"""Names all of a team's gaps, for a reply that is yet to come."""
+_MAX_HOLD_S = 60
 _MIN_SAMPLES, _MAX_SAMPLES, _MAX_KINDS = 8, 32, 256
 _GUESS_FOR_TOOL_S = 10
 # No person reads an answer and types a line sooner, nor opens a conversation with more than about a page.
@@ -32,7 +36,8 @@ def best_hold_s(gaps: Sequence[float], limit_s: float) -> float:
     def gain_s(hold_s: float) -> float:
         return sum(limit_s - gap if gap <= hold_s else -hold_s for gap in gaps)
 
-    holds = (min(gap * _MARGIN + _MARGIN_S, limit_s) for gap in gaps)
+    holds = (min(gap * _MARGIN + _MARGIN_S, limit_s, _MAX_HOLD_S) for gap in gaps)
+    # In a tie, no hold goes first, and then the one with the widest margin.
     return max([0, *sorted(holds, reverse=True)], key=gain_s)
 
 
@@ -55,9 +60,10 @@ class Gaps:
             by_person = typed and not _is_toolless_agent(turn, kinds.get(awaited_after(turn, {}), ()))
             return replace(match, by_person=by_person, attended=by_person)
         gap_s = max(0, turn.time - previous.ended_at)
-        gaps = kinds[previous.awaited] = kinds.pop(previous.awaited, deque(maxlen=_MAX_SAMPLES))
-        gaps.append(gap_s)
-        if len(kinds) > _MAX_KINDS:
+        for kind in (ANYTHING, previous.awaited):
+            gaps = kinds[kind] = kinds.pop(kind, deque(maxlen=_MAX_SAMPLES))
+            gaps.append(gap_s)
+        while len(kinds) > _MAX_KINDS:
             del kinds[next(iter(kinds))]
         if previous.awaited.startswith(_TOOL):
             return replace(match, attended=previous.attended)
@@ -71,3 +77,7 @@ class Gaps:
         if len(gaps) < _MIN_SAMPLES:
             hold_s = max(hold_s, _GUESS_FOR_TOOL_S if awaited.startswith(_TOOL) else _MIN_PERSON_S)
         return min(hold_s, limit_s)
+
+    def usual_s(self, team: str, awaited: str) -> float:
+        """0 until there has been such a gap."""
+        return median(self._teams[team].get(awaited) or [0])

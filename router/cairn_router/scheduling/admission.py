@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from cairn_router.conversation.gaps import Gaps
+from cairn_router.conversation.gaps import ANYTHING, Gaps
 from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.worker import Worker
@@ -28,7 +28,7 @@ POLL_S = 0.1
 RENEW_S = 10
 """How often a running request renews its hold."""
 
-_MAX_HOLD_S, _UNEXPECTED_HOLD_S = 60, 1
+_UNEXPECTED_HOLD_S = 1
 
 
 class Claim:
@@ -63,7 +63,7 @@ class Claim:
             return True
         previous, target, self.first = self._match.succeeds, first, self.first or first
         home = first if at_home else None
-        need = Need(self._hold, previous.id if previous else None, self._match.by_person, behind_others)
+        need = Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
         try:
             for _ in range(len(workers) + 1):
                 caches = dict(zip(workers, map(_cache, workers, await self._put(target, workers)), strict=True))
@@ -104,8 +104,10 @@ class Claim:
         hold = _hold_of(self._turn, conversation.id, conversation.tokens, attended=conversation.attended)
         if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
             return
-        if hold_s := self._hold_s(conversation, self._worker):
-            self._kept = replace(hold, until=conversation.ended_at + hold_s, idle_since=conversation.ended_at)
+        if hold_s := self._hold_s(conversation.awaited, self._worker):
+            until = conversation.ended_at + (min(hold_s, _UNEXPECTED_HOLD_S) if conversation.ahead_skipped else hold_s)
+            gap_s = self._gaps.usual_s(self._turn.team.caller, conversation.awaited)
+            self._kept = replace(hold, until=until, idle_since=conversation.ended_at, usual_gap_s=gap_s)
 
     async def end(self) -> None:
         if self._worker:
@@ -120,14 +122,12 @@ class Claim:
         return await self._holds.exchange(now, [one.name for one in read], drop, put)
 
     def _running_on(self, worker: Worker, now: float) -> Hold:
-        previous = self._match.succeeds
-        fleeting = previous is not None and not self._hold_s(previous, worker)
+        fleeting = self._match.succeeds is not None and not self._hold_s(ANYTHING, worker)
         return replace(self._hold, until=now + 3 * RENEW_S, fleeting=fleeting)
 
-    def _hold_s(self, conversation: Conversation, worker: Worker) -> float:
+    def _hold_s(self, awaited: str, worker: Worker) -> float:
         limit_s = room.hold_limit_s(worker.status.cache_tokens or 0, worker.load.prefill_tokens_per_s.value)
-        hold_s = self._gaps.hold_s(self._turn.team.caller, conversation.awaited, limit_s)
-        return min(hold_s, _UNEXPECTED_HOLD_S if conversation.ahead_skipped else _MAX_HOLD_S)
+        return self._gaps.hold_s(self._turn.team.caller, awaited, limit_s)
 
 
 class Admission:

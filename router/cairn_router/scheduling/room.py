@@ -17,8 +17,8 @@ ADMIT, _KEEP = 0.8, 0.95
 _AMPLE = 0.5
 # A request passes if it adds no more than this many tokens, or this share of the cache.
 _SHORT_TOKENS, _SHORT_SHARE = 512, 1 / 512
-# A conversation is mostly back within this share of its hold.
-_USUAL_GAP_SHARE = 2 / 3
+# A worker that stands idle for this share of a prompt's time may as well compute it, whatever that evicts.
+_MAX_IDLE_SHARE = 0.25
 
 
 class Cache(msgspec.Struct, frozen=True):
@@ -31,6 +31,7 @@ class Cache(msgspec.Struct, frozen=True):
 
 class Need(msgspec.Struct, frozen=True):
     hold: Hold
+    now: float
     follows: str | None = None
     """The conversation whose place it takes, which is usually its own."""
     by_person: bool = False
@@ -108,6 +109,9 @@ def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
 
 
 def _stands_idle(need: Need, others: Sequence[Hold], cache: Cache) -> bool:
-    """Nothing runs, and each conversation may well be away for longer than this prompt takes."""
-    least_hold_s = need.hold.tokens / cache.prefill_tokens_per_s / _USUAL_GAP_SHARE
-    return all(one.idle_since is not None and one.until - one.idle_since > least_hold_s for one in others)
+    """Nothing runs, and each conversation has been away a while, or usually is for longer than the prompt takes."""
+    prompt_s = need.hold.tokens / cache.prefill_tokens_per_s
+    idle_before = need.now - _MAX_IDLE_SHARE * prompt_s
+    return all(
+        one.idle_since is not None and (one.idle_since <= idle_before or one.usual_gap_s > prompt_s) for one in others
+    )

@@ -252,3 +252,17 @@ async def test_nothing_waits_without_the_caches_size_or_without_redis(start, lac
     for name in "abc":
         routers.send(name, 7000)
     assert await routers.settled(3) == {"a", "b", "c"}
+
+
+@pytest.mark.parametrize(("gaps_s", "running"), [([90] * 8, 2), ([90, 1] * 4, 1)], ids=["slow", "mixed"])
+async def test_agents_wait_for_each_other_unless_all_their_tools_are_too_slow_to_hold_for(start, gaps_s, running):
+    routers = start()
+    [(fleet, admission)] = routers._routers
+    for number, gap_s in enumerate(gaps_s):
+        previous = Conversation("c", fleet.workers[0].name, "tip", awaited=f"tool {number}")
+        turn = Turn.read("r", CHAT_PATH, {}, {"messages": []}, TeamEntry("a"), fleet.deployments[0])
+        admission._gaps.note_arrival(replace(turn, time=gap_s), Match(Relation.NEXT, "c", previous, 0))
+    for name in "ab":
+        routers.send(name, 6000, previous=replace(previous, id=name))
+    await routers.settled(running, 6000 * (2 - running))
+    assert await routers.held() == [running]

@@ -49,6 +49,17 @@ def test_gaps_on_both_sides_of_the_limit_get_no_hold_that_would_end_just_too_soo
     assert best_hold_s([10, 10, 12], 11) == 0
 
 
+def test_a_tool_that_takes_over_a_minute_gets_no_hold_however_large_the_cache():
+    assert best_hold_s([90] * 8, 200) == 0
+
+
+def test_a_rare_slow_call_lengthens_the_hold_and_not_the_usual_gap():
+    gaps, awaited = Gaps(), awaited_after(turn_at(0), call("read"))
+    for gap_s in [0.3] * 31 + [6]:
+        arrive(gaps, call("read"), gap_s)
+    assert (gaps.hold_s("a", awaited, 30), gaps.usual_s("a", awaited)) == (7.75, 0.3)
+
+
 @given(st.lists(st.floats(0, 1000), max_size=32), st.floats(0.1, 100))
 def test_no_hold_is_longer_than_can_pay(gaps, limit_s):
     assert best_hold_s(gaps, limit_s) <= limit_s

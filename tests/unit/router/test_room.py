@@ -9,13 +9,12 @@ from cairn_store.holds import Hold
 NOW, CAPACITY = 100, 10_000
 
 
-def hold(name, tokens, group="a", idle_s=None, prefix=0, held_s=0.5):
-    idle_since = None if idle_s is None else NOW - idle_s
-    return Hold((idle_since or NOW) + held_s, name, group, tokens, f"{group} {prefix}", prefix, idle_since)
+def hold(name, tokens, group="a", idle_s=None, prefix=0):
+    return Hold(0, name, group, tokens, f"{group} {prefix}", prefix, None if idle_s is None else NOW - idle_s)
 
 
 def runs(turn, *holds, at_home=False, **need):
-    return has_room(Need(turn, **need), Cache(CAPACITY, holds, 1000), at_home=at_home)
+    return has_room(Need(turn, NOW, **need), Cache(CAPACITY, holds, 1000), at_home=at_home)
 
 
 def test_a_shared_system_prompt_counts_once():
@@ -66,11 +65,14 @@ def test_a_groups_first_conversation_goes_before_anothers_second():
     assert not runs(hold("n", 6000, "b"), hold("1", 4000), hold("2", 4000, "c"))
 
 
-def test_a_worker_stands_idle_only_for_a_tool_that_is_quicker_than_the_prompt():
-    assert [runs(hold("n", 4000), hold("1", 9000, idle_s=0, held_s=held_s)) for held_s in (5.9, 6.1)] == [False, True]
-    slow = hold("1", 8000, idle_s=0, held_s=9)
-    assert not runs(hold("n", 4000), slow, hold("quick", 1000, idle_s=0.1))
-    assert not runs(hold("n", 4000), slow, hold("running", 1000, held_s=30))
+def test_a_worker_does_not_stand_idle_for_slow_tools():
+    assert [runs(hold("n", 4000), hold("1", 9000, idle_s=idle_s)) for idle_s in (0.9, 1)] == [False, True]
+
+
+def test_it_does_not_begin_to_for_tools_that_usually_take_longer_than_the_prompt():
+    quick, slow = (replace(hold("1", 9000, idle_s=0), usual_gap_s=gap_s) for gap_s in (4, 4.1))
+    assert [runs(hold("n", 4000), one) for one in (quick, slow)] == [False, True]
+    assert not runs(hold("n", 4000), slow, hold("running", 600))
 
 
 def test_no_turn_waits_for_conversations_that_will_not_be_held_anyway():
@@ -100,5 +102,5 @@ def test_a_batch_that_starts_at_once_never_overfills_the_cache(sizes):
 
 def test_newcomers_pass_a_large_turn_on_half_empty_workers_but_leave_it_the_emptiest():
     caches = [Cache(CAPACITY, [hold("1", tokens)], 1000) for tokens in (4000, 2000, 4001)]
-    assert roomy(Need(hold("n", 1000), behind_others=True), caches) == [True, False, False]
-    assert roomy(Need(hold("n", 1000)), caches) == [True] * 3
+    assert roomy(Need(hold("n", 1000), NOW, behind_others=True), caches) == [True, False, False]
+    assert roomy(Need(hold("n", 1000), NOW), caches) == [True] * 3
