@@ -250,7 +250,7 @@ def key() -> None:
 def new(team: str, models: tuple[str, ...], namespace: str | None, **limits: int | None) -> None:
     """Print a Secret with a new key, and the Team named TEAM that holds it.
 
-    Give the output to `kubectl apply`, or add it to the file of `cairn up`. The key is stored nowhere else.
+    Give the output to `kubectl create`, or add it to the file of `cairn up`. The key is stored nowhere else.
     """
     from cairn_cli.key import new_team_yaml
 

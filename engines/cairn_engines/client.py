@@ -16,6 +16,7 @@ import msgspec
 from cairn_engines.error_text import presentable, says_too_long
 from cairn_engines.wire import AFTER_PREFILL_HEADER, bearer
 from cairn_prompt import bounded_json
+from cairn_prompt.bounded_json import text_of
 
 Session = aiohttp.ClientSession
 
@@ -73,7 +74,7 @@ class ServerError(Exception):
         error = document.get("error", document)
         if not isinstance(error, dict):
             error = {"message": error}
-        message, code = presentable(str(error.get("message", error))), error.get("code")
+        message, code = presentable(text_of(error.get("message", error))), error.get("code")
         if error.get("type") == "exceed_context_size_error" or says_too_long(message):
             code = CONTEXT_EXCEEDED
         return cls(status, message, code[:_MAX_CODE_CHARACTERS] if isinstance(code, str) else None)
@@ -83,7 +84,13 @@ class ServerError(Exception):
         """vLLM checks some fields only after it has answered 200, and then gives the status as the error's code."""
         error = msgspec.json.decode(payload, type=dict[str, Any])["error"]
         code = error.get("code") if isinstance(error, dict) else None
-        return cls.parse(code if code in (400, 429) else 502, payload)
+        status = code if code in (400, 429) else 502
+        return cls.parse(status, payload) if len(payload) <= _MAX_ERROR_BYTES else cls.unquoted(status)
+
+    @classmethod
+    def unquoted(cls, status: int) -> Self:
+        """It may only be quoting a long request. Its status still says whose fault this is."""
+        return cls(status, f"It answered {status}, with a message too long to pass on.")
 
 
 class TooLarge(ServerError):
@@ -203,8 +210,8 @@ def parsable(answer: bytes) -> bytes:
 async def _refusal(response: Response) -> ServerError:
     try:
         refusal = ServerError.parse(response.status, await response.read(_MAX_ERROR_BYTES))
-    except TooLarge:  # It may only be quoting a long request. Its status still says whose fault this is.
-        refusal = ServerError(response.status, f"It answered {response.status}, with a message too long to pass on.")
+    except TooLarge:
+        refusal = ServerError.unquoted(response.status)
     refusal.after_prefill = AFTER_PREFILL_HEADER in response.headers
     refusal.retry_after_s = _seconds_until(response.headers.get("Retry-After", ""))
     return refusal

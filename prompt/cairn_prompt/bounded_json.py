@@ -60,6 +60,11 @@ def memory_bytes(document: object) -> int:
     return total
 
 
+def text_of(value: object) -> str:
+    """For a value that should be text. `str` would copy what is nested once for each level around it."""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
 def check_items(texts: Iterable[bytes]) -> None:
     """Bounds the items in all the texts without parsing them, by counting the punctuation outside strings."""
     room = MAX_ITEMS

@@ -10,7 +10,7 @@ PART = "content[].thinking"
 BLANK = " "
 """A reasoning field's value for no reasoning. llama.cpp would leave out an empty field."""
 
-_OPENING = re.compile(r"\s*+<think>")
+_OPENING, _CLOSING = re.compile(r"\s*+<think>"), re.compile(r"</think>\s*+")
 # Clients write one or two in a message. Two million fit, and would stall the router.
 _MAX_THOUGHTS = 16
 
@@ -71,14 +71,16 @@ def _known(thoughts: list[str]) -> set[str]:
 
 
 def _after_inline(text: str, thoughts: list[str], known: set[str]) -> str:
-    while len(thoughts) < _MAX_THOUGHTS and (opening := _OPENING.match(text)):
+    at = 0
+    while len(thoughts) < _MAX_THOUGHTS and (opening := _OPENING.match(text, at)):
         # A reply that was cut off has no closing tag.
-        thought, closing, rest = text[opening.end() :].partition("</think>")
+        closing = _CLOSING.search(text, opening.end())
+        thought = text[opening.end() : closing.start() if closing else None]
         if _is_about_the_tag(thought, known, is_closed=bool(closing)):
             break
         thoughts.append(thought.strip())
-        text = rest.lstrip()
-    return text
+        at = closing.end() if closing else len(text)
+    return text[at:]
 
 
 def _is_about_the_tag(thought: str, known: set[str], *, is_closed: bool) -> bool:

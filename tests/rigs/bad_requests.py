@@ -144,6 +144,13 @@ REFUSALS = (
     Refusal("32 MiB of empty objects", 413, _MANY, lambda api: api.holding(objects(_FULL // 3).encode())),
     Refusal("the same in tool arguments", 413, _MANY, lambda api: api.calling(objects(_FULL // 3))),
     Refusal("the same, spread over 20 calls", 413, _MANY, lambda api: api.calling(*[objects(_FULL // 61)] * 20)),
+    Refusal(
+        "1,001 fields",
+        400,
+        "over 1,000 fields",
+        lambda api: api.body(**{f"x{n}": None for n in range(1001)}),
+        dialects=(Chat,),
+    ),
     Refusal("an https: image", 400, "data: URL", lambda api: api.showing("https://images.example/a.png")),
     Refusal("a file: image", 400, "data: URL", lambda api: api.showing("file:///images/a.png")),
     Refusal("no body", 400, _BROKEN, lambda _: b""),

@@ -57,7 +57,7 @@ spec:
             - ""
             - --maxmemory
             - {{ .Values.redis.maxMemory }}
-            # Only the catalog has no expiry, so it is never evicted.
+            # What has no expiry, such as the catalog and quotas, is never evicted.
             - --maxmemory-policy
             - volatile-lru
             {{- if $persists }}

@@ -11,6 +11,7 @@ from itertools import groupby
 
 from cairn_engines.client import ServerError
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 from cairn_prompt.canonical import content_parts
 
 _SAVED = -1
@@ -21,7 +22,7 @@ def media_of(chat: Json) -> list[str]:
     parts = (part for message in chat["messages"] for part in content_parts(message))
     sources = (part.get(part["type"]) for part in parts)
     urls = (source.get("url") or source.get("data") for source in sources if isinstance(source, dict))
-    found = [str(url) for url in urls if url]
+    found = [text_of(url) for url in urls if url]
     if any(url.startswith(("http:", "https:")) for url in found):
         raise ServerError(400, "llama.cpp takes an image only as a data: URL. Send the file inline, in base64.")
     return [url.rpartition(",")[2] for url in found]

@@ -9,6 +9,7 @@ from cairn_engines import sse
 from cairn_engines.client import Client, ServerError, Session
 from cairn_engines.llamacpp.media import media_of, stand_in, text_runs
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 
 RENDERER_ROUTES = {"/apply-template": "POST", "/tokenize": "POST", "/detokenize": "POST", "/props": "GET"}
 """They change nothing in the server, so Cairn's worker passes them on."""
@@ -22,7 +23,7 @@ class LlamaCpp(Client):
 
     async def apply_template(self, chat: Json) -> str:
         try:
-            return str((await self.call("/apply-template", chat))["prompt"])
+            return text_of((await self.call("/apply-template", chat))["prompt"])
         except ServerError as error:
             if error.status != 500:
                 raise
@@ -35,10 +36,10 @@ class LlamaCpp(Client):
         return tokens
 
     async def spell(self, tokens: list[int]) -> str:
-        return str((await self.call("/detokenize", {"tokens": tokens}))["content"])
+        return text_of((await self.call("/detokenize", {"tokens": tokens}))["content"])
 
     async def template_text(self) -> str:
-        return str((await self.call("/props")).get("chat_template", ""))
+        return text_of((await self.call("/props")).get("chat_template", ""))
 
     async def count_tokens(self, text: str) -> int:
         return len(await self.tokenize(text, starts_prompt=False))
@@ -87,4 +88,4 @@ class LlamaCpp(Client):
         return {"prompt_string": (await self._media_marker()).join(pieces), "multimodal_data": media[: len(runs) - 1]}
 
     async def _media_marker(self) -> str:
-        return str((await self.call("/props"))["media_marker"])
+        return text_of((await self.call("/props"))["media_marker"])

@@ -17,6 +17,7 @@ from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.watchdog import Watchdog
 from cairn_engines.wire import LIMIT_FIELDS
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 from cairn_prompt.canonical import digest
 from cairn_prompt.reframing import REFRAME, reframed
 
@@ -78,7 +79,7 @@ class SglangServer(Client):
         return await self._tokenize({"prompt": text})
 
     async def spell(self, tokens: list[int]) -> str:
-        return str((await self.call("/detokenize", {"tokens": tokens, "skip_special_tokens": False}))["text"])
+        return text_of((await self.call("/detokenize", {"tokens": tokens, "skip_special_tokens": False}))["text"])
 
     async def apply_template(self, chat: Json) -> str:
         return await self.spell((await self.render_chat(chat)).ids.tolist())

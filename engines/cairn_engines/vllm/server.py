@@ -27,6 +27,7 @@ from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.watchdog import Watchdog
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS, Text
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 from cairn_prompt.canonical import content_parts, digest
 from cairn_prompt.reasoning import FIELDS
 from cairn_prompt.reframing import REFRAME, reframed, without_reframing
@@ -246,7 +247,7 @@ class VllmServer(Client):
         return sum(min(one, most) for one in counts)
 
     async def spell(self, tokens: list[int]) -> str:
-        return str((await self.call("/detokenize", {"tokens": tokens}))["prompt"])
+        return text_of((await self.call("/detokenize", {"tokens": tokens}))["prompt"])
 
     async def apply_template(self, chat: Json) -> str:
         """It is for no team, so its media share a cache with nobody's."""

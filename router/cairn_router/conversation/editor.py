@@ -1,5 +1,6 @@
 """From a turn to the request that its engine gets: tools in their first order, replies restored, the policy applied."""
 
+import sys
 from collections import OrderedDict
 from contextlib import suppress
 
@@ -134,7 +135,8 @@ def _bytes_beside(before: list[Json], after: list[Json]) -> int:
     if not (changed := [message for message in after if id(message) not in same]):
         return 0
     known = {id(value) for message in before for value in message.values()}
-    return memory_bytes([value for message in changed for value in message.values() if id(value) not in known])
+    new = [value for message in changed for value in message.values() if id(value) not in known]
+    return memory_bytes(new) + sum(map(sys.getsizeof, changed))
 
 
 def _lacks_reasoning(turn: Turn, index: int) -> bool:

@@ -7,6 +7,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 from cairn_prompt.canonical import digest
 from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match
 from cairn_router.conversation.turn import Turn
@@ -26,7 +27,7 @@ _MARGIN, _MARGIN_S = 1.25, 0.25
 def awaited_after(turn: Turn, reply: Json) -> str:
     """Names what follows a reply: a tool of this team's, or whoever reads the answers to this system prompt."""
     if calls := reply.get("tool_calls"):
-        return _TOOL + digest(str((calls[0].get("function") or {}).get("name")).encode())[:12]
+        return _TOOL + digest(text_of((calls[0].get("function") or {}).get("name")).encode())[:12]
     return _ANSWER + turn.chain.system.digest[:12]
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, RERANK_PATH
 from cairn_prompt import Json
 from cairn_prompt.arguments import with_readable_calls
-from cairn_prompt.bounded_json import memory_bytes
+from cairn_prompt.bounded_json import memory_bytes, text_of
 from cairn_prompt.canonical import digest
 from cairn_prompt.chain import Chain, chat_chain, text_chain
 from cairn_prompt.restoration import StoredReply
@@ -74,7 +74,7 @@ class Turn(msgspec.Struct, frozen=True):
         else:
             chain = text_chain(scope, body.get("prompt"))
         session_id = next(filter(None, map(headers.get, _SESSION_HEADERS)), body.get("prompt_cache_key"))
-        session = chain.session(str(session_id)) if session_id else None
+        session = chain.session(text_of(session_id)) if session_id else None
         cold = headers.get("x-cairn-cold", "").lower() in ("1", "true")
         revision = headers.get("x-cairn-revision") or None
         revisions = sorted({worker.revision for worker in deployment.workers}) if revision else ()

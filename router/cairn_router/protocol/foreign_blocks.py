@@ -47,7 +47,7 @@ def _readable(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
-        value = value | {"data": _decoded(str(value.get("media_type")), str(value.get("data")))}
+        value = value | {"data": _decoded(value.get("media_type"), value.get("data"))}
     return {
         name: _UNREADABLE if name.startswith(_OPAQUE_FIELDS) else _readable(inner)
         for name, inner in value.items()
@@ -55,8 +55,8 @@ def _readable(value: Any) -> Any:
     }
 
 
-def _decoded(media_type: str, data: str) -> str:
-    if media_type.startswith(_TEXT_TYPES):
+def _decoded(media_type: object, data: object) -> str:
+    if isinstance(media_type, str) and isinstance(data, str) and media_type.startswith(_TEXT_TYPES):
         with suppress(ValueError):
             text = base64.b64decode(data)
             if len(text.translate(None, _CONTROLS)) >= _MIN_PRINTED_SHARE * len(text):

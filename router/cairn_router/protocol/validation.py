@@ -13,6 +13,7 @@ from cairn_engines.client import ServerError
 from cairn_engines.registry import ENGINES
 from cairn_engines.tool_choice import check_tool_choice
 from cairn_prompt import Json, bounded_json
+from cairn_prompt.bounded_json import text_of
 from cairn_prompt.reasoning import FIELDS
 from cairn_router.protocol.chat_request import normalise_history, refuse_unsupported
 from cairn_router.protocol.errors import ApiError
@@ -23,6 +24,8 @@ MAX_CHOICES = 128
 MAX_SEQUENCES = 1024
 MAX_SALT_CHARACTERS = 1024
 MAX_STOP_BYTES = 2**14
+MAX_FIELDS = 1000
+"""Of a body, and of its `chat_template_kwargs`. Each is copied several times on its way, which no budget counts."""
 
 # All lists hold for every engine. One that does not know `lora` would ignore it, and answer with the base model.
 RESERVED = reduce(or_, (engine.reserved for engine in ENGINES.values()))
@@ -83,6 +86,8 @@ def check_body(body: Json, *, chat: bool) -> Json:
         check_length(body, "messages")
     try:
         msgspec.convert(body, _Chat if chat else _Completion)
+        if len(body) > MAX_FIELDS or (chat and len(body.get("chat_template_kwargs") or ()) > MAX_FIELDS):
+            raise ApiError(400, f"The body, or its `chat_template_kwargs`, has over {MAX_FIELDS:,} fields.")
         if chat:
             refuse_unsupported(body)
             body.pop("prompt", None)  # Engines ignore it, but it would be counted in place of the messages.
@@ -169,7 +174,7 @@ def _check_messages(messages: list[Json]) -> None:
                 _check_part(part)
         for thought in map(message.get, FIELDS):
             if isinstance(thought, dict):  # vLLM takes a content part here too.
-                RESERVED.screen_part({"type": str(thought.get("type"))})
+                RESERVED.screen_part({"type": text_of(thought.get("type"))})
     normalise_history(messages)
 
 
@@ -181,7 +186,7 @@ def _check_part(part: Json) -> None:
         media = part[name]
         for value in (media.get("url"), media.get("data")) if isinstance(media, dict) else (media,):
             # An engine would fetch any other URL, from inside the cluster.
-            if value and not _is_inline(name, str(value)) and not str(value).startswith(_media_origins()):
+            if value and not _is_inline(name, text_of(value)) and not text_of(value).startswith(_media_origins()):
                 others = "".join(f", or start with {origin}" for origin in _media_origins())
                 raise ApiError(400, f"`{name}` must be a data: URL{others}. Send the file inline, in base64.")
 

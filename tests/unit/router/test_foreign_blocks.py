@@ -168,3 +168,12 @@ def test_a_long_value_takes_no_memory_beyond_a_few_copies():
 def test_a_file_that_is_mostly_control_characters_is_no_text(data, is_text):
     source = {"type": "base64", "media_type": "text/plain", "data": base64.b64encode(data).decode()}
     assert ("left out" not in foreign_blocks.as_text({"type": "document", "source": source})) == is_text
+
+
+def test_a_field_that_should_be_text_is_not_copied_for_each_level_of_what_is_in_it():
+    class Unprintable(str):
+        def __repr__(self):
+            pytest.fail("It was copied.")
+
+    nested = {"type": "base64", "media_type": {"type": "base64", "data": [Unprintable("a")]}}
+    assert "left out" in foreign_blocks.as_text({"type": "file", "file": nested})

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 from cairn_router.protocol import foreign_blocks
 from cairn_router.protocol.dialects.chat_form import checked, image_part, text_part, wrap_unknown
 
@@ -70,7 +71,7 @@ _KNOWN = {
 
 def wrap_other_blocks(messages: Iterable[Json]) -> None:
     for message in messages:
-        for block in wrap_unknown(message.get("content"), _KNOWN.get(str(message.get("role")), ())):
+        for block in wrap_unknown(message.get("content"), _KNOWN.get(text_of(message.get("role")), ())):
             if block.get("type") == "tool_result":
                 wrap_unknown(block.get("content"), _SHOWN)
 

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import text_of
 from cairn_prompt.reasoning import split_reasoning
 from cairn_router.protocol.dialects.chat_form import objects_in
 from cairn_router.protocol.dialects.translation import Kind
@@ -65,4 +66,4 @@ def _is_reference(item: Json) -> bool:
 
 
 def _reference(item: Json) -> re.Match[str] | None:
-    return _ITEM_ID.fullmatch(str(item.get("id"))) if _is_reference(item) else None
+    return _ITEM_ID.fullmatch(text_of(item.get("id"))) if _is_reference(item) else None
