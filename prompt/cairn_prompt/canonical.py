@@ -46,8 +46,10 @@ def canonical_message(message: Json) -> bytes:
 
 def canonical_head(body: Json) -> bytes:
     """The parts of a request, other than messages, that templates render."""
-    tools = sorted(_sorted_json(tool).decode() for tool in body.get("tools") or [])
-    return _sorted_json([template_settings(body), tools])
+    tools = sorted(map(_sorted_json, body.get("tools") or []))
+    # Each is a string of JSON. It is quoted as bytes, since text with one emoji takes four bytes a character.
+    quoted = [msgspec.Raw(b'"%b"' % tool.replace(b"\\", b"\\\\").replace(b'"', b'\\"')) for tool in tools]
+    return _sorted_json([template_settings(body), quoted])
 
 
 def template_settings(body: Json) -> Json:

@@ -99,7 +99,7 @@ def chat_chain(scope: CacheScope, body: Json) -> Chain:
     leading = tuple(map(digest, texts))
     # Settings add no size, since a template may render nothing of them.
     size = len(head) - len(msgspec.json.encode(template_settings(body))) + sum(map(_size, prompt, texts))
-    system = Link(root.name("head", head.decode(), *leading), size)
+    system = Link(digest(b" ".join([root.digest.encode(), b"head", head, *map(str.encode, leading)])), size)
     links = tuple(accumulate(body["messages"][len(leading) :], Link.then_message, initial=system))[1:]
     replies = tuple(position for position, link in enumerate(links) if link.reply)
     return Chain(root, system, links, leading, replies)

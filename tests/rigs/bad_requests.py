@@ -161,6 +161,13 @@ REFUSALS = (
     Refusal("a list for a body", 400, "Expected `object`", lambda _: b"[]"),
     Refusal("a role of 8 MiB", 400, ".role", lambda api: api.body([USER | {"role": "' - at `" * 2**20}])),
     Refusal(
+        "10,001 tools in namespaces",
+        400,
+        "over 10,000 tools",
+        lambda api: api.body(tools=[_namespace("a", 10_000), _namespace("b", 1)]),
+        dialects=(Responses,),
+    ),
+    Refusal(
         "a name of 1 MiB for 10,000 tools",
         400,
         "$.tools[0].name",

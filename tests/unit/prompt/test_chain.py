@@ -1,10 +1,11 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cairn_prompt.canonical import canonical_message
+from cairn_prompt.canonical import canonical_head, canonical_message
 from cairn_prompt.chain import chat_chain, text_chain
 from cairn_prompt.scope import CacheScope
 
@@ -112,3 +113,9 @@ def test_a_thinking_part_takes_nothing_from_a_historys_size(length):
         for parts in ([text], [{"type": "thinking", "thinking": "a" * length}, text])
     )
     assert thoughtful == plain
+
+
+@given(st.lists(st.dictionaries(texts, texts, max_size=3), max_size=4))
+def test_a_head_is_the_sorted_json_of_each_tool_as_stored_records_have_it(tools):
+    encoded = sorted(msgspec.json.encode(tool, order="sorted").decode() for tool in tools)
+    assert canonical_head({"tools": tools}) == msgspec.json.encode([{}, encoded])

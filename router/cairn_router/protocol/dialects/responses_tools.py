@@ -40,6 +40,7 @@ class Namespace(Struct, tag="namespace"):
 
 
 Tool = Function | Custom | Namespace
+MAX_MEMBERS = 10_000
 
 
 class Declared(NamedTuple):
@@ -56,6 +57,8 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 def flattened(tools: Sequence[Tool], added: Sequence[Tool]) -> tuple[list[Json], dict[str, Declared]]:
     """The functions, and what each one's name stands for. One that the history adds may take another's place."""
+    if sum(len(tool.tools) for tool in (*tools, *added) if isinstance(tool, Namespace)) > MAX_MEMBERS:
+        raise ApiError(400, f"The request's namespaces have over {MAX_MEMBERS:,} tools in all.")
     functions, declared = _flattened(tools)
     for tool in added:
         more_functions, more_declared = _flattened([tool])
