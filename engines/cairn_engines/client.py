@@ -74,10 +74,10 @@ class ServerError(Exception):
         error = document.get("error", document)
         if not isinstance(error, dict):
             error = {"message": error}
-        message, code = presentable(text_of(error.get("message", error))), error.get("code")
+        message, code = presentable(text_of(error.get("message", error.get("detail", error)))), error.get("code")
         if error.get("type") == "exceed_context_size_error" or says_too_long(message):
             code = CONTEXT_EXCEEDED
-        return cls(status, message, code[:_MAX_CODE_CHARACTERS] if isinstance(code, str) else None)
+        return cls(status, message, presentable(code[:_MAX_CODE_CHARACTERS]) if isinstance(code, str) else None)
 
     @classmethod
     def in_stream(cls, payload: bytes) -> Self:

@@ -10,7 +10,7 @@ from cairn_prompt import Json, bounded_json
 NO_ARGUMENTS = "{}"
 
 
-def parsed_arguments(text: str, parse: Callable[[bytes], Any] = msgspec.json.decode) -> Json | None:
+def parsed_arguments(text: str, parse: Callable[[bytes], Any] = bounded_json.parse_json) -> Json | None:
     """None unless it is a JSON object."""
     try:
         arguments = bounded_json.decode(text.encode(), parse)

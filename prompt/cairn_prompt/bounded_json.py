@@ -1,6 +1,7 @@
 """Decoding a client's JSON in bounded memory: three bytes of it can make an object of eighty."""
 
 import gc
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -26,7 +27,17 @@ class TooLarge(ValueError):
     pass
 
 
-def decode(raw: bytes, parse: Callable[[bytes], Any] = msgspec.json.decode) -> Any:
+def _finite(text: str) -> float:
+    """msgspec takes 8 µs for a float such as 1e308, and a body can have a million."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError("Number out of range")
+    return number
+
+
+parse_json = msgspec.json.Decoder(float_hook=_finite).decode
+
+
+def decode(raw: bytes, parse: Callable[[bytes], Any] = parse_json) -> Any:
     """Raises ValueError. Half a surrogate pair, which a JavaScript client sends when it cuts a text, becomes U+FFFD."""
     if len(raw) > 2 * MAX_ITEMS:
         check_items([raw])

@@ -20,7 +20,17 @@ def _number(text: str) -> float:
 
 
 _parse_arguments = msgspec.json.Decoder(float_hook=_number).decode
-_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def sorted_json(value: object) -> bytes:
+    """msgspec's own sort takes quadratic time for some orders of keys, and overflows the stack at 60,000."""
+    return msgspec.json.encode(_in_order(value))
+
+
+def _in_order(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _in_order(value[name]) for name in sorted(value)}
+    return list(map(_in_order, value)) if isinstance(value, list) else value
 
 
 def digest(data: bytes) -> str:
@@ -41,15 +51,15 @@ def canonical_message(message: Json) -> bytes:
     content = visible_content(message) if role == "assistant" else message.get("content") or ""
     parts = [content.strip()] if isinstance(content, str) else map(_canonical_part, content)
     calls = list(map(_canonical_call, given)) if (given := message.get("tool_calls")) else ()
-    return _sorted_json([role, list(filter(None, parts)), calls, message.get("tool_call_id") or None])
+    return sorted_json([role, list(filter(None, parts)), calls, message.get("tool_call_id") or None])
 
 
 def canonical_head(body: Json) -> bytes:
     """The parts of a request, other than messages, that templates render."""
-    tools = sorted(map(_sorted_json, body.get("tools") or []))
+    tools = sorted(map(sorted_json, body.get("tools") or []))
     # Each is a string of JSON. It is quoted as bytes, since text with one emoji takes four bytes a character.
     quoted = [msgspec.Raw(b'"%b"' % tool.replace(b"\\", b"\\\\").replace(b'"', b'\\"')) for tool in tools]
-    return _sorted_json([template_settings(body), quoted])
+    return sorted_json([template_settings(body), quoted])
 
 
 def template_settings(body: Json) -> Json:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cairn_prompt import Json
-from cairn_prompt.canonical import digest
+from cairn_prompt.canonical import digest, sorted_json
 from cairn_prompt.chain import Chain
 from cairn_prompt.history import History
 from cairn_prompt.restoration import NO_THOUGHT, StoredReply, thought_digest
@@ -30,7 +30,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
         """`reasoning` is what the model sees, by its message's index."""
         settings = history.settings
         return cls(
-            settings=short_digest(digest(msgspec.json.encode(settings, order="sorted"))) if settings else "",
+            settings=short_digest(digest(sorted_json(settings))) if settings else "",
             tools=tuple(map(_tool_digest, history.body.get("tools") or ())),
             system=tuple(map(short_digest, chain.leading)),
             messages=tuple(short_digest(link.own) for link in chain.links),

@@ -1,6 +1,7 @@
 """Calls to servers on loopback that answer as they are told, and what is made of their errors and events."""
 
 import asyncio
+import json
 import socket
 from contextlib import asynccontextmanager, suppress
 
@@ -139,3 +140,9 @@ def test_only_a_whole_replys_failure_can_come_after_its_prompt_was_computed(stat
     with pytest.raises(ServerError) as failure, generating({"stream": stream}):
         raise ServerError(status, "No.")
     assert failure.value.after_prefill == computed
+
+
+def test_an_errors_detail_and_code_show_no_file():
+    detail = 'Traceback (most recent call last):\n  File "/opt/a/b.py", line 3, in f\n    secret(x)\nValueError: no'
+    error = ServerError.parse(500, json.dumps({"detail": detail, "code": "/opt/a/b.py"}).encode())
+    assert (error.message, error.code) == ("ValueError: no", "[path]")

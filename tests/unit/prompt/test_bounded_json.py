@@ -70,3 +70,13 @@ def test_a_document_takes_no_more_than_was_counted_once_it_has_been_sent(given_d
 
 def test_json_that_is_kept_as_text_is_counted():
     assert memory_bytes({"a": [msgspec.Raw(b"1" * 100_000)]}) > 100_000
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_a_float_keeps_its_value(number):
+    assert decode(json.dumps(number).encode()) == number
+
+
+def test_one_that_is_out_of_range_is_refused():
+    with pytest.raises(ValueError, match="out of range"):
+        decode(b"[1e999]")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cairn_prompt.canonical import canonical_head, canonical_message
+from cairn_prompt.canonical import canonical_head, canonical_message, sorted_json
 from cairn_prompt.chain import chat_chain, text_chain
 from cairn_prompt.scope import CacheScope
 
@@ -119,3 +119,19 @@ def test_a_thinking_part_takes_nothing_from_a_historys_size(length):
 def test_a_head_is_the_sorted_json_of_each_tool_as_stored_records_have_it(tools):
     encoded = sorted(msgspec.json.encode(tool, order="sorted").decode() for tool in tools)
     assert canonical_head({"tools": tools}) == msgspec.json.encode([{}, encoded])
+
+
+@given(st.recursive(st.floats() | texts, lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=9))
+def test_keys_are_in_the_order_that_stored_digests_have(value):
+    assert sorted_json(value) == msgspec.json.encode(value, order="sorted")
+
+
+def test_many_keys_that_are_all_but_sorted_crash_nothing():
+    names = [f"{number:06}" for number in range(100_000)]
+    chains = (
+        chat_chain(
+            CacheScope("t", "m"), {"messages": [call(fields)], "tools": [fields], "chat_template_kwargs": fields}
+        )
+        for fields in map(dict.fromkeys, (names, names[-1:] + names[:-1]))
+    )
+    assert len({chain.tip for chain in chains}) == 1
