@@ -170,7 +170,7 @@ def reading_only(system, *secrets):
 def test_an_unreadable_secret_costs_its_team_no_key_and_delays_no_other_revocation(system, installation, caller):
     system.apply(*team_documents("a", key_of("a")), *team_documents("b", key_of("b"), key_of("second")))
     with installation.operator():
-        soon(lambda: caller(key_of("a")) == "a", WITHIN_S)
+        soon(lambda: (caller(key_of("a")), caller(key_of("second"))) == ("a", "b"), WITHIN_S)
     with reading_only(system, "b-keys"), installation.operator():
         assert "a-keys cannot be read" in readiness(system, "a", "SecretUnreadable")
         set_values(system, "b-keys", **{"key-0": None})
@@ -184,7 +184,7 @@ def test_an_unreadable_secret_costs_its_team_no_key_and_delays_no_other_revocati
 def test_nor_does_it_cost_a_key_when_redis_has_lost_the_catalog(system, installation, caller):
     system.apply(*team_documents("a", key_of("a")), *team_documents("b", key_of("b")))
     with installation.operator():
-        soon(lambda: caller(key_of("a")) == "a", WITHIN_S)
+        soon(lambda: (caller(key_of("a")), caller(key_of("b"))) == ("a", "b"), WITHIN_S)
     installation.empty_redis()
     with reading_only(system, "b-keys"), installation.operator() as operator:
         soon(lambda: "no catalog to take its keys from" in operator.output, WITHIN_S)
