@@ -41,11 +41,12 @@ def keep_keys(
     had = {entry.name: _keys(entry) for entry in before}
 
     def keep(team: Team, entry: TeamEntry, problems: list[Problem]) -> CheckedTeam:
-        secret, keys = team.spec.keys_secret_ref.name, had.get(entry.name, {})
+        secret, old, new = team.spec.keys_secret_ref.name, had.get(entry.name, {}), _keys(entry)
+        keys = old if secret in errors else {digest: label for digest, label in new.items() if digest in old}
         if secret in errors:
             cause = f"The Secret {secret} cannot be read, so the team keeps the keys that it had: {errors[secret]}."
             problems = [Problem("SecretUnreadable", cause)]
-        elif (keys := {digest: label for digest, label in _keys(entry).items() if digest in keys}) != _keys(entry):
+        elif keys != new:
             cause = f"Its new keys count once the Secret {min(errors)} can be read, which may have one of them too."
             problems = [Problem("SecretUnreadable", cause), *problems]
         return CheckedTeam(replace(entry, key_digests=tuple(keys), key_names=tuple(keys.values())), problems)

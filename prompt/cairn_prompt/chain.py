@@ -41,9 +41,9 @@ class Link(msgspec.Struct, frozen=True, gc=False):
         data = canonical_message(message)
         return self.then(data, reply if message["role"] == "assistant" else None, _size(message, data))
 
-    def name(self, *words: str) -> str:
+    def name(self, *words: str | bytes) -> str:
         """A digest that no link has, and that nothing with another history up to here can make."""
-        return digest(" ".join((self.digest, *words)).encode())
+        return digest(b" ".join(word.encode() if isinstance(word, str) else word for word in (self.digest, *words)))
 
 
 class Chain(msgspec.Struct, frozen=True):
@@ -99,7 +99,7 @@ def chat_chain(scope: CacheScope, body: Json) -> Chain:
     leading = tuple(map(digest, texts))
     # Settings add no size, since a template may render nothing of them.
     size = len(head) - len(msgspec.json.encode(template_settings(body))) + sum(map(_size, prompt, texts))
-    system = Link(digest(b" ".join([root.digest.encode(), b"head", head, *map(str.encode, leading)])), size)
+    system = Link(root.name("head", head, *leading), size)
     links = tuple(accumulate(body["messages"][len(leading) :], Link.then_message, initial=system))[1:]
     replies = tuple(position for position, link in enumerate(links) if link.reply)
     return Chain(root, system, links, leading, replies)

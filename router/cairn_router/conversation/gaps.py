@@ -62,13 +62,13 @@ class Gaps:
             return replace(match, by_person=by_person, attended=by_person)
         gap_s = max(0, turn.time - previous.ended_at)
         for kind in (ANYTHING, previous.awaited):
-            gaps = kinds[kind] = kinds.pop(kind, deque(maxlen=_MAX_SAMPLES))
-            gaps.append(gap_s)
+            kinds[kind] = kinds.pop(kind, deque(maxlen=_MAX_SAMPLES))
+            kinds[kind].append(gap_s)
         while len(kinds) > _MAX_KINDS:
             del kinds[next(iter(kinds))]
         if previous.awaited.startswith(_TOOL):
             return replace(match, attended=previous.attended)
-        by_person = gap_s >= _MIN_PERSON_S and not _is_toolless_agent(turn, gaps)
+        by_person = gap_s >= _MIN_PERSON_S and not _is_toolless_agent(turn, kinds[previous.awaited])
         return replace(match, by_person=by_person, attended=by_person)
 
     def hold_s(self, team: str, awaited: str, limit_s: float) -> float:
