@@ -8,11 +8,16 @@ import re
 from array import array
 from bisect import bisect_left
 from functools import cached_property
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 
-_decode = msgspec.json.Decoder(list[int]).decode
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+"""JSON allows an integer of thousands of digits."""
+MAX_SAMPLED = 2**21
+"""The token ids that are kept of one reply."""
+
+_decode = msgspec.json.Decoder(list[TokenId]).decode
 # So many bytes are parsed at a time, which keeps the integers in the processor's cache.
 _PIECE_BYTES = 2**14
 

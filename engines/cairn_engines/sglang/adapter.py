@@ -89,7 +89,7 @@ class SglangAdapter:
             reply = replace(reply, events=events, prompt_tokens=len(tokens))
             yield replace(reply, events=going_on.events(events), amend=going_on.amend) if going_on else reply
         start = going_on.start if going_on else []
-        reply_tokens = start + sampled.ids if sampled.ids and (body.get("n") or 1) == 1 else None
+        reply_tokens = [*start, *sampled.ids] if sampled.ids and (body.get("n") or 1) == 1 else None
         await self._turns.record(request, TokenRecord(splices=splices), rendered, reply_tokens)
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:

@@ -1,17 +1,18 @@
 """Taking the sampled token ids out of a chat's stream."""
 
+from array import array
 from collections.abc import AsyncIterable, AsyncIterator
 
 import msgspec
 
+from cairn_engines.tokens import MAX_SAMPLED, TokenId
 from cairn_prompt import Json
 
 _FIELD = "return_output_ids_in_sglext"
-_MAX_SAMPLED = 2**21
 
 
 class _Extension(msgspec.Struct):
-    output_ids: list[list[int]] = []
+    output_ids: list[list[TokenId]] = []
 
 
 class _Chunk(msgspec.Struct):
@@ -26,13 +27,16 @@ class SampledIds:
             for name, value in body.items()
         )
         self.asking = {_FIELD: True}
-        self.ids: list[int] = []
+        self.ids = array("I")
 
     async def taken_from(self, events: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         async for payload in events:
-            # In a string, these quotes would be escaped.
-            if b'"output_ids":' in payload and (extension := msgspec.json.decode(payload, type=_Chunk).sglext):
-                self.ids = next(iter(extension.output_ids), [])[:_MAX_SAMPLED]
-                if not self._is_for_client:
-                    continue
-            yield payload
+            if not self._take(payload) or self._is_for_client:
+                yield payload
+
+    def _take(self, payload: bytes) -> bool:
+        # In a string, these quotes would be escaped.
+        if b'"output_ids":' not in payload or not (extension := msgspec.json.decode(payload, type=_Chunk).sglext):
+            return False
+        self.ids = array("I", next(iter(extension.output_ids), [])[:MAX_SAMPLED])
+        return True

@@ -100,7 +100,7 @@ class VllmAdapter:
                 (lambda: start + stream.sampled_before_end()) if request.body.get("include_reasoning", True) else None
             )
             yield EngineReply(stream.response, transfer.report, events, amend, len(prompt.tokens), so_far)
-        reply = start + stream.sampled if rendered.exact else None
+        reply = [*start, *stream.sampled] if rendered.exact else None
         await self._turns.record(request, TokenRecord(transfer.marks, splices), rendered.tokens, reply)
 
     async def prefill_ahead(self, request: EngineRequest, on_progress: OnProgress) -> PrefillResult:

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from cairn_engines.client import FAILURES, ConnectionFailed, Response, ServerError
-from cairn_engines.tokens import Tokens, split_tokens
+from cairn_engines.tokens import split_tokens
 from cairn_engines.vllm.prompt import HANDLE_FIELD, Call
 from cairn_engines.vllm.server import VllmServer
-from cairn_engines.vllm.stream import Stream, with_token_ids
+from cairn_engines.vllm.stream import Stream, pop_handle, with_token_ids
 from cairn_engines.wire import COMPLETIONS_PATH, Count
 from cairn_prompt import Json
 
@@ -90,11 +90,11 @@ async def hand_over(
     assert compute.tokens.same_as(call.tokens)
     started_at = time.monotonic()
     handle = await _compute(source, compute, target, tenant)
-    stream, tokens = await _deliver(handle, call, tenant)
+    stream, misread = await _deliver(handle, call, tenant)
     # The wait includes the target's queue, which its own measure of transfers does not.
     transfer_s = min(handle.age_s, target.seconds_per_transfer or math.inf)
     async with stream.response:
-        if await asyncio.shield(handle.flush_if_wrong(misread=not call.tokens.same_as(tokens))):
+        if await asyncio.shield(handle.flush_if_wrong(misread=misread)):
             raise ServerError(502, f"{target.url} may have read the wrong state.")
         cached_tokens = msgspec.convert(handle.fields.get("remote_prefill_cached_tokens") or 0, Count)
         yield Received(stream, cached_tokens, handle.made_at - started_at, transfer_s)
@@ -106,7 +106,7 @@ async def _compute(source: VllmServer, call: Call, target: VllmServer, tenant: s
     async with source.while_answering():
         page = await source.read(call.path, call.with_handle({"do_remote_decode": True}) | source.salt(tenant))
     tokens, reply = split_tokens(page)
-    if not (fields := msgspec.json.decode(reply, type=Json).get(HANDLE_FIELD)):
+    if not (fields := pop_handle(msgspec.json.decode(reply, type=Json))):
         raise ServerError(502, f"{source.url} gave no transfer handle.")
     if tokens is not None and not call.tokens.same_as(tokens):
         target.detached.start(_release(fields, target), fields)
@@ -114,12 +114,13 @@ async def _compute(source: VllmServer, call: Call, target: VllmServer, tenant: s
     return _Handle(fields, source, target, source.metrics.expired_handles)
 
 
-async def _deliver(handle: _Handle, call: Call, tenant: str) -> tuple[Stream, Tokens | None]:
+async def _deliver(handle: _Handle, call: Call, tenant: str) -> tuple[Stream, bool]:
+    """With whether the target has read the prompt as other tokens."""
     sending = asyncio.create_task(handle.send(call, tenant))
     try:
         async with handle.source.while_answering():
             stream = Stream(await asyncio.shield(sending), shows_token_ids=bool(call.body.get("return_token_ids")))
-            return stream, await stream.begin()
+            return stream, not call.tokens.same_as(await stream.begin())
     except BaseException as error:
         handle.target.detached.start(handle.give_up(sending), [call, handle.fields])
         if isinstance(error, ServerError):  # The source was given the prompt without the sampling settings.

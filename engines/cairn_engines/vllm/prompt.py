@@ -1,6 +1,5 @@
 """A rendered request, and the requests that compute a part of it. Pure."""
 
-import zlib
 from array import array
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +17,8 @@ _NOT_FOR_ONE_TOKEN = (*LIMIT_FIELDS, "min_tokens", "stop", "stream", "stream_opt
 class Media(NamedTuple):
     start: int
     end: int
-    digest: str
+    checksum: int
+    """32 bits of the server's own name for it."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Prompt:
         """The tokens, made to differ wherever an image does: all images have the same placeholders."""
         tokens = self.tokens.ids[:]
         for one in self.media:
-            tokens[one.start] = 2**32 - 1 - zlib.crc32(one.digest.encode()) // 4
+            tokens[one.start] = 2**32 - 1 - one.checksum // 4
         return tokens
 
     @property

@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from cairn_engines.vllm.media import has_media, with_scoped_media
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.watchdog import Watchdog
-from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS, Text
+from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS, Count, Text
 from cairn_prompt import Json
 from cairn_prompt.bounded_json import text_of
 from cairn_prompt.canonical import content_parts, digest
@@ -66,8 +67,8 @@ class _Version(msgspec.Struct):
 
 
 class _Span(msgspec.Struct):
-    offset: int
-    length: int
+    offset: Count
+    length: Count
 
 
 class _Features(msgspec.Struct):
@@ -84,7 +85,7 @@ class _Rendered(msgspec.Struct):
     def media(self) -> tuple[Media, ...]:
         features = self.features or _Features({}, {})
         found = (
-            Media(span.offset, span.offset + span.length, name)
+            Media(span.offset, span.offset + span.length, zlib.crc32(name.encode()))
             for kind, spans in features.mm_placeholders.items()
             for span, name in zip(spans, features.mm_hashes[kind], strict=True)
         )

@@ -1,25 +1,35 @@
 """A reply from vLLM, and what the router takes out of it."""
 
+from array import array
 from collections.abc import AsyncIterator
 
 import msgspec
 
 from cairn_engines import sse
 from cairn_engines.adapter import streamed
-from cairn_engines.client import Response, ServerError
-from cairn_engines.tokens import Tokens, split_tokens
+from cairn_engines.client import Response, ServerError, TooLarge
+from cairn_engines.tokens import MAX_SAMPLED, TokenId, Tokens, split_tokens
 from cairn_engines.vllm.prompt import HANDLE_FIELD
 from cairn_prompt import Json
+from cairn_prompt.bounded_json import memory_bytes
 
-_MAX_SAMPLED = 2**21
+_MAX_HANDLE_BYTES = 32 * 2**20
+"""Some 900,000 block ids, as parsed."""
 
 
 class _Choice(msgspec.Struct):
-    token_ids: list[int] | None = None
+    token_ids: list[TokenId] | None = None
 
 
 def with_token_ids(body: Json) -> Json:
     return streamed(body) | {"return_token_ids": True}
+
+
+def pop_handle(reply: Json) -> Json | None:
+    handle: Json | None = msgspec.convert(reply.pop(HANDLE_FIELD, None), Json | None)
+    if handle and memory_bytes(handle) > _MAX_HANDLE_BYTES:
+        raise TooLarge("Its transfer handle", _MAX_HANDLE_BYTES)
+    return handle
 
 
 def _first_error(payload: bytes) -> ServerError:
@@ -34,7 +44,7 @@ class Stream:
         self.response, self._shows_token_ids = response, shows_token_ids
         self._events = aiter(sse.Events(response))
         self._begun: list[bytes] = []
-        self.sampled: list[int] = []
+        self.sampled = array("I")
         self._before_end = 0
         self.handle: Json | None = None
         """A server with bidirectional transfer pins the reply's blocks for whoever takes this."""
@@ -48,8 +58,8 @@ class Stream:
     async def events(self) -> AsyncIterator[bytes]:
         if not self._begun:
             await self._read_ahead()
-        for payload in self._begun:
-            yield payload
+        while self._begun:
+            yield self._begun.pop(0)
         async for payload in self._events:
             yield payload
 
@@ -65,11 +75,12 @@ class Stream:
 
     def take_from(self, chunk: Json) -> None:
         """What is left is the client's."""
-        self.handle = chunk.pop(HANDLE_FIELD, None) or self.handle
+        if HANDLE_FIELD in chunk:
+            self.handle = pop_handle(chunk) or self.handle
         for choice in chunk.get("choices") or ():
-            self.sampled += msgspec.convert(choice, _Choice).token_ids or ()
-            if len(self.sampled) > _MAX_SAMPLED:
-                raise ServerError(502, f"Its reply is over the limit of {_MAX_SAMPLED:,} tokens.")
+            self.sampled.extend(msgspec.convert(choice, _Choice).token_ids or ())
+            if len(self.sampled) > MAX_SAMPLED:
+                raise TooLarge("Its reply", MAX_SAMPLED, "tokens")
             if not choice.get("finish_reason"):
                 self._before_end = len(self.sampled)
             if not self._shows_token_ids:
@@ -79,7 +90,7 @@ class Stream:
             chunk.pop("prompt_token_ids", None)
 
     def sampled_before_end(self) -> list[int]:
-        return self.sampled[: self._before_end]
+        return self.sampled[: self._before_end].tolist()
 
     async def chunks(self) -> AsyncIterator[tuple[Json, list[int]]]:
         """Each with its tokens."""
@@ -89,7 +100,7 @@ class Stream:
                 if chunk.get("error"):
                     raise ServerError.in_stream(payload)
                 self.take_from(chunk)
-                yield chunk, self.sampled[count:]
+                yield chunk, self.sampled[count:].tolist()
 
     async def drain(self) -> None:
         async for _ in self.chunks():

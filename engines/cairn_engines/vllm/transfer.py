@@ -123,10 +123,10 @@ class KvTransfer:
         report.transferred_tokens += tokens
         return report
 
-    def _mark_decode(self, length: int, sampled: list[int], handed_over: bool) -> None:
+    def _mark_decode(self, length: int, sampled: "array[int]", handed_over: bool) -> None:
         if self._decode.retention.keeps_replies:
             self._mark(self._decode, length - _OPENING_TOKENS)
-            self._mark(self._decode, length + len(sampled) - 1, self._prompt.identity[:length] + array("I", sampled))
+            self._mark(self._decode, length + len(sampled) - 1, self._prompt.identity[:length] + sampled)
         elif not handed_over or self._decode.metrics.aligned(length - 1) == length - 1:
             self._mark(self._decode, length - 1)
 

@@ -41,7 +41,7 @@ def test_a_fetch_ends_where_a_hybrid_keeps_it(length, units):
 
 
 def test_a_prompt_with_an_image_is_cut_only_around_it():
-    prompt = Prompt(CHAT_PATH, CHAT, Tokens.of(list(range(100))), media=(Media(40, 50, "cat"),))
+    prompt = Prompt(CHAT_PATH, CHAT, Tokens.of(list(range(100))), media=(Media(40, 50, 0xCA7),))
     assert [prompt.can_cut(count) for count in (40, 41, 49, 50)] == [True, False, False, True]
     assert (prompt.cut(40).path, json.loads(bytes(prompt.cut(40).body["prompt"]))) == (
         COMPLETIONS_PATH,
@@ -50,7 +50,7 @@ def test_a_prompt_with_an_image_is_cut_only_around_it():
     assert prompt.cut(60).body["truncate_prompt_tokens"] == 60
     assert not {"stop", "truncate_prompt_tokens"} & prompt.cut(100).body.keys()
     assert prompt.whole(500).body == CHAT | {"max_tokens": 400}
-    assert prompt.identity != Prompt(CHAT_PATH, CHAT, prompt.tokens, media=(Media(40, 50, "dog"),)).identity
+    assert prompt.identity != Prompt(CHAT_PATH, CHAT, prompt.tokens, media=(Media(40, 50, 0xD09),)).identity
 
 
 def test_each_team_has_a_salt_of_its_own():
