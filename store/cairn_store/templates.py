@@ -2,7 +2,7 @@
 
 import msgspec
 
-from cairn_prompt.canonical import digest
+from cairn_prompt.canonical import digest, sorted_json
 from cairn_prompt.probe import Template
 from cairn_store.catalog import Deployment
 from cairn_store.connection import PREFIX, Connection
@@ -22,7 +22,7 @@ class ProbeResult(msgspec.Struct, frozen=True):
 def template_key(deployment: Deployment, revision: str) -> str:
     """A template can behave otherwise under other settings."""
     given = [deployment.model, revision, deployment.rules.template_kwargs]
-    return f"{PREFIX}template:{digest(msgspec.json.encode(given, order='sorted'))}"
+    return f"{PREFIX}template:{digest(sorted_json(given))}"
 
 
 async def publish_template(connection: Connection, key: str, probed: ProbeResult) -> None:

@@ -56,14 +56,12 @@ class Drain:
             if moving[completed.turn.deployment.model] >= _MAX_AT_ONCE:
                 continue
             with suppress(ApiError):
-                deployment = self._fleet.deployment(completed.turn.model, completed.turn.team)
-                if deployment.token != completed.turn.deployment.token:
-                    continue  # The name has passed to another deployment, whose owner must not see this.
-                deployment = deployment.storing_no_more_than(completed.turn.deployment)  # It may be a fallback.
+                turn = completed.turn
+                deployment = self._fleet.deployment_now(turn.deployment, turn.model, turn.team)
                 revision = self._revision_for(deployment, completed.worker.entry.revision)
                 if self._fleet.pool(deployment, "home", revision):
                     self._recent.forget(completed.conversation.id)
-                    return replace(completed, turn=replace(completed.turn, deployment=deployment, revision=revision))
+                    return replace(completed, turn=replace(turn, deployment=deployment, revision=revision))
         return None
 
     def _revision_for(self, deployment: Deployment, own: str) -> str | None:

@@ -100,6 +100,13 @@ class Fleet:
             404, f"The model {model[:200]!r} is not served for this key. These are: {served}.", "model_not_found"
         )
 
+    def deployment_now(self, was: Deployment, model: str, team: TeamEntry) -> Deployment:
+        """For a request that came under an earlier catalog. Another deployment's owner must not see it."""
+        current = self.deployment(model, team)
+        if current.token != was.token:
+            raise unavailable(f"The name {model} has passed to another deployment while the request waited.")
+        return current.storing_no_more_than(was)  # It may be a fallback.
+
     def worker(self, name: str) -> Worker | None:
         return self._workers.get(name)
 

@@ -60,11 +60,9 @@ class Standby:
         return None
 
     def _up_to_date(self, turn: Turn) -> Turn:
-        current = self._fleet.deployment(turn.model, turn.team)
-        if current.token != turn.deployment.token:  # The caller may have used an alias, which has not moved.
-            raise unavailable(f"The name {turn.model} has passed to another deployment while the request waited.")
+        deployment = self._fleet.deployment_now(turn.deployment, turn.model, turn.team)
         revision = turn.revision if turn.pinned else None  # A canary's side may be gone.
-        return replace(turn, deployment=current.storing_no_more_than(turn.deployment), revision=revision)
+        return replace(turn, deployment=deployment, revision=revision)
 
     async def _is_worth_waiting(self, turn: Turn) -> bool:
         deployment = turn.deployment
