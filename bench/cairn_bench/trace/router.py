@@ -109,7 +109,7 @@ class Router:
         claim = yield from self._claim(turn, match)
         room_s, renewing = self._clock.now - turn.time, self._clock.process(self._renew(claim))
         workers = claim.workers or self._run(self._scheduler.able_workers(turn, match))
-        route = self._run(self._scheduler.route(turn, match, workers))
+        route = self._run(self._scheduler.route(turn, match, workers, settle=claim.settle))
         self._run(claim.move(route.worker))
         load, peers = route.worker.load, [self._workers[int(url)] for url in route.plan.peers]
         with load.track(route.expected_tokens) as tracked:

@@ -61,9 +61,8 @@ class Claim:
         if not all(worker.status.cache_tokens for worker in workers):
             self.workers = workers
             return True
-        previous, target, self.first = self._match.succeeds, first, self.first or first
-        home = first if at_home else None
-        need = Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
+        target, home, self.first = first, first if at_home else None, self.first or first
+        need = self._need(behind_others=behind_others)
         try:
             for _ in range(len(workers) + 1):
                 caches = dict(zip(workers, map(_cache, workers, await self._put(target, workers)), strict=True))
@@ -78,6 +77,14 @@ class Claim:
         except StoreUnavailable:
             return True
         return False
+
+    async def settle(self, chosen: Worker) -> Worker:
+        """Placement's choice, unless another turn has taken its room since. Then the worker that it had room on."""
+        if (held := self._worker) and chosen is not held and chosen.status.cache_tokens:
+            with suppress(StoreUnavailable):
+                [holds] = await self._put(chosen, [chosen])
+                return chosen if room.has_room(self._need(), _cache(chosen, holds)) else held
+        return chosen
 
     async def move(self, worker: Worker) -> None:
         """To where the turn runs, whether or not there is room."""
@@ -113,6 +120,10 @@ class Claim:
         if self._worker:
             with suppress(StoreUnavailable):
                 await self._put(self._worker if self._kept else None)
+
+    def _need(self, *, behind_others: bool = False) -> Need:
+        previous = self._match.succeeds
+        return Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
 
     async def _put(self, worker: Worker | None, read: Sequence[Worker] = ()) -> list[list[Hold]]:
         """Takes the hold from where it was. At first that is where the turn before left it."""

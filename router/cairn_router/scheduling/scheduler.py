@@ -4,7 +4,7 @@ import hashlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -28,6 +28,7 @@ from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations, TurnStart, WorkerOption
 
 _Timer = Callable[[], AbstractContextManager[None]]
+_Settle = Callable[[Worker], Awaitable[Worker]]
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -134,12 +135,14 @@ class Scheduler:
         ):
             return reservation if await queue.wait(reservation, turn.deployment.home_count, refresh) else None
 
-    async def place(self, turn: Turn, match: Match, reservation: Reservation, failed: Collection[Worker]) -> Route:
+    async def place(
+        self, turn: Turn, match: Match, reservation: Reservation, failed: Collection[Worker], settle: _Settle
+    ) -> Route:
         """Chooses among the workers that can take one more request now."""
         free = [
             worker for worker in reservation.workers if worker.concurrency.free > 0 and worker is not reservation.worker
         ]
-        route = await self.route(turn, match, [*filter(None, [reservation.worker]), *free], failed)
+        route = await self.route(turn, match, [*filter(None, [reservation.worker]), *free], failed, settle)
         reservation.queue.move(reservation, route.worker)
         return route
 
@@ -163,13 +166,21 @@ class Scheduler:
         return sorted((one for one in able if one not in failed), key=lambda one: one is not holder)[:LENGTH]
 
     async def route(
-        self, turn: Turn, match: Match, workers: Sequence[Worker], failed: Collection[Worker] = ()
+        self,
+        turn: Turn,
+        match: Match,
+        workers: Sequence[Worker],
+        failed: Collection[Worker] = (),
+        settle: _Settle | None = None,
     ) -> Route:
-        """Chooses one of these workers, and the one to help it."""
+        """Chooses one of these workers, and the one to help it. `settle` may overrule that, for lack of room."""
         demand, holder = self._demand(turn, match)
         candidates = {worker: _candidate(worker) for worker in workers}
         try:
             worker = await self._begin(turn, match, demand, candidates)
+            if settle and (roomy := await settle(worker)) is not worker and roomy in candidates:
+                await self._conversations.remove_from_live(match.conversation, worker.name)
+                worker = await self._begin(turn, match, demand, {roomy: candidates[roomy]})
         except StoreUnavailable:
             able = [one for one in self._fleet.pool(turn.deployment, "home", turn.revision) if one not in failed]
             worker = _by_hash(turn, able or workers)

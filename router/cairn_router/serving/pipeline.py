@@ -93,7 +93,7 @@ class Pipeline:
             async with self._admission.claim(turn, match, log.waiting_for_room) as room:
                 while True:
                     with await retries.queue(match, room.workers) as reservation:
-                        route = await scheduler.place(retries.turn, match, reservation, retries.failed())
+                        route = await scheduler.place(retries.turn, match, reservation, retries.failed(), room.settle)
                         attempt = Attempt(turn, match, route, client, log, retries.cut)
                         reserve = _never_refuse if client.committed else reserve
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):

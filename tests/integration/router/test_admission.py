@@ -28,7 +28,7 @@ class Routers:
     """Their clock stands still unless a test moves it. Caches hold 10,000 tokens."""
 
     def __init__(self, connection, count=1, workers=1, cache_tokens=10_000):
-        self.now, self.running, self.tasks, self._routers = time.time(), {}, {}, []
+        self.now, self.sent, self.running, self.tasks, self._routers = time.time(), {}, {}, {}, []
         self.holds, cluster = (
             Holds(connection),
             Cluster(workers=workers, prefill_tokens_per_s=1, cache_tokens=cache_tokens),
@@ -38,12 +38,14 @@ class Routers:
             scheduler = Scheduler(fleet, Conversations(connection))
             self._routers.append((fleet, Admission(scheduler, self.holds, Gaps(), lambda: self.now)))
 
-    def send(self, name, tokens, team="a", previous=None, max_wait_s=120, **fields):
+    def send(self, name, tokens, team="a", previous=None, max_wait_s=120, shared_tokens=0, **fields):
         fleet, admission = self._routers[len(self.tasks) % len(self._routers)]
         deployment = replace(fleet.deployments[0], max_wait_for_room_s=max_wait_s)
         body = {"messages": [{"role": "user", "content": name}]} | fields
         turn = Turn.read(name, CHAT_PATH, {}, body, TeamEntry(team), deployment)
-        match = Match(Relation.NEXT if previous else Relation.NEW, name, previous, tokens)
+        relation = Relation.NEW if not previous else Relation.NEXT if previous.id == name else Relation.BRANCH
+        match = Match(relation, name, previous, tokens, shared_tokens)
+        self.sent[name] = turn, match
 
         async def run():
             async with admission.claim(turn, match, nullcontext) as claim:
@@ -54,6 +56,12 @@ class Routers:
                     del self.running[name]
 
         self.tasks[name] = asyncio.create_task(run())
+
+    async def place(self, name):
+        claim, scheduler = self.running[name], self._routers[0][1]._scheduler
+        route = await scheduler.route(*self.sent[name], claim.workers, settle=claim.settle)
+        await claim.move(route.worker)
+        return route.worker
 
     async def end(self, name):
         self.tasks[name].cancel()
@@ -102,6 +110,19 @@ async def test_a_burst_through_three_routers_fills_each_worker_and_no_more(start
         routers.send(str(number), 2000)
     await routers.settled(8, 8000)
     assert await routers.held() == [4, 4]
+
+
+@pytest.mark.parametrize(("tokens", "held"), [(7000, [1, 1]), (3000, [0, 2])])
+async def test_placement_takes_no_room_that_another_turn_has_taken_since(start, connection, tokens, held):
+    routers = start(workers=2)
+    busy, idle = routers._routers[0][0].workers
+    for count, name in enumerate("ab", 1):
+        routers.send(name, tokens)
+        await routers.settled(count)
+    with busy.load.track(100_000):
+        worker = await routers.place("a")
+    assert (worker, await routers.held()) == (busy if held[0] else idle, held)
+    assert await connection.redis.keys("cairn:v1:live:*") == [f"cairn:v1:live:{worker.name}".encode()]
 
 
 async def test_turns_start_in_order_and_one_that_is_left_holds_up_none(start):
