@@ -56,13 +56,14 @@ class Claim:
         """True if it may run now. A turn that has just come names the worker to try `first`, and if that is its home.
 
         The hold is written as the others are read, and taken back if it did not fit. So two routers cannot both take
-        the last room, and a turn that fits takes one round trip.
+        the last room, and a turn that fits takes one round trip. One that is likely to wait reads first, since even a
+        moment's hold could pause a conversation that comes back just then.
         """
         if not all(worker.status.cache_tokens for worker in workers):
             self.workers = workers
             return True
-        target, home, self.first = first, first if at_home else None, self.first or first
-        need = self._need(behind_others=behind_others)
+        home, self.first = first if at_home else None, self.first or first
+        target, need = home if behind_others else first, self._need(behind_others=behind_others)
         try:
             for _ in range(len(workers) + 1):
                 caches = dict(zip(workers, map(_cache, workers, await self._put(target, workers)), strict=True))
@@ -182,7 +183,11 @@ class Admission:
         # New conversations start at each worker in turn, which is how placement will spread them.
         home = self._scheduler.home(turn, match)
         first = home if home and home in workers else workers[next(self._arrivals) % len(workers)]
-        return await claim.take(workers, first, at_home=first is home, behind_others=behind_others)
+        if await claim.take(workers, first, at_home=first is home, behind_others=behind_others):
+            return True
+        # Only its home may have been weighed, and in the queue it would not pass to a half-empty worker.
+        others = await self._scheduler.shortlisted(turn, match) if behind_others and workers == [home] else ()
+        return len(others) > 1 and await claim.take(others, None, behind_others=True)
 
     async def take_from_queue(self, claim: Claim, turn: Turn, match: Match) -> bool:
         if workers := await self._scheduler.shortlisted(turn, match):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
@@ -166,6 +167,34 @@ async def test_a_paused_conversation_goes_on_wherever_there_is_room(start):
     await routers.settled(2)
     assert [worker is home for worker in routers.running["a"].workers] == [False]
     assert await routers.held() == [1, 1]
+
+
+async def test_it_passes_a_large_turn_to_a_half_empty_worker(start):
+    routers = start(workers=3)
+    for count, (name, tokens) in enumerate([("paused", 3000), ("1", 1500), ("2", 2000)], 1):
+        routers.send(name, tokens)
+        await routers.settled(count)
+    previous, home = await routers.reply("paused", 3000), routers._routers[0][0].workers[0]
+    routers.send("grown", 600)
+    await routers.settled(3)
+    await routers.running["grown"].move(home)
+    await routers.running["grown"].resize(7000)
+    routers.send("large", 7900)
+    await routers.settled(3, 7900)
+    routers.send("paused", 3000, previous=previous, shared_tokens=3000)
+    assert "paused" in await routers.settled(4, 7900)
+    assert await routers.held() == [1, 1, 2]
+
+
+async def test_a_turn_that_joins_the_queue_holds_nothing_even_for_a_moment(start):
+    routers = start()
+    for waiting, name in zip((0, 7000), "ab", strict=True):
+        routers.send(name, 7000)
+        await routers.settled(1, waiting)
+    with patch.object(routers.holds, "exchange", wraps=routers.holds.exchange) as exchange:
+        routers.send("c", 3000)
+        await routers.settled(1, 10_000)
+    assert {put for (*_, put), _ in exchange.await_args_list} == {None}
 
 
 async def test_another_team_and_a_short_request_pass_a_batch(start):
