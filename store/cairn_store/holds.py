@@ -49,6 +49,10 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """It is not expected to outlast its request, since its team's tools are too slow to wait for."""
     usual_gap_s: float = 0
     """How long after such a reply the next turn usually comes."""
+    parent: str = ""
+    """A conversation that was running when this one branched from it."""
+    parent_tokens: int = 0
+    """What the two have in common, which counts once while both are on a worker."""
 
 
 _decode = msgspec.json.Decoder(list[list[Hold]]).decode

@@ -36,9 +36,13 @@ class Claim:
 
     def __init__(self, turn: Turn, match: Match, holds: Holds, gaps: Gaps, clock: Callable[[], float]) -> None:
         self._turn, self._match, self._holds, self._gaps, self._clock = turn, match, holds, gaps, clock
-        self._hold = _hold_of(turn, match.conversation, match.tokens, attended=match.attended)
+        previous = match.succeeds
+        # A branch takes its parent's room, unless that is still running.
+        self._parent = previous if previous and previous.id != match.conversation and not previous.asked else None
+        self._follows = None if self._parent else previous
+        self._hold = self._sized(match.tokens)
         self._worker: Worker | None = None
-        self._stale = [(match.succeeds.worker, match.succeeds.id)] if match.succeeds else []
+        self._stale = [(self._follows.worker, self._follows.id)] if self._follows else []
         self._kept: Hold | None = None
         self.workers: Sequence[Worker] = ()
         """Those that had room for it. With none, any will do."""
@@ -96,7 +100,7 @@ class Claim:
     async def resize(self, tokens: int) -> None:
         """To the engine's count. The estimate went by the request's bytes, which its caller can pad."""
         error = abs(tokens - self._hold.tokens)
-        self._hold = _hold_of(self._turn, self._hold.conversation, tokens, attended=self._match.attended)
+        self._hold = self._sized(tokens)
         if self._worker and not room.is_short(error, self._worker.status.cache_tokens or 0):
             await self.renew()
 
@@ -122,9 +126,17 @@ class Claim:
             with suppress(StoreUnavailable):
                 await self._put(self._worker if self._kept else None)
 
+    def _sized(self, tokens: int) -> Hold:
+        match = self._match
+        hold = _hold_of(self._turn, match.conversation, tokens, attended=match.attended)
+        if not self._parent:
+            return hold
+        shared = min(match.shared_tokens, tokens - (match.tokens - match.shared_tokens))
+        return replace(hold, parent=self._parent.id, parent_tokens=shared)
+
     def _need(self, *, behind_others: bool = False) -> Need:
-        previous = self._match.succeeds
-        return Need(self._hold, self._clock(), previous.id if previous else None, self._match.by_person, behind_others)
+        follows = self._follows.id if self._follows else None
+        return Need(self._hold, self._clock(), follows, self._match.by_person, behind_others)
 
     async def _put(self, worker: Worker | None, read: Sequence[Worker] = ()) -> list[list[Hold]]:
         """Takes the hold from where it was. At first that is where the turn before left it."""

@@ -4,7 +4,7 @@ An engine evicts what was used longest ago. With more agents than fit, that is a
 every step is computed from the start. So only as many conversations run as fit, and the rest wait.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -39,11 +39,11 @@ class Need(msgspec.Struct, frozen=True):
     """Others of its group have waited longer."""
 
 
-def used_tokens(holds: Iterable[Hold]) -> int:
-    own = 0
+def used_tokens(holds: Sequence[Hold]) -> int:
+    own, present = 0, {hold.conversation for hold in holds}
     prefixes: dict[str, int] = {}
     for hold in holds:
-        own += hold.tokens - hold.prefix_tokens
+        own += hold.tokens - max(hold.prefix_tokens, hold.parent_tokens if hold.parent in present else 0)
         prefixes[hold.prefix] = max(hold.prefix_tokens, prefixes.get(hold.prefix, 0))
     return own + sum(prefixes.values())
 

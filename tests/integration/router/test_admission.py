@@ -197,6 +197,20 @@ async def test_a_turn_that_joins_the_queue_holds_nothing_even_for_a_moment(start
     assert {put for (*_, put), _ in exchange.await_args_list} == {None}
 
 
+@pytest.mark.parametrize(("tokens", "shared_tokens"), [(600, 500), (7100, 7000)], ids=["early", "late"])
+async def test_a_branch_of_a_running_turn_leaves_it_its_room_and_holds_only_what_it_adds(start, tokens, shared_tokens):
+    routers = start()
+    routers.send("parent", 7000)
+    await routers.settled(1)
+    parent = Conversation("parent", routers.running["parent"].workers[0].name, "its request")
+    routers.send("branch", tokens, previous=parent, shared_tokens=shared_tokens)
+    await routers.settled(2)
+    routers.send("fits", 900)
+    await routers.settled(3)
+    routers.send("does not", 600)
+    await routers.settled(3, 600)
+
+
 async def test_another_team_and_a_short_request_pass_a_batch(start):
     routers = start()
     for number in range(6):
