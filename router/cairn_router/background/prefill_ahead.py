@@ -78,11 +78,11 @@ class PrefillAhead:
         return job
 
     async def _for_next_turn(self, completed: CompletedTurn) -> None:
-        turn, conversation, worker = completed.turn, completed.conversation, completed.worker
+        conversation, worker = completed.conversation, completed.worker
         await asyncio.sleep(_TOOL_GRACE_S if completed.reply.get("tool_calls") and worker.status.keeps_replies else 0)
         async with self._when_idle(worker) as is_due:
             del self._deferred[conversation.id]
-            if is_due and await self._admission.has_spare_room(turn, conversation, worker):
+            if is_due:
                 await self._prefill(completed)
 
     async def _for_turn_after_loop(self, completed: CompletedTurn) -> None:
@@ -130,8 +130,12 @@ class PrefillAhead:
             # The job holds a whole history, and a worker can answer its probes and nothing else.
             async with asyncio.timeout(LIVE_S), worker.health.pending.unless_hung():
                 following = await self._editor.following(turn, completed.prepared, completed.reply, worker)
-                result = await worker.engine.prefill_ahead(self._request(completed, following), on_progress)
-                seen = following.seen
+                outdated = (
+                    0 if _same_reasoning(conversation, following) else conversation.tokens - conversation.anchor_tokens
+                )
+                if await self._admission.has_spare_room(turn, conversation, worker, outdated_tokens=outdated):
+                    result = await worker.engine.prefill_ahead(self._request(completed, following), on_progress)
+                    seen = following.seen
         finally:
             count_ahead(turn.deployment.model, result.computed)
             if result.computed:

@@ -207,12 +207,16 @@ class Admission:
         # A worker that is too busy to answer a probe is soon back. Its whole queue must not fail meanwhile.
         return not (claim.first and claim.first.listed and not claim.first.health.hung)
 
-    async def has_spare_room(self, turn: Turn, conversation: Conversation, worker: Worker, copies: int = 1) -> bool:
+    async def has_spare_room(
+        self, turn: Turn, conversation: Conversation, worker: Worker, *, copies: int = 1, outdated_tokens: int = 0
+    ) -> bool:
         """Computing this conversation's state would evict none that is held. Raises `StoreUnavailable`."""
         if not worker.status.cache_tokens:
             return True
         [held] = await self._holds.exchange(self._clock(), [worker.name])
-        return room.fits(_hold_of(turn, conversation.id, conversation.tokens), _cache(worker, held), copies)
+        return room.fits(
+            _hold_of(turn, conversation.id, conversation.tokens), _cache(worker, held), copies, outdated_tokens
+        )
 
     async def _wait(self, claim: Claim, turn: Turn, match: Match) -> None:
         model, team = turn.deployment.model, turn.team.name

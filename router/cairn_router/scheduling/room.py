@@ -52,10 +52,13 @@ def is_short(tokens: int, capacity: int) -> bool:
     return tokens <= max(_SHORT_TOKENS, capacity * _SHORT_SHARE)
 
 
-def fits(hold: Hold, cache: Cache, copies: int = 1) -> bool:
-    """It can be in the cache beside all that the other conversations hold, with this many copies of each."""
-    others = (one for one in cache.holds if one.conversation != hold.conversation)
-    return copies * used_tokens([*others, hold]) <= _KEEP * cache.capacity
+def fits(hold: Hold, cache: Cache, copies: int = 1, outdated_tokens: int = 0) -> bool:
+    """It can be in the cache beside all that the other conversations hold, with this many copies of each.
+
+    Its outdated tokens were used last, so the engine evicts the others before them.
+    """
+    others = [one for one in cache.holds if one.conversation != hold.conversation]
+    return copies * used_tokens([*others, hold]) + (outdated_tokens if others else 0) <= _KEEP * cache.capacity
 
 
 def roomy(need: Need, caches: Sequence[Cache], home: Cache | None = None) -> list[bool]:

@@ -85,10 +85,16 @@ async def test_only_a_loop_that_a_person_attends_is_computed_for_their_turn(jobs
 
 
 async def test_a_loop_is_not_computed_twice_in_a_cache_that_holds_it_only_once(jobs):
-    jobs._admission.has_spare_room.side_effect = lambda *_, copies=1: copies == 1
+    jobs._admission.has_spare_room.side_effect = lambda *_, copies=1, **__: copies == 1
     jobs.schedule(in_loop("a", idle := worker(busy=False)))
     await all_ended()
     assert jobs_after_loop(idle) == [False]
+
+
+async def test_a_move_evicts_no_conversation_of_its_new_worker(jobs):
+    jobs._admission.has_spare_room.return_value = False
+    await jobs.run_now(finished("a", full := worker(busy=False)))
+    full.engine.prefill_ahead.assert_not_awaited()
 
 
 async def test_a_tools_result_stops_the_job_that_it_has_no_use_for(jobs):

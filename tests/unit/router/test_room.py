@@ -86,6 +86,12 @@ def test_prefill_ahead_evicts_no_hold():
     assert [fits(hold("own", tokens), cache) for tokens in (3500, 3501)] == [True, False]
 
 
+def test_nor_does_it_when_it_writes_a_loop_again_without_its_reasoning():
+    own, other = hold("own", 5000, idle_s=1), hold("1", 4000, idle_s=2)
+    assert [fits(own, Cache(CAPACITY, [own, other], 1000), 1, tokens) for tokens in (500, 501)] == [True, False]
+    assert fits(own, Cache(CAPACITY, [own], 1000), 1, 5000)
+
+
 @given(st.integers(1, 10**6))
 def test_any_turn_runs_on_an_empty_worker(tokens):
     assert runs(hold("n", tokens))
