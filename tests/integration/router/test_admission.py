@@ -123,7 +123,7 @@ async def test_placement_takes_no_room_that_another_turn_has_taken_since(start, 
     with busy.load.track(100_000):
         worker = await routers.place("a")
     assert (worker, await routers.held()) == (busy if held[0] else idle, held)
-    assert await connection.redis.keys("cairn:v1:live:*") == [f"cairn:v1:live:{worker.name}".encode()]
+    assert await connection.redis.keys("cairn:v1:live:*") == [f"cairn:v1:live:{worker.name}"]
 
 
 async def test_turns_start_in_order_and_one_that_is_left_holds_up_none(start):
