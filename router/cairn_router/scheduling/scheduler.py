@@ -136,7 +136,12 @@ class Scheduler:
             return reservation if await queue.wait(reservation, turn.deployment.home_count, refresh) else None
 
     async def place(
-        self, turn: Turn, match: Match, reservation: Reservation, failed: Collection[Worker], settle: _Settle
+        self,
+        turn: Turn,
+        match: Match,
+        reservation: Reservation,
+        failed: Collection[Worker],
+        settle: _Settle | None = None,
     ) -> Route:
         """Chooses among the workers that can take one more request now."""
         free = [

@@ -20,7 +20,8 @@ from cairn_router.conversation.editor import HistoryEditor, Prepared
 from cairn_router.conversation.matching import match_turn
 from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.turn import Turn
-from cairn_store.catalog import ADMIN, Deployment, TeamEntry
+from cairn_router.fleet.fleet import Fleet
+from cairn_store.catalog import ADMIN, Catalog, Deployment, TeamEntry
 from cairn_store.conversations import Conversation
 from tests.rigs.messages import answer, user
 
@@ -140,6 +141,13 @@ async def test_text_that_is_joined_is_counted_as_what_it_then_takes():
     assert [await is_kept(opening(last)) for last in ("b", "\N{GRINNING FACE}")] == [True, False]
 
 
+def fleet_of(worker, models, token=""):
+    fleet = Fleet(None, None)
+    fleet.adopt(Catalog(tuple(Deployment(model, (), token) for model in models)))
+    fleet.pool = lambda *_: [worker]
+    return fleet
+
+
 async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monkeypatch):
     recent, started = RecentTurns([].append), []
     worker = SimpleNamespace(entry=SimpleNamespace(state="draining", revision=""))
@@ -151,7 +159,7 @@ async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monk
         await asyncio.Event().wait()
 
     monkeypatch.setattr(Drain, "_move", move)
-    fleet = SimpleNamespace(deployment=lambda model, _: Deployment(model, (), ""), pool=lambda *_: [worker])
+    fleet = fleet_of(worker, ["slow", "quick"])
     draining = asyncio.create_task(Drain(fleet, recent, None, None, None).run())
     await asyncio.sleep(0.01)
     draining.cancel()
@@ -162,5 +170,5 @@ async def test_a_model_whose_moves_never_end_holds_up_no_other_models_drain(monk
 def test_a_conversation_moves_only_within_the_deployment_that_it_was_sent_to(token, moves):
     recent, worker = RecentTurns([].append), SimpleNamespace(entry=SimpleNamespace(state="draining", revision=""))
     recent.keep(finished("a", turn_of(history("a")), worker))
-    fleet = SimpleNamespace(deployment=lambda model, _: Deployment(model, (), token), pool=lambda *_: [worker])
+    fleet = fleet_of(worker, ["m"], token)
     assert bool(Drain(fleet, recent, None, None, None)._take_due(Counter())) == moves
