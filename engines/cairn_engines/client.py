@@ -159,8 +159,10 @@ class Client:
         self._session = session
         self._headers = {"Content-Type": "application/json", **bearer(token), **headers}
 
-    async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Response:
-        """POST the body, or GET if there is none. Use the response in `async with`."""
+    async def open(
+        self, path: str, body: object = None, headers: Mapping[str, str] | None = None, max_bytes: int = MAX_BODY_BYTES
+    ) -> Response:
+        """POST the body, or GET if there is none. Use the response in `async with`. `max_bytes` bounds an error."""
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         named = {**self._headers, **(trace_headers.get() or {}), **(headers or {})}
         try:
@@ -177,7 +179,7 @@ class Client:
         if response.status < 300:
             return response
         async with response:
-            raise await _refusal(response)
+            raise await _refusal(response, min(max_bytes, _MAX_ERROR_BYTES))
 
     async def read(self, path: str, body: object = None) -> bytes:
         async with await self.open(path, body) as response:
@@ -207,9 +209,9 @@ def parsable(answer: bytes) -> bytes:
     return answer
 
 
-async def _refusal(response: Response) -> ServerError:
+async def _refusal(response: Response, max_bytes: int) -> ServerError:
     try:
-        refusal = ServerError.parse(response.status, await response.read(_MAX_ERROR_BYTES))
+        refusal = ServerError.parse(response.status, await response.read(max_bytes))
     except TooLarge:
         refusal = ServerError.unquoted(response.status)
     refusal.after_prefill = AFTER_PREFILL_HEADER in response.headers

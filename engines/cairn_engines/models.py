@@ -3,6 +3,7 @@
 A server may be restarted with another model between two probes, and most answer whatever `model` a request names.
 """
 
+import asyncio
 import math
 import time
 
@@ -45,13 +46,14 @@ async def listed_model(client: Client, preferred: str | None) -> ListedModel:
 
 class ModelCheck:
     def __init__(self, client: Client) -> None:
-        self._client = client
+        self._client, self._asking = client, asyncio.Lock()
         self._model, self._confirmed_at = "", -math.inf
 
     async def confirm(self, model: str) -> None:
-        """Call it just before sending the request, after any wait."""
-        if model == self._model and time.monotonic() < self._confirmed_at + _CONFIRMED_S:
-            return
-        if not any(listed.id == model for listed in await listed_models(self._client)):
-            raise ServerError(503, f"It no longer serves {model}.")
-        self._model, self._confirmed_at = model, time.monotonic()
+        """Call it just before sending the request, after any wait. Calls that come together share one answer."""
+        async with self._asking:
+            if model == self._model and time.monotonic() < self._confirmed_at + _CONFIRMED_S:
+                return
+            if not any(listed.id == model for listed in await listed_models(self._client)):
+                raise ServerError(503, f"It no longer serves {model}.")
+            self._model, self._confirmed_at = model, time.monotonic()

@@ -42,7 +42,7 @@ async def prefill(server: SglangServer, path: str, body: Json, max_bytes: int = 
     """The one token that it generates is not for the client."""
     started_at = time.monotonic()
     unstreamed = body | server.placement | {"stream": False, "stream_options": None}
-    async with await server.open(path, unstreamed) as response:
+    async with await server.open(path, unstreamed, max_bytes=max_bytes) as response:
         reply = msgspec.json.decode(parsable(await response.read(max_bytes)), type=_Prefilled)
     if any(choice.finish_reason == "abort" for choice in reply.choices):
         raise ServerError(502, "It gave up on the prompt.")
@@ -92,7 +92,7 @@ class Pair:
     async def _open(self, path: str, body: Json, stack: AsyncExitStack) -> tuple[Response, sse.Events]:
         try:
             await self.decode.names.confirm(body["model"])
-            response = await self.decode.open(path, streamed(body) | self.decode.placement)
+            response = await self.decode.open(path, streamed(body) | self.decode.placement, max_bytes=self.max_bytes)
             events = sse.Events(await stack.enter_async_context(response), self.max_bytes)
             if not (first := await events.peek(1)) or first[0] == sse.DONE:
                 raise ServerError(502, "Its stream ended before the reply began.")

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from cairn_engines.client import Client, Response, ServerError
+from cairn_engines.client import MAX_BODY_BYTES, Client, Response, ServerError
 from cairn_engines.interface import Target
 from cairn_engines.models import ListedModel, listed_models
 from cairn_engines.pending_calls import PendingCalls
@@ -148,10 +148,12 @@ class VllmServer(Client):
         self._flushed_at = time.time_ns() // 10**6
         await self._share_flush()
 
-    async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Response:
+    async def open(
+        self, path: str, body: object = None, headers: Mapping[str, str] | None = None, max_bytes: int = MAX_BODY_BYTES
+    ) -> Response:
         if path in (CHAT_PATH, COMPLETIONS_PATH):
             self._watchdog.asked()
-        return await super().open(path, body, headers)
+        return await super().open(path, body, headers, max_bytes)
 
     async def refresh(self) -> None:
         try:

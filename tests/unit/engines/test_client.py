@@ -48,6 +48,12 @@ async def test_a_probe_reads_only_so_much():
             await client.read("/metrics")
 
 
+async def test_an_error_keeps_to_its_calls_share_of_a_reply():
+    async with answering(b"HTTP/1.1 400 No\r\n\r\n" + b"a" * 1001) as client:
+        with pytest.raises(ServerError, match="400, with a message too long"):
+            await client.open("/", max_bytes=1000)
+
+
 async def test_a_redirect_is_not_followed():
     async with answering(b"HTTP/1.1 307 Elsewhere\r\nlocation: /other\r\n\r\n") as client:
         with pytest.raises(ServerError, match="307"):

@@ -1,4 +1,5 @@
-from unittest.mock import AsyncMock, Mock
+import asyncio
+from unittest.mock import DEFAULT, AsyncMock, Mock
 
 import msgspec
 import pytest
@@ -22,3 +23,14 @@ async def test_a_confirmation_holds_only_for_its_own_model():
     await check.confirm("m")
     with pytest.raises(ServerError, match="no longer serves other"):
         await check.confirm("other")
+
+
+async def test_the_choices_of_one_request_ask_once():
+    async def slowly(_):
+        await asyncio.sleep(0.01)
+        return DEFAULT
+
+    client = listing({"id": "m"})
+    client.read.side_effect = slowly
+    await asyncio.gather(*map(ModelCheck(client).confirm, "mmmm"))
+    assert client.read.await_count == 1
