@@ -39,7 +39,7 @@ class Prepared(msgspec.Struct, frozen=True):
     lost: tuple[int, ...] = ()
     """The replies that lack reasoning which the model would see, and that Redis did not have."""
     added_bytes: int = 0
-    """The memory that `history` and `request` take beside the turn's body."""
+    """The memory that `history`, `request` and `seen` take beside the turn's body."""
 
 
 class HistoryEditor:
@@ -68,7 +68,8 @@ class HistoryEditor:
         history.set_restored(messages)
         reserve(restored_bytes := _bytes_beside(sent, messages))
         prepared = await self._apply(history, turn.scope, turn.chain, worker)
-        reserve(rewritten_bytes := _bytes_beside(messages, prepared.request["messages"]))
+        seen_bytes = prepared.seen.memory_bytes if prepared.seen else 0
+        reserve(rewritten_bytes := _bytes_beside(messages, prepared.request["messages"]) + seen_bytes)
         return replace(prepared, restored=mended, lost=lost, added_bytes=restored_bytes + rewritten_bytes)
 
     async def following(

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from cairn_engines.wire import LIVE_S
 from cairn_prompt import Json
@@ -46,22 +47,24 @@ class RecentTurns:
         self._kept: dict[str, _Kept] = {}
         self._team_bytes: Counter[str] = Counter()
 
-    def keep(self, completed: CompletedTurn) -> bool:
-        """False unless it is kept. To make room, the team that holds the most loses its oldest."""
-        turn = completed.turn
+    def keep(self, completed: CompletedTurn) -> CompletedTurn | None:
+        """Returns it as kept, if it is. To make room, the team that holds the most loses its oldest."""
+        # Each catalog has a list of workers of its own, and later work goes by the newest.
+        turn = replace(completed.turn, deployment=replace(completed.turn.deployment, workers=()))
+        completed = replace(completed, turn=turn)
         self.forget(completed.conversation.id)
         if completed.conversation.ahead_skipped or turn.last_role == "assistant":
-            return False
+            return None
         size = _TURN_BYTES + _MESSAGE_BYTES * len(turn.chain.links) + turn.memory_bytes
         size += completed.prepared.added_bytes + memory_bytes(completed.reply)
         if size > self._max_bytes:
-            return False
+            return None
         self._kept[completed.conversation.id] = _Kept(completed, size, time.monotonic() + LIVE_S)
         self._team_bytes[turn.team.caller] += size
         while self._team_bytes.total() > self._max_bytes:
             [(team, _)] = self._team_bytes.most_common(1)
             self.forget(next(name for name, kept in self._kept.items() if kept.completed.turn.team.caller == team))
-        return completed.conversation.id in self
+        return completed if completed.conversation.id in self else None
 
     def forget(self, conversation_id: str) -> None:
         if kept := self._kept.pop(conversation_id, None):

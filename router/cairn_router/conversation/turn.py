@@ -58,7 +58,7 @@ class Turn(msgspec.Struct, frozen=True):
     lora: Lora | None = None
     fallback_for: str | None = None
     memory_bytes: int = 0
-    """Of `body` and `chain`."""
+    """Of `body`, `chain`, and what an owner can put in `deployment`, which may outlive its catalog."""
 
     @classmethod
     def read(
@@ -85,13 +85,15 @@ class Turn(msgspec.Struct, frozen=True):
         own_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")[:_MAX_ID_CHARACTERS]
         tracing = headers.get("traceparent", "")[:_MAX_ID_CHARACTERS], own_id or None
         turn = cls(request_id, path, body, team, scope, deployment, chain, session, cold, revision, *tracing)
-        return replace(turn, pinned=revision is not None, lora=lora, memory_bytes=_memory_bytes(body, chain))
+        return replace(
+            turn, pinned=revision is not None, lora=lora, memory_bytes=_memory_bytes(body, chain, deployment)
+        )
 
     def with_fields(self, **fields: object) -> Self:
         """The same chat turn, with these in its body."""
         body = self.body | fields
         chain = chat_chain(self.scope, body)
-        return replace(self, body=body, chain=chain, memory_bytes=_memory_bytes(body, chain))
+        return replace(self, body=body, chain=chain, memory_bytes=_memory_bytes(body, chain, self.deployment))
 
     def answers(self, messages: list[Json]) -> list[Choice]:
         readable = map(with_readable_calls, messages)
@@ -149,5 +151,6 @@ def salt_digest(cache_salt: str | None) -> str:
     return digest(cache_salt.encode()) if cache_salt else ""
 
 
-def _memory_bytes(body: Json, chain: Chain) -> int:
-    return memory_bytes(body) + _LINK_BYTES * len(chain.links)
+def _memory_bytes(body: Json, chain: Chain, deployment: Deployment) -> int:
+    held = [body, deployment.rules.template_kwargs, deployment.aliases, deployment.adapters]
+    return memory_bytes(held) + _LINK_BYTES * len(chain.links)

@@ -189,8 +189,8 @@ class Pipeline:
         )
         if conversation and len(answers) == 1:
             completed = CompletedTurn(turn, prepared, answers[0].message, conversation, worker, match.one_off)
-            if self._recent.keep(completed):
-                self._ahead.schedule(completed)
+            if kept := self._recent.keep(completed):
+                self._ahead.schedule(kept)
         return conversation
 
 

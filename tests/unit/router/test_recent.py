@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIVE_S
 from cairn_prompt.bounded_json import memory_bytes
-from cairn_prompt.policy import Policy
+from cairn_prompt.policy import Policy, Rules
 from cairn_prompt.restoration import StoredReply
 from cairn_router.background.drain import Drain
 from cairn_router.background.prefill_ahead import PrefillAhead
@@ -119,14 +119,14 @@ def test_a_raw_prompts_digests_are_counted():
     assert 2**20 < held <= turn.memory_bytes
 
 
-async def is_kept(messages, stored=None):
+async def is_kept(messages, stored=None, **fields):
     async def find(team, chain, wanted, ttl_s):
         return [stored] * len(wanted)
 
-    turn = turn_of(messages)
+    turn = turn_of(messages).with_fields(**fields)
     worker = SimpleNamespace(entry=SimpleNamespace(model="m"), policy=lambda deployment: Policy(deployment.rules, None))
     prepared = await HistoryEditor(SimpleNamespace(find=find)).prepare(turn, match_turn(turn, None), worker)
-    return RecentTurns([].append, 300_000).keep(replace(finished("a", turn), prepared=prepared))
+    return bool(RecentTurns([].append, 300_000).keep(replace(finished("a", turn), prepared=prepared)))
 
 
 async def test_a_message_from_redis_is_counted_though_the_client_sent_one_like_it():
@@ -139,6 +139,20 @@ async def test_text_that_is_joined_is_counted_as_what_it_then_takes():
         return [{"role": "system", "content": text} for text in ("a" * 100_000, last)] + [user()]
 
     assert [await is_kept(opening(last)) for last in ("b", "\N{GRINNING FACE}")] == [True, False]
+
+
+async def test_the_digests_of_tools_are_counted():
+    assert [await is_kept(history("a"), tools=[{}] * count) for count in (1500, 3000)] == [True, False]
+
+
+def test_a_turn_counts_what_it_keeps_of_its_catalog_and_keeps_no_list_of_workers():
+    def kept(**kwargs):
+        workers = (WorkerEntry("w", "url", "decode", "r", "cairn"),)
+        deployment = Deployment("m", workers, "", rules=Rules(template_kwargs=kwargs))
+        turn = Turn.read("id", CHAT_PATH, {}, {"messages": history("a")}, ADMIN, deployment)
+        return RecentTurns([].append, 300_000).keep(finished("a", turn))
+
+    assert (kept().turn.deployment.workers, kept(many=[{}] * 16_000)) == ((), None)
 
 
 def fleet_of(worker, models, token=""):
