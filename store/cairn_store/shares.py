@@ -68,7 +68,8 @@ end
 local function keep(team, key, ttl_s)
   if redis.call('EXPIRE', key, ttl_s) == 0 then return false end
   local used, sizes = ledger(team)
-  local bytes = redis.call('MEMORY', 'USAGE', key) + {_KEY_OVERHEAD_BYTES}
+  -- A record has up to a dozen fields, and the default of five samples could miss its one large one.
+  local bytes = redis.call('MEMORY', 'USAGE', key, 'SAMPLES', 16) + {_KEY_OVERHEAD_BYTES}
   local growth = bytes - (redis.call('HGET', sizes, key) or 0)
   redis.call('ZADD', used, used_at, key)
   if growth ~= 0 then

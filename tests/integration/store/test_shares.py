@@ -5,11 +5,12 @@ import random
 import pytest
 
 from cairn_prompt.chain import chat_chain
+from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.restoration import StoredReply
 from cairn_prompt.scope import CacheScope
 from cairn_store.catalog import Limits, TeamEntry
 from cairn_store.connection import StoreUnavailable
-from cairn_store.conversations import Conversation, Conversations
+from cairn_store.conversations import Conversation, Conversations, TurnStart, WorkerOption
 from cairn_store.histories import MAX_RESPONSES, Histories, HistoryTooLong
 from cairn_store.quotas import Quotas
 from cairn_store.replies import Replies, ReplyQuery
@@ -139,6 +140,17 @@ async def test_the_counts_add_up_and_keys_that_expired_stop_counting(connection)
     await redis.delete(*await redis.keys("cairn:v1:reply:*"), "cairn:v1:share:replies:capacity")
     await write_turn(connection, "d", 0, 10)
     assert await redis.zrange("cairn:v1:share:replies", 0, -1) == ["d"]
+
+
+async def test_a_record_counts_in_full_while_its_next_turn_runs(connection):
+    conversations, seen = Conversations(connection), Fingerprint("", ("12345678",) * 5000, (), (), {})
+    await conversations.save("a", Conversation("c", "w", "tip", seen=seen), [], 60)
+    await conversations.end_ahead(Conversation("c", "w", "tip"), seen, 1, 1)
+    await conversations.begin(
+        TurnStart(id="c", team="a", request="r", options=[WorkerOption("w", 0, 0)], live_s=9, ttl_s=9)
+    )
+    counted = await connection.redis.zscore("cairn:v1:share:conversations", "a")
+    assert counted == pytest.approx(await connection.redis.memory_usage("cairn:v1:conversation:c", samples=0), abs=500)
 
 
 async def test_a_huge_record_is_refused_and_pushes_out_nothing(connection):
