@@ -21,7 +21,7 @@ from cairn_router.conversation.matching import match_turn
 from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
-from cairn_store.catalog import ADMIN, Catalog, Deployment, TeamEntry
+from cairn_store.catalog import ADMIN, Catalog, Deployment, TeamEntry, WorkerEntry
 from cairn_store.conversations import Conversation
 from tests.rigs.messages import answer, user
 
