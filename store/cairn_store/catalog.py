@@ -5,7 +5,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal, Self, TypeVar
 
 import msgspec
@@ -193,11 +193,16 @@ ADMIN = TeamEntry("_admin", models=("*",))
 """No Team can have this name, so the admin shares no cache with one."""
 
 
-class Catalog(msgspec.Struct, frozen=True):
+class Catalog(msgspec.Struct, frozen=True, dict=True):
     deployments: tuple[Deployment, ...]
     teams: tuple[TeamEntry, ...] = ()
     unknown: tuple[str, ...] = ()
     """Models whose entries the operator has yet to read back from Redis. Only its own answer has any."""
+
+    @cached_property
+    def by_name(self) -> dict[str, Deployment]:
+        """An entry that was kept from an earlier catalog comes last, and so loses a name that has moved."""
+        return {name: one for one in reversed(self.deployments) for name in one.names}
 
     def completed_from(self, earlier: Iterable[Deployment]) -> "Catalog":
         kept = (one for one in earlier if one.model in self.unknown)

@@ -6,7 +6,6 @@ A move is a prefill-ahead job on another worker, which fetches the old one's sta
 import asyncio
 import logging
 from collections import Counter
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -18,7 +17,6 @@ from cairn_router.conversation.matching import Match, Relation
 from cairn_router.conversation.recent import CompletedTurn, RecentTurns
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
-from cairn_router.protocol.errors import ApiError
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import Deployment
 from cairn_store.connection import StoreUnavailable
@@ -50,18 +48,24 @@ class Drain:
 
     def _take_due(self, moving: Counter[str]) -> CompletedTurn | None:
         """With nowhere to go, as in a rollout with no spare GPUs, a conversation waits."""
+        stuck: set[tuple[str, ...]] = set()  # Thousands may wait alike, and this runs four times a second.
         for completed in self._recent.live():
-            if completed.worker.entry.state != "draining" or completed.turn.pinned:
+            turn, entry = completed.turn, completed.worker.entry
+            if entry.state != "draining" or turn.pinned or moving[turn.deployment.model] >= _MAX_AT_ONCE:
                 continue
-            if moving[completed.turn.deployment.model] >= _MAX_AT_ONCE:
+            if (case := (turn.deployment.token, turn.model, turn.team.name, entry.revision)) in stuck:
                 continue
-            with suppress(ApiError):
-                turn = completed.turn
-                deployment = self._fleet.deployment_now(turn.deployment, turn.model, turn.team)
-                revision = self._revision_for(deployment, completed.worker.entry.revision)
-                if self._fleet.pool(deployment, "home", revision):
-                    self._recent.forget(completed.conversation.id)
-                    return replace(completed, turn=replace(turn, deployment=deployment, revision=revision))
+            if moved := self._with_somewhere_to_go(turn, entry.revision):
+                self._recent.forget(completed.conversation.id)
+                return replace(completed, turn=moved)
+            stuck.add(case)
+        return None
+
+    def _with_somewhere_to_go(self, turn: Turn, own_revision: str) -> Turn | None:
+        if deployment := self._fleet.deployment_now(turn.deployment, turn.model, turn.team):
+            revision = self._revision_for(deployment, own_revision)
+            if self._fleet.pool(deployment, "home", revision):
+                return replace(turn, deployment=deployment, revision=revision)
         return None
 
     def _revision_for(self, deployment: Deployment, own: str) -> str | None:

@@ -89,9 +89,8 @@ class Fleet:
 
     def deployment(self, model: str, team: TeamEntry) -> Deployment:
         """To a team, a model that is not its own does not exist."""
-        for deployment in self.deployments:
-            if model in deployment.names and model in team.usable_names(deployment):
-                return deployment
+        if deployment := self._usable(model, team):
+            return deployment
         if not self.deployments and (self.catalog is None or self.awaited):
             raise unavailable(f"The router is not ready: {self.not_ready()}.")
         usable = (name for one in self.deployments for name in team.usable_models(one))
@@ -100,12 +99,10 @@ class Fleet:
             404, f"The model {model[:200]!r} is not served for this key. These are: {served}.", "model_not_found"
         )
 
-    def deployment_now(self, was: Deployment, model: str, team: TeamEntry) -> Deployment:
+    def deployment_now(self, was: Deployment, model: str, team: TeamEntry) -> Deployment | None:
         """For a request that came under an earlier catalog. Another deployment's owner must not see it."""
-        current = self.deployment(model, team)
-        if current.token != was.token:
-            raise unavailable(f"The name {model} has passed to another deployment while the request waited.")
-        return current.storing_no_more_than(was)  # It may be a fallback.
+        current = self._usable(model, team)
+        return current.storing_no_more_than(was) if current and current.token == was.token else None
 
     def worker(self, name: str) -> Worker | None:
         return self._workers.get(name)
@@ -164,6 +161,10 @@ class Fleet:
             for worker in own
             if (worker.entry.duty, worker.entry.task) == (duty, deployment.task) and wanted(worker.entry)
         ]
+
+    def _usable(self, model: str, team: TeamEntry) -> Deployment | None:
+        deployment = self.catalog.by_name.get(model) if self.catalog else None
+        return deployment if deployment and model in team.usable_names(deployment) else None
 
     def _is_stale(self, worker: Worker) -> bool:
         return self.is_stale or worker.deployment.model in self.stale_models

@@ -60,7 +60,9 @@ class Standby:
         return None
 
     def _up_to_date(self, turn: Turn) -> Turn:
-        deployment = self._fleet.deployment_now(turn.deployment, turn.model, turn.team)
+        if not (deployment := self._fleet.deployment_now(turn.deployment, turn.model, turn.team)):
+            self._fleet.deployment(turn.model, turn.team)  # Raises, if the name is no longer served.
+            raise unavailable(f"The name {turn.model} has passed to another deployment while the request waited.")
         revision = turn.revision if turn.pinned else None  # A canary's side may be gone.
         return replace(turn, deployment=deployment, revision=revision)
 

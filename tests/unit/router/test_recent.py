@@ -5,6 +5,7 @@ import random
 import tracemalloc
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -186,3 +187,12 @@ def test_a_conversation_moves_only_within_the_deployment_that_it_was_sent_to(tok
     recent.keep(finished("a", turn_of(history("a")), worker))
     fleet = fleet_of(worker, ["m"], token)
     assert bool(Drain(fleet, recent, None, None, None)._take_due(Counter())) == moves
+
+
+def test_conversations_with_nowhere_to_go_are_weighed_once_for_all():
+    recent, worker = RecentTurns([].append), SimpleNamespace(entry=SimpleNamespace(state="draining", revision=""))
+    for name in "abc":
+        recent.keep(finished(name, turn_of(history(name)), worker))
+    fleet = fleet_of(worker, ["m"])
+    fleet.pool = Mock(return_value=[])
+    assert (Drain(fleet, recent, None, None, None)._take_due(Counter()), fleet.pool.call_count) == (None, 1)
