@@ -19,6 +19,8 @@ REPLY_TTL_S = 72 * 3600
 """People leave a session open over a weekend, and a reply that is gone changes what the model sees."""
 MAX_FOUND_BYTES = 8 * 2**20
 """For one request, the newest replies first. No context holds as much, but a history can name a reply many times."""
+_BATCH = 500
+"""Replies for one script, which blocks Redis."""
 
 # A key that different replies share is emptied, and stays so.
 _SAVE = f"""{shares.lua_for("replies")}
@@ -42,7 +44,7 @@ make_room(team)
 
 _FIND = f"""{shares.lua_for("replies")}
 local team, query, ttl_s = unpack(ARGV)
-local found, room, wanted = {{}}, {MAX_FOUND_BYTES}, cjson.decode(query)
+local found, room, wanted = {{}}, unpack(cjson.decode(query))
 for index = #wanted, 1, -1 do
   local link, call, with_reasoning = unpack(wanted[index])
   local key = '{_REPLY}' .. link
@@ -55,7 +57,7 @@ for index = #wanted, 1, -1 do
   local reasoning = spelling and with_reasoning and redis.call('HGET', key, 'reasoning')
   found[index], room = {{spelling, reasoning}}, room - #(spelling or '') - #(reasoning or '')
 end
-return found
+return {{room, found}}
 """
 
 
@@ -81,8 +83,12 @@ class Replies:
     async def find(self, team: str, chain: Chain, wanted: Sequence[ReplyQuery], ttl_s: int) -> list[StoredReply | None]:
         """Finding a reply renews its expiry."""
         query = [(*_names(chain, position), with_reasoning) for position, with_reasoning in wanted]
+        found: list[list[str | None]] = []
+        room = MAX_FOUND_BYTES
         async with self._connection.large_reads[team]:
-            found = await self._connection.run(_FIND, team, msgspec.json.encode(query), max(ttl_s, REPLY_TTL_S))
+            for start in reversed(range(0, len(query), _BATCH)):
+                batch = msgspec.json.encode((room, query[start : start + _BATCH]))
+                room, found[:0] = await self._connection.run(_FIND, team, batch, max(ttl_s, REPLY_TTL_S))
         return [_stored_reply(*parts) for parts in found]
 
 

@@ -1,6 +1,7 @@
 """Teams in a real Redis that is too small for what they write."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
@@ -166,6 +167,15 @@ async def test_a_history_that_names_one_reply_many_times_gets_a_bounded_amount_a
     await Replies(connection).save("loud", chain, stored, 60)
     found = await Replies(connection).find("loud", chain, [ReplyQuery(1, True)] * 1000, 60)
     assert found == [None] * 992 + [stored] * 8
+
+
+async def test_a_long_history_is_looked_up_in_parts_between_which_others_are_served(connection):
+    chain, stored = exchange("loud", 0)
+    await Replies(connection).save("loud", chain, stored, 60)
+    wanted = [ReplyQuery(0, True), *[ReplyQuery(1, True)] * 1200]
+    with patch.object(connection, "run", wraps=connection.run) as run:
+        assert await Replies(connection).find("loud", chain, wanted, 60) == [None] + [stored] * 1200
+    assert run.await_count == 3
 
 
 async def test_a_history_of_too_many_responses_is_refused(connection):
