@@ -18,7 +18,9 @@ COUNTS = ("requests", "cached_tokens", "computed_tokens", "output_tokens")
 KEPT_DAYS, USERS_KEPT_DAYS = 400, 62
 MAX_USER_ROWS = 500
 """For each team and day."""
-OTHER_USERS = "(other)"
+MAX_TOTALS_BYTES = 128 * 2**10
+"""For each team and day: over a thousand usual rows. Whoever owns a model chooses its names."""
+OTHER_USERS = OTHER_MODELS = "(other)"
 MAX_BATCH = 200
 """The most entries for one script, which blocks Redis."""
 
@@ -37,7 +39,7 @@ local function count_against_share(team, key)
 end
 
 local function add_usage(entry)
-  local seen, bit, team, day, ordinal, total_field, user_field, counts = unpack(cjson.decode(entry))
+  local seen, bit, team, day, ordinal, overflow_field, total_field, user_field, counts = unpack(cjson.decode(entry))
   if redis.call('SETBIT', seen, bit, 1) == 1 then return end
   redis.call('EXPIRE', seen, {_SEEN_S})
 
@@ -58,7 +60,12 @@ local function add_usage(entry)
     redis.call('HSET', key, field, '[' .. table.concat(sums, ',') .. ']')
   end
 
-  add(kept('{_TOTALS}' .. team .. ':' .. day, {KEPT_DAYS}), total_field)
+  local totals = kept('{_TOTALS}' .. team .. ':' .. day, {KEPT_DAYS})
+  local is_new = redis.call('HEXISTS', totals, total_field) == 0
+  if is_new and (redis.call('MEMORY', 'USAGE', totals, 'SAMPLES', 0) or 0) > {MAX_TOTALS_BYTES} then
+    total_field, user_field = overflow_field, overflow_field
+  end
+  add(totals, total_field)
   if user_field ~= total_field then
     local users = kept('{_USERS}' .. team .. ':' .. day, {USERS_KEPT_DAYS})
     add(users, user_field, {MAX_USER_ROWS})
@@ -101,8 +108,9 @@ class Usage(msgspec.Struct, frozen=True):
         # Each byte's top bit stays clear, so that this value reads as text, like every other.
         byte, place = divmod(number, 7)
         block, bit = byte // _SEEN_BYTES, byte % _SEEN_BYTES * 8 + 1 + place
-        users = (self.user and OTHER_USERS, self.user)
-        fields = (msgspec.json.encode((self.key, self.model, user)).decode() for user in users)
+        any_user = self.user and OTHER_USERS
+        labels = ((OTHER_MODELS, any_user), (self.model, any_user), (self.model, self.user))
+        fields = (msgspec.json.encode((self.key, model, user)).decode() for model, user in labels)
         seen = f"{_SEEN}{writer}:{block}"
         return msgspec.json.encode((seen, bit, self.team, self.day, self.day.toordinal(), *fields, self.counts))
 

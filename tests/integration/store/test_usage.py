@@ -8,6 +8,7 @@ from datetime import timedelta
 import click
 import pytest
 import redis
+from msgspec.structs import replace
 
 from cairn_cli.usage_files import UsageFiles
 from cairn_router.telemetry.usage_ledger import UsageLedger
@@ -17,7 +18,9 @@ from cairn_store.quotas import Quotas
 from cairn_store.requests import RequestRecord
 from cairn_store.usage import (
     KEPT_DAYS,
+    MAX_TOTALS_BYTES,
     MAX_USER_ROWS,
+    OTHER_MODELS,
     OTHER_USERS,
     USERS_KEPT_DAYS,
     Usage,
@@ -72,6 +75,16 @@ async def test_a_flood_of_users_is_bounded_keeps_the_totals_and_costs_no_other_t
     assert {used("a", OTHER_USERS, times=2 * MAX_USER_ROWS), used("a"), used("a", f"{0:064}", times=2)} < rows
     assert await stored(connection, "ab") == {used("ab", "ann"), used("ab", OTHER_USERS)}
     assert admin.memory_usage(f"cairn:v1:usage-users:a:{today()}", samples=0) * USERS_KEPT_DAYS < 5 * 2**20
+
+
+async def test_a_flood_of_models_names_is_bounded_and_keeps_the_teams_sums(connection, admin):
+    flood = [replace(used("a", "ann"), model=f"{number:0253}") for number in range(1000)]
+    await add(connection, *flood, flood[0])
+    rows = await stored(connection)
+    assert admin.memory_usage(f"cairn:v1:usage:a:{today()}", samples=0) < 1.1 * MAX_TOTALS_BYTES
+    assert replace(used("a", "ann", times=2), model=flood[0].model) in rows
+    assert (OTHER_MODELS, OTHER_USERS) in {(row.model, row.user) for row in rows}
+    assert sum(row.output_tokens for row in rows) == 1001 * used().output_tokens
 
 
 async def test_months_of_users_push_out_only_their_own_teams_names(connection, admin):
