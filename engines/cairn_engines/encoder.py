@@ -1,7 +1,7 @@
 """A server that embeds or reranks. It keeps no state between requests, so one adapter does for every engine."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -9,7 +9,7 @@ from cairn_engines.client import CONTEXT_EXCEEDED, Client, ServerError
 from cairn_engines.models import listed_models
 from cairn_engines.openai.adapter import OpenAiAdapter
 from cairn_engines.watchdog import Watchdog
-from cairn_engines.wire import EMBEDDINGS_PATH, RERANK_PATH, Count, Status
+from cairn_engines.wire import EMBEDDINGS_PATH, MAX_INDEX, RERANK_PATH, Count, Status
 
 # Enough batches to keep an engine busy, and few enough that the rest wait in the fair queue.
 _SLOTS = 8
@@ -33,7 +33,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Item(msgspec.Struct):
-    index: int
+    index: Annotated[int, msgspec.Meta(ge=0, le=MAX_INDEX)]
     embedding: list[float] = []
     relevance_score: float | None = None
 

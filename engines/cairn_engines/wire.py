@@ -31,6 +31,8 @@ LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 
 # A worker's values end up in metrics and records that all models share.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+MAX_INDEX = 2**16
+"""Of a choice, a tool call or an embedding. Huge integers can share a hash, and make a dict take quadratic time."""
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
 MAX_TEXT = 1000
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from cairn_engines.client import TooLarge
+from cairn_engines.wire import MAX_INDEX
 from cairn_prompt import Json
 from cairn_prompt.bounded_json import memory_bytes
 from cairn_router.protocol.validation import MAX_SEQUENCES
@@ -17,6 +18,15 @@ _MAX_CHARACTERS = 16_000_000
 """Of a stream's text, some four million tokens. Joined with one emoji, each takes four bytes in every copy."""
 
 _decode_chunks = msgspec.json.Decoder(Json).decode_lines
+
+
+def index_of(part: Json, default: int = 0) -> int:
+    """Of a choice or a tool call."""
+    if (index := part.get("index")) is None:
+        return default
+    if not (isinstance(index, int) and 0 <= index <= MAX_INDEX):
+        raise msgspec.ValidationError(f"an `index` is not a number from 0 to {MAX_INDEX:,}")
+    return index
 
 
 class Reply:
@@ -58,9 +68,9 @@ class Reply:
             if value is not None:
                 self._envelope[name] = value
         for choice in chunk.get("choices") or ():
-            if len(self._choices) >= MAX_SEQUENCES and choice.get("index", 0) not in self._choices:
+            if (index := index_of(choice)) not in self._choices and len(self._choices) >= MAX_SEQUENCES:
                 raise msgspec.ValidationError("it has more choices than any request may ask for")
-            self._characters += _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
+            self._characters += _merge(self._choices.setdefault(index, {}), choice)
         if self._characters > _MAX_CHARACTERS:
             raise TooLarge("Its reply", _MAX_CHARACTERS, "characters")
 
@@ -152,7 +162,7 @@ def _merge(into: Json, piece: Json) -> int:
         elif name == "tool_calls":
             calls = into[name] = earlier or _Calls()
             for position, call in enumerate(value):
-                characters += _merge(calls.setdefault(call.get("index", position), {}), call)
+                characters += _merge(calls.setdefault(index_of(call, position), {}), call)
         elif isinstance(value, dict):
             into[name] = earlier or {}
             characters += _merge(into[name], value)

@@ -11,6 +11,7 @@ from cairn_engines.continuation import MAX_CHARACTERS
 from cairn_prompt import Json
 from cairn_prompt.canonical import content_parts
 from cairn_prompt.unfinished import ToolCall, Unfinished
+from cairn_router.protocol.reply import index_of
 
 _PROSE = ("reasoning_content", "reasoning", "content")
 _SHARED = ("id", "object", "created", "model")
@@ -128,9 +129,7 @@ class Seam:
                 delta.pop("role", None)  # The official SDKs would append it to the first.
             for name in filter(delta.get, _PROSE):
                 delta[name] = self._prose[name].beyond(delta[name])
-            calls = [
-                self._trim_call(one.get("index", at), one) for at, one in enumerate(delta.pop("tool_calls", 0) or ())
-            ]
+            calls = [self._trim_call(index_of(one, at), one) for at, one in enumerate(delta.pop("tool_calls", 0) or ())]
             if calls := list(filter(None, calls)):
                 delta["tool_calls"] = calls
             is_new = calls or any((delta.get(name) or "").strip() for name in _PROSE)

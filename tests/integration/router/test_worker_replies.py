@@ -308,3 +308,12 @@ def test_what_is_held_back_after_the_last_choice_counts_beside_the_reply():
         answering(router, 200, STREAM, lambda: itertools.chain(ENDING[:1], pieces, [DONE]))
         response = requests.post(router.url + Chat.path, Chat("scripted").body(stream=True))
         assert b"over the limit of 256 MiB" in response.content[-1000:]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+@pytest.mark.parametrize("index", [2**61 - 1, -1, "0"])
+def test_a_calls_index_is_a_small_number(router, path, index):
+    chunk = {"choices": [{"delta": {"tool_calls": [{"index": index, "function": {"name": "read"}}]}}]}
+    answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps(chunk).encode(), *ENDING])
+    response = requests.post(router.url + path, Chat("scripted").body(stream=True, max_tokens=9))
+    assert "an `index` is not a number from 0 to 65,536" in response.text

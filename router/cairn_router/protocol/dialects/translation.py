@@ -14,6 +14,7 @@ from cairn_prompt.arguments import NO_ARGUMENTS
 from cairn_router.protocol.dialects import invalid_calls
 from cairn_router.protocol.dialects.dialect import Dialect
 from cairn_router.protocol.errors import ApiError, unavailable
+from cairn_router.protocol.reply import index_of
 
 Kind = Literal["reasoning", "text", "call"]
 KINDS = get_args(Kind)
@@ -132,7 +133,7 @@ class Translation(Dialect, ABC):
             if text := delta.get("content"):
                 self._take_prose("text", text)
             for position, call in enumerate(delta.get("tool_calls") or ()):
-                self._take_call(call.get("index", position), call)
+                self._take_call(index_of(call, position), call)
 
     def _take_prose(self, kind: Kind, piece: str) -> None:
         if kind in self._hidden:
