@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -27,7 +28,7 @@ _TIMEOUT_S, _STEP_S = 1.0, 0.05
 _REST_S = 1.0
 # Enough that a full router falls behind in its event loop, where it looks, before calls queue here.
 _MAX_CONNECTIONS = 256
-_LARGE_READS = 4
+_LARGE_BYTES, _LARGE_CALLS = 64 * 2**10, 4
 _LOG_INTERVAL_S = 60
 
 # One use of each thing that the store's scripts need, and that a Redis may lack or forbid.
@@ -60,8 +61,9 @@ class Connection:
         # Once calls wait in the pool itself, it lets only one go on in each round of the event loop.
         self._places = asyncio.Semaphore(pool.max_connections)
         self._script = cache(self.redis.register_script)
-        self.large_reads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_READS))
+        self.large_reads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_CALLS))
         """A team makes few at a time, or it could take every connection and make others' calls time out."""
+        self._large_writes = asyncio.Semaphore(_LARGE_CALLS)
         self._failed_at: float | None = None
         self._logged_at = -float(_LOG_INTERVAL_S)
 
@@ -104,13 +106,21 @@ class Connection:
 
     async def run(self, script: str, *arguments: str | bytes | float, keys: Sequence[str] = ()) -> Any:
         """A Lua script's result."""
-        async with self.attempt():
-            if sum(len(one) for one in arguments if isinstance(one, str | bytes)) > MAX_RECORD_BYTES:
+        size = sum(len(one) for one in arguments if isinstance(one, str | bytes))
+        async with self._large_writes if size > _LARGE_BYTES else nullcontext(), self.attempt():
+            if size > MAX_RECORD_BYTES:
                 raise ResponseError(f"a record of over {MAX_RECORD_BYTES // 2**20} MiB is not stored")
             try:
                 return await self.redis.evalsha(self._script(script).sha, len(keys), *keys, *arguments)
             except NoScriptError:  # This loads it too. redis-py's own way takes a round trip more.
                 return await self.redis.eval(script, len(keys), *keys, *arguments)
+
+    async def read(self, script: str, *arguments: str, keys: Sequence[str] = ()) -> Any:
+        """For a record that is seldom large. Over `ARGV[1]` bytes, the script returns only its team's name."""
+        if not isinstance(found := await self.run(script, _LARGE_BYTES, *arguments, keys=keys), str):
+            return found
+        async with self.large_reads[found]:
+            return await self.run(script, sys.maxsize, *arguments, keys=keys)
 
     async def check(self) -> None:
         """Raises `UnsuitableRedis`, or `StoreUnavailable` if Redis does not answer."""

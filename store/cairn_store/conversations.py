@@ -69,10 +69,12 @@ class Conversation(msgspec.Struct, frozen=True):
 _decode_seen = msgspec.json.Decoder(Fingerprint | None).decode
 
 _FIND = f"""
-for name in string.gmatch(ARGV[1], '%S+') do
+for name in string.gmatch(ARGV[2], '%S+') do
   local id = redis.call('GET', '{_NAME}' .. name)
   if id then
-    local record = redis.call('HGETALL', '{CONVERSATION}' .. id)
+    local key = '{CONVERSATION}' .. id
+    if redis.call('HSTRLEN', key, 'seen') > tonumber(ARGV[1]) then return redis.call('HGET', key, 'team') or '' end
+    local record = redis.call('HGETALL', key)
     if #record > 0 then return {{name, record}} end
   end
 end
@@ -188,8 +190,8 @@ class Conversations:
         """What this router has placed, and so already knows of, in each of the last two periods."""
 
     async def find(self, names: Sequence[str]) -> tuple[str, Conversation] | None:
-        """The first of these names that is known, and its conversation, in one round trip."""
-        found = await self._connection.run(_FIND, " ".join(names))
+        """The first of these names that is known, and its conversation."""
+        found = await self._connection.read(_FIND, " ".join(names))
         if not found:
             return None
         name, flat = found

@@ -25,6 +25,11 @@ keep(team, KEYS[2], ARGV[2])
 make_room(team)
 """
 
+_READ = """
+if redis.call('STRLEN', KEYS[2]) > tonumber(ARGV[1]) then return redis.call('HGET', KEYS[1], 'team') or '' end
+return redis.call('MGET', unpack(KEYS, 2))
+"""
+
 
 class CachedPrefix(msgspec.Struct, frozen=True, array_like=True):
     """A prefix of the prompt whose KV state a worker holds."""
@@ -71,8 +76,7 @@ class TokenRecords:
         self._connection = connection
 
     async def read(self, conversation: str) -> Known:
-        async with self._connection.attempt():
-            found = await self._connection.redis.mget(key + conversation for key in _KEYS.values())
+        found = await self._connection.read(_READ, keys=[key + conversation for key in (CONVERSATION, *_KEYS.values())])
         return Known(*(msgspec.json.decode(one or "{}", type=kind) for kind, one in zip(_KEYS, found, strict=True)))
 
     async def save(self, conversation: str, record: TokenRecord | Job | AfterLoop, ttl_s: int) -> None:

@@ -1,6 +1,8 @@
 """Teams in a real Redis that is too small for what they write."""
 
+import asyncio
 import random
+from contextlib import AsyncExitStack
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +11,7 @@ from cairn_prompt.chain import chat_chain
 from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.restoration import StoredReply
 from cairn_prompt.scope import CacheScope
+from cairn_prompt.splices import Sampled
 from cairn_store.catalog import Limits, TeamEntry
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations, TurnStart, WorkerOption
@@ -152,6 +155,24 @@ async def test_a_record_counts_in_full_while_its_next_turn_runs(connection):
     )
     counted = await connection.redis.zscore("cairn:v1:share:conversations", "a")
     assert counted == pytest.approx(await connection.redis.memory_usage("cairn:v1:conversation:c", samples=0), abs=500)
+
+
+async def test_only_a_large_record_waits_for_its_teams_other_large_reads(connection):
+    await connection.redis.config_set("maxmemory", "100mb")
+    conversations, trails = Conversations(connection), TokenRecords(connection)
+    for name, count in {"small": 1, "large": 10_000}.items():
+        seen = Fingerprint("", ("12345678",) * count, (), (), {})
+        await conversations.save("a", Conversation(name, "w", "tip", seen=seen), [name], 60)
+        await trails.save(name, TokenRecord(sampled=Sampled.of([1], [100_000] * 2 * count)), 60)
+    async with AsyncExitStack() as others:
+        while not connection.large_reads["a"].locked():
+            await others.enter_async_context(connection.large_reads["a"])
+        large = asyncio.gather(conversations.find(["large"]), trails.read("large"))
+        assert await conversations.find(["small"])
+        assert (await trails.read("small")).record.sampled
+        assert not (await asyncio.wait([large], timeout=0.1))[0]
+    (_, found), known = await large
+    assert (found.seen, bool(known.record.sampled)) == (seen, True)
 
 
 async def test_a_huge_record_is_refused_and_pushes_out_nothing(connection):
