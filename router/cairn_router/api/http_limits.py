@@ -88,7 +88,9 @@ class BoundedProtocol(HttpToolsProtocol):
             self._close_in(HEAD_TIMEOUT_S)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._in_head:  # uvicorn would add a chunked body's trailers to the headers.
+        # uvicorn would add a chunked body's trailers to the headers. FastAPI would parse cookies, which no route
+        # uses, before the key is checked, and before Python 3.11.10 in quadratic time.
+        if self._in_head and name.lower() != b"cookie":
             self._heads_bytes += len(name) + len(value) + BYTES_PER_HEADER
             super().on_header(name, value)
 

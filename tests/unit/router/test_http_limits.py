@@ -65,3 +65,22 @@ async def test_the_body_of_a_pipelined_request_counts_as_a_long_head_does(monkey
         writer.close()
         serving.cancel()
         await asyncio.wait([serving])
+
+
+async def test_cookies_do_not_reach_the_application():
+    scopes = asyncio.Queue()
+
+    async def application(scope, receive, send):
+        scopes.put_nowait(scope)
+        await waiting(scope, receive, send)
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    serving = asyncio.create_task(HttpServer(application, listener).serve_forever())
+    _, writer = await asyncio.open_connection(*listener.getsockname())
+    try:
+        writer.write(GET + b"Cookie: a=b\r\n\r\n")
+        assert (await scopes.get())["headers"] == [(b"host", b"a")]
+    finally:
+        writer.close()
+        serving.cancel()
+        await asyncio.wait([serving])
