@@ -9,7 +9,7 @@ from cairn_engines.revision import digest
 from cairn_engines.weights import Weights
 from cairn_operator.base_pod import MOUNT, claim_name
 from cairn_operator.installation import Installation
-from cairn_operator.jobs import fetching_job
+from cairn_operator.jobs import Downloads
 from cairn_operator.naming import Object
 from cairn_operator.observed import Observed
 from cairn_operator.workers import has_condition
@@ -28,7 +28,9 @@ def plan_adapters(
     deployment: ModelDeployment, observed: Observed, installation: Installation
 ) -> Iterator[PlannedAdapter]:
     """A running worker sees new files on the claim that it has, but can mount no other."""
-    for adapter in deployment.spec.model.adapters or ():
+    model = deployment.spec.model
+    downloads = Downloads(deployment, installation) if model.adapters and model.cache else None
+    for adapter in model.adapters or ():
         if adapter.name in observed.taken_names:
             continue
         scheme, place = adapter.location
@@ -37,19 +39,17 @@ def plan_adapters(
             yield PlannedAdapter(Lora(adapter.name, place))
         elif scheme == "pvc" and claim == claim_name(deployment):
             yield PlannedAdapter(Lora(adapter.name, f"{MOUNT}/{path}"))
-        elif scheme != "pvc" and deployment.spec.model.cache:
-            yield _downloaded(adapter, deployment, observed, installation)
+        elif scheme != "pvc" and downloads:
+            yield _downloaded(adapter, downloads, observed)
         else:
             need = "must be on the model's own claim" if scheme == "pvc" else "needs model.cache, to be downloaded to"
             yield PlannedAdapter(Lora(adapter.name, ""), obstacle=f"The adapter {adapter.name} {need}.")
 
 
-def _downloaded(
-    adapter: Adapter, deployment: ModelDeployment, observed: Observed, installation: Installation
-) -> PlannedAdapter:
+def _downloaded(adapter: Adapter, downloads: Downloads, observed: Observed) -> PlannedAdapter:
     folder = f"{MOUNT}/cairn/adapter-{digest([adapter.source, adapter.revision])}"
     flags = [*Weights(adapter.source, adapter.revision).flags, "--adapter", f"--folder={folder}"]
-    wanted = fetching_job(deployment, installation, flags)
+    wanted = downloads.job(flags)
     job = observed.find(wanted) or wanted
     # Until the Job is done, it answers from where it was.
     before = next((one.path for one in observed.status.adapters if one.name == adapter.name), "")

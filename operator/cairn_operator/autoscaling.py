@@ -32,7 +32,7 @@ class Scaled:
     spec: ModelDeploymentSpec
     used_at: float
     sizes: dict[Role, int]
-    model: str = ""
+    deployment_id: str = ""
     start_s: float = 0
     is_up: bool = True
     """It has a ready decode worker."""
@@ -100,10 +100,10 @@ class Autoscaling:
         }
         return deployment.model_copy(update={"spec": spec.model_copy(update=pools)})
 
-    def observe(self, key: ObjectKey, observed: Observed, model: str | None) -> None:
-        """`model` is the name that it has in the catalog."""
+    def observe(self, key: ObjectKey, observed: Observed, deployment_id: str | None) -> None:
+        """`deployment_id` is that of its entry in the catalog."""
         if scaled := self._scaled.get(key):
-            scaled.model = model or ""
+            scaled.deployment_id = deployment_id or ""
             scaled.is_up = observed.is_up
             scaled.start_s = min(_start_times_s(observed), default=scaled.start_s)
 
@@ -125,9 +125,9 @@ class Autoscaling:
         while True:
             await asyncio.sleep(POLL_S)
             for key, scaled in list(self._scaled.items()):
-                before = scaled.sizes
+                before, its_id = scaled.sizes, scaled.deployment_id
                 try:
-                    demand = await read_demand(self._connection, scaled.model) if scaled.model else Demand()
+                    demand = await read_demand(self._connection, its_id) if its_id else Demand()
                 except StoreUnavailable:
                     demand = None
                 scaled.update(time.monotonic(), demand)

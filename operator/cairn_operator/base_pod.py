@@ -46,7 +46,7 @@ def downloading_pod(deployment: ModelDeployment, installation: Installation, fla
     pod = base_pod(deployment, "download", installation.downloader_image, installation.image_pull_policy, writes=True)
     container = {
         "name": "download",
-        "command": literal(["python3", "-m", "cairn_worker.weights.download", *flags, "--report=/dev/termination-log"]),
+        "command": download_command(flags),
         "env": [variable.as_written() for variable in spec.engine.env],
         # A quota on requests refuses a pod that has none.
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
@@ -55,6 +55,10 @@ def downloading_pod(deployment: ModelDeployment, installation: Installation, fla
         container["envFrom"] = [{"secretRef": secret.as_written()}]
     merged: Object = merge(pod, {"containers": [container]})
     return merged
+
+
+def download_command(flags: Iterable[str]) -> list[str]:
+    return literal(["python3", "-m", "cairn_worker.weights.download", *flags, "--report=/dev/termination-log"])
 
 
 def download_flags(deployment: ModelDeployment) -> list[str]:

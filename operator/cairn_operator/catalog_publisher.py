@@ -205,7 +205,7 @@ class CatalogPublisher:
     async def findings(self, entry: Deployment | None, revision: str) -> Findings:
         with suppress(StoreUnavailable):
             if entry:
-                return await read_findings(self._connection, entry.model, revision)
+                return await read_findings(self._connection, entry.id, revision)
         return Findings()
 
     async def compare(self, entry: Deployment | None, before: CanaryStatus | None) -> CanaryStatus | None:
@@ -217,7 +217,7 @@ class CatalogPublisher:
         if before and (now - datetime.fromisoformat(before.time)).total_seconds() < COMPARE_S:
             return before
         with suppress(StoreUnavailable):
-            stable, new = [_side(one, await read_tally(self._connection, entry.model, canary, one)) for one in sides]
+            stable, new = [_side(one, await read_tally(self._connection, entry.id, canary, one)) for one in sides]
             return CanaryStatus(stable=stable, canary=new, time=now.isoformat())
         return before
 

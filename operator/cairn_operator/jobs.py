@@ -10,6 +10,7 @@ from cairn_engines.weights import Weights
 from cairn_operator import naming
 from cairn_operator.base_pod import (
     USER,
+    download_command,
     download_flags,
     downloading_pod,
     literal,
@@ -37,27 +38,31 @@ _NETWORK = ("hostNetwork", "hostAliases", "dnsPolicy", "dnsConfig")
 _RETRY_S = 300
 
 
+class Downloads:
+    """Jobs that run the downloader on `model.cache`. What they share is made once, since each adapter has one."""
+
+    def __init__(self, deployment: ModelDeployment, installation: Installation) -> None:
+        spec, pod = deployment.spec, downloading_pod(deployment, installation, [])
+        # The first pod to use a claim may decide which node it is on, so the Job goes where the workers go.
+        inherited = _pick(worker_pod(deployment, "decode", installation)["spec"], (*_PLACEMENT, *_ACCESS))
+        own = {"restartPolicy": "Never", "securityContext": {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}}
+        self._deployment, self._pod = deployment, reduce(merge, [pod, own, inherited])
+        inputs = spec.model.model_dump(include={"cache", "token_secret_ref"})
+        env = [variable.as_written() for variable in spec.engine.env]
+        self._inputs = [inputs, env, inherited, *pod["containers"][0].get("envFrom", ())]
+
+    def job(self, flags: list[str]) -> Object:
+        deployment, command = self._deployment, download_command(flags)
+        # A Job cannot be changed, so another one takes over. It finds a finished download, and ends at once.
+        name = naming.name_of(deployment, "download", digest([command, *self._inputs]))
+        layers = [self._pod, {"containers": [{"name": "download", "command": command}]}]
+        spec = {"backoffLimit": 4, "template": _template(naming.labels(deployment), layers)}
+        return naming.new_object("batch/v1", "Job", name, deployment) | {"spec": spec}
+
+
 def download_job(deployment: ModelDeployment, installation: Installation) -> Object | None:
     """Downloads the weights to `model.cache`."""
-    return fetching_job(deployment, installation, download_flags(deployment)) if deployment.spec.model.cache else None
-
-
-def fetching_job(deployment: ModelDeployment, installation: Installation, flags: list[str]) -> Object:
-    """Runs the downloader on `model.cache`."""
-    spec, pod = deployment.spec, downloading_pod(deployment, installation, flags)
-    # The first pod to use a claim may decide which node it is on, so the Job goes where the workers go.
-    inherited = _pick(worker_pod(deployment, "decode", installation)["spec"], (*_PLACEMENT, *_ACCESS))
-    layers = [
-        pod,
-        {"restartPolicy": "Never", "securityContext": {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}},
-        inherited,
-    ]
-    # A Job cannot be changed, so another one takes over. It finds a finished download, and ends at once.
-    [container], env = pod["containers"], [variable.as_written() for variable in spec.engine.env]
-    inputs = spec.model.model_dump(include={"cache", "token_secret_ref"})
-    identity = digest([container["command"], inputs, env, inherited, *container.get("envFrom", ())])
-    job = naming.new_object("batch/v1", "Job", naming.name_of(deployment, "download", identity), deployment)
-    return job | {"spec": {"backoffLimit": 4, "template": _template(naming.labels(deployment), layers)}}
+    return Downloads(deployment, installation).job(download_flags(deployment)) if deployment.spec.model.cache else None
 
 
 def resolve_job(deployment: ModelDeployment, installation: Installation) -> Object | None:

@@ -37,7 +37,7 @@ _QUIET_S = 12
 # Secrets, claims, nodes, Events and Redis are not watched, so a deployment that waits on one of them looks again.
 _SOON_S, _FOR_FINDINGS_S, _LATER_S = 5, 60, 300
 _REFUSALS = (400, 403, 422, 500)
-_MAX_SPEC_VALUES = 5000
+_MAX_SPEC_VALUES, _MAX_SPEC_BYTES = 5000, 512 * 2**10
 
 
 class Reconciler:
@@ -100,7 +100,7 @@ class Reconciler:
 
         # The routers must know of a worker before the one that it replaces stops.
         published = await self._publisher.put(key, entry)
-        self._autoscaling.observe(key, observed, plan.catalog_entry.model if plan.catalog_entry else None)
+        self._autoscaling.observe(key, observed, plan.catalog_entry.id if plan.catalog_entry else None)
         if plan.scales_down and published:
             for pod, annotations in self._autoscaling.deletion_costs(key, observed):
                 await self._kube.annotate(pod, annotations)
@@ -212,3 +212,5 @@ def _check_size(spec: Object) -> None:
         values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
         if len(values) > _MAX_SPEC_VALUES:
             raise NoRoom(f"spec: it has over {_MAX_SPEC_VALUES:,} values; shorten podTemplate, env or args")
+    if len(msgspec.json.encode(values[0])) > _MAX_SPEC_BYTES:
+        raise NoRoom(f"spec: it is over {_MAX_SPEC_BYTES // 2**10} KiB; shorten podTemplate, env or args")

@@ -16,12 +16,12 @@ class Tally(NamedTuple):
     """The sum over those that were answered."""
 
 
-def _key(model: str, canary: Canary, revision: str) -> str:
-    return f"{PREFIX}canary:{model}:{canary.stable}:{canary.revision}:{revision}"
+def _key(deployment_id: str, canary: Canary, revision: str) -> str:
+    return f"{PREFIX}canary:{deployment_id}:{canary.stable}:{canary.revision}:{revision}"
 
 
-async def add_tally(connection: Connection, model: str, canary: Canary, revision: str, tally: Tally) -> None:
-    key = _key(model, canary, revision)
+async def add_tally(connection: Connection, deployment_id: str, canary: Canary, revision: str, tally: Tally) -> None:
+    key = _key(deployment_id, canary, revision)
     async with connection.attempt(), connection.redis.pipeline() as calls:
         for field, amount in tally._asdict().items():
             calls.hincrbyfloat(key, field, amount)
@@ -29,8 +29,8 @@ async def add_tally(connection: Connection, model: str, canary: Canary, revision
         await calls.execute()
 
 
-async def read_tally(connection: Connection, model: str, canary: Canary, revision: str) -> Tally:
+async def read_tally(connection: Connection, deployment_id: str, canary: Canary, revision: str) -> Tally:
     async with connection.attempt():
-        found = await connection.redis.hmget(_key(model, canary, revision), list(Tally._fields))
+        found = await connection.redis.hmget(_key(deployment_id, canary, revision), list(Tally._fields))
     requests, errors, first_token_s = (float(value or 0) for value in found)
     return Tally(int(requests), int(errors), first_token_s)

@@ -102,6 +102,11 @@ class Deployment(msgspec.Struct, frozen=True):
     """Routers tell the operator of their demand for it."""
 
     @property
+    def id(self) -> str:
+        """For Redis keys. A name can pass to another namespace, which must not inherit what was found under it."""
+        return f"{self.model}:{hashlib.sha256(self.token.encode()).hexdigest()[:16]}"
+
+    @property
     def names(self) -> tuple[str, ...]:
         return (self.model, *self.aliases, *(lora.name for lora in self.adapters))
 

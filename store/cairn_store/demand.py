@@ -52,11 +52,11 @@ class Demand(msgspec.Struct, frozen=True):
         return cls(any(router.in_use for router in routers), own, shared, dict(tokens))
 
 
-async def publish_demand(connection: Connection, model: str, router: str, demand: Demand) -> None:
-    await connection.run(_WRITE, router, msgspec.json.encode(demand), keys=[_KEY + model])
+async def publish_demand(connection: Connection, deployment_id: str, router: str, demand: Demand) -> None:
+    await connection.run(_WRITE, router, msgspec.json.encode(demand), keys=[_KEY + deployment_id])
 
 
-async def read_demand(connection: Connection, model: str) -> Demand | None:
+async def read_demand(connection: Connection, deployment_id: str) -> Demand | None:
     """None if no router has told of it lately."""
-    found = await connection.run(_READ, keys=[_KEY + model])
+    found = await connection.run(_READ, keys=[_KEY + deployment_id])
     return Demand.of_all([msgspec.json.decode(one, type=Demand) for one in found]) if found else None

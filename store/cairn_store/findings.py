@@ -14,19 +14,19 @@ class Findings(NamedTuple):
     """A feature that is off on some worker, and why."""
 
 
-def _keys(model: str, revision: str) -> list[str]:
-    return [f"{PREFIX}{kind}:{model}:{revision}" for kind in ("slow-transfers", "worker-note")]
+def _keys(deployment_id: str, revision: str) -> list[str]:
+    return [f"{PREFIX}{kind}:{deployment_id}:{revision}" for kind in ("slow-transfers", "worker-note")]
 
 
-async def publish_findings(connection: Connection, model: str, revision: str, findings: Findings) -> None:
+async def publish_findings(connection: Connection, deployment_id: str, revision: str, findings: Findings) -> None:
     values = ("1" if findings.slow_transfers else "", findings.note)
     async with connection.attempt():
-        for key, value in zip(_keys(model, revision), values, strict=True):
+        for key, value in zip(_keys(deployment_id, revision), values, strict=True):
             if value:
                 await connection.redis.set(key, value, ex=_TTL_S)
 
 
-async def read_findings(connection: Connection, model: str, revision: str) -> Findings:
+async def read_findings(connection: Connection, deployment_id: str, revision: str) -> Findings:
     async with connection.attempt():
-        slow_transfers, note = await connection.redis.mget(_keys(model, revision))
+        slow_transfers, note = await connection.redis.mget(_keys(deployment_id, revision))
     return Findings(bool(slow_transfers), str(note or ""))

@@ -21,7 +21,7 @@ class ProbeResult(msgspec.Struct, frozen=True):
 
 def template_key(deployment: Deployment, revision: str) -> str:
     """A template can behave otherwise under other settings."""
-    given = [deployment.model, revision, deployment.rules.template_kwargs]
+    given = [deployment.id, revision, deployment.rules.template_kwargs]
     return f"{PREFIX}template:{digest(sorted_json(given))}"
 
 

@@ -12,6 +12,7 @@ import redis
 import yaml
 
 from cairn_cli.processes import free_ports
+from cairn_store.catalog import Deployment
 from tests.rigs.kube import CHART, GPU, Namespace, resource, restricted_namespace, run, scratch_namespace, set_gpus
 from tests.rigs.prometheus import page
 from tests.rigs.services import ROOT, redis_server, service
@@ -79,6 +80,9 @@ class Installation:
     def catalog(self):
         """By served name."""
         return {deployment["model"]: deployment for deployment in json.loads(self.catalog_text())["deployments"]}
+
+    def deployment_id(self, name):
+        return Deployment(name, (), self.catalog()[name]["token"]).id
 
 
 @pytest.fixture(scope="session")

@@ -123,6 +123,8 @@ def test_one_bad_resource_stops_no_other(team, installation, add_node, depth):
         create("after", deep)
         team.apply(model_deployment("wide", podTemplate={"spec": {"volumes": [{}] * 40_000}}))
         assert "over 5,000 values" in message("wide")
+        team.apply(model_deployment("long", podTemplate={"metadata": {"annotations": {"a": "a" * 2**19}}}))
+        assert "over 512 KiB" in message("long")
         create("huge", json.dumps({"a": "x" * 500_000}))
         team.apply(model_deployment("m", engine=LLAMACPP))
         [pod] = serve(team, 1)

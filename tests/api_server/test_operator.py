@@ -191,7 +191,9 @@ async def test_status_says_when_the_routers_find_transfers_too_slow(team, operat
     prefill, _ = workers = installation.catalog()["m"]["workers"]
     assert [worker["kind"] for worker in workers] == ["vllm", "vllm"]
     connection = Connection(installation.redis_url)
-    await publish_findings(connection, "m", prefill["revision"], Findings(slow_transfers=True))
+    await publish_findings(
+        connection, installation.deployment_id("m"), prefill["revision"], Findings(slow_transfers=True)
+    )
     await connection.close()
     assert "RDMA" in team.condition("m", "Degraded", reason="SlowTransfers")["message"]
     team.condition("m", "Ready", status="True")
@@ -206,7 +208,9 @@ async def test_a_pair_with_ranks_is_in_the_catalog_and_status_names_what_is_off(
     found = sorted((one["role"], one["rank"] or 0, one["kind"], one["paired"]) for one in workers)
     assert found == [("decode", 0, "sglang", True), ("prefill", 0, "sglang", True), ("prefill", 1, "sglang", True)]
     connection = Connection(installation.redis_url)
-    await publish_findings(connection, "m", workers[0]["revision"], Findings(note="It runs SGLang 9.0."))
+    await publish_findings(
+        connection, installation.deployment_id("m"), workers[0]["revision"], Findings(note="It runs SGLang 9.0.")
+    )
     await connection.close()
     assert "It runs SGLang 9.0." in team.condition("m", "Degraded", reason="FeaturesOff")["message"]
     team.patch("m", prefill={"replicas": 0})

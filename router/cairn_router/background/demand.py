@@ -40,7 +40,7 @@ class DemandReporter:
             for deployment in autoscaled:
                 with suppress(StoreUnavailable):
                     demand = await self._of(deployment, live_tokens.get(deployment.model, {}))
-                    await publish_demand(self._connection, deployment.model, self._router, demand)
+                    await publish_demand(self._connection, deployment.id, self._router, demand)
             await asyncio.sleep(SHARE_S)
 
     def _live_tokens(self) -> dict[str, dict[str, int]]:

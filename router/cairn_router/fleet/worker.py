@@ -176,7 +176,7 @@ class Worker:
                 findings = Findings(bool(self.load.transfer_trouble), self._features_off)
                 if any(findings):
                     with suppress(StoreUnavailable):
-                        await publish_findings(connection, self.deployment.model, self.entry.revision, findings)
+                        await publish_findings(connection, self.deployment.id, self.entry.revision, findings)
             except Exception as error:  # Whatever it is, a watch that ended would leave the worker out for good.
                 self.mark_down(error)
                 if is_silence(error):

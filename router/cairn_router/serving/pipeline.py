@@ -144,7 +144,7 @@ class Pipeline:
             if canary := turn.deployment.canary:
                 with suppress(StoreUnavailable):
                     for revision, tally in log.tallies().items():
-                        await add_tally(self._connection, turn.deployment.model, canary, revision, tally)
+                        await add_tally(self._connection, turn.deployment.id, canary, revision, tally)
 
     async def _recognise(
         self, turn: Turn, client: ReplyStream, log: RequestLog, reserve: ReserveBytes
