@@ -9,6 +9,8 @@ MOVE_MARGIN_S = 1.0
 # A new conversation pays this for each live conversation on a worker, since it will share the worker for many turns.
 # It must not outweigh a long queue: conversations that are stuck in one stop counting as live, which would draw more.
 _CROWDING_S, _ONE_OFF_CROWDING_S = 2.0, 0.02
+# Where conversations go on, a running request's next step comes soon, and then waits for half a new prompt on average.
+_DELAYED_SHARE = 0.5
 # What a token of history costs others on a busy worker, in tokens computed. A fetched one takes room in a second
 # cache, and pushes out another conversation's. All are tuned with `cairn bench trace`.
 _RECOMPUTED_BURDEN, _FETCHED_BURDEN = 60.0, 1.5
@@ -27,6 +29,8 @@ class Demand(msgspec.Struct, frozen=True):
     """The conversation lives on the holder, and does not merely share a system prompt with one that does."""
     common_tokens: int = 0
     """How many of the held tokens every worker has, or soon will."""
+    one_off: bool = False
+    """It is a first turn, of a kind that seldom gets a second."""
 
 
 class Candidate(msgspec.Struct, frozen=True):
@@ -46,6 +50,8 @@ class Candidate(msgspec.Struct, frozen=True):
     busy_share: float = 0
     """How much of the last minute or so it had prompts to compute."""
     slots: int | None = None
+    requests: int = 0
+    """Those of all routers that run on it."""
 
     def has_room(self, demand: Demand) -> bool:
         return self.free_tokens is None or demand.tokens <= self.free_tokens
@@ -72,8 +78,10 @@ def open_to(demand: Demand, workers: Sequence[Candidate]) -> Sequence[Candidate]
 def cost_s(demand: Demand, worker: Candidate) -> float:
     seconds = wait_s(demand, worker)
     if not demand.settled:
-        # Its own tokens take as long anywhere, and would only magnify the noise in the measured speeds.
-        seconds -= (demand.tokens - demand.held_tokens) / worker.prefill_tokens_per_s
+        # Its own tokens take as long anywhere, so they count only for the steps that they delay.
+        own_s = (demand.tokens - demand.held_tokens) / worker.prefill_tokens_per_s
+        delayed_steps = 0 if demand.one_off else _DELAYED_SHARE * worker.requests
+        seconds += own_s * (delayed_steps - 1)
     if worker.name == demand.holder:
         return seconds
     return seconds + _burden_s(demand, worker) + (MOVE_MARGIN_S if demand.settled else 0)
@@ -84,10 +92,10 @@ def stays(demand: Demand, holder: Candidate) -> bool:
     return demand.settled and wait_s(demand, holder) < MOVE_MARGIN_S
 
 
-def crowding_s(demand: Demand, *, one_off: bool) -> float:
+def crowding_s(demand: Demand) -> float:
     if demand.settled:
         return 0
-    return _ONE_OFF_CROWDING_S if one_off else _CROWDING_S
+    return _ONE_OFF_CROWDING_S if demand.one_off else _CROWDING_S
 
 
 def work_ms(demand: Demand, worker: Candidate) -> int:

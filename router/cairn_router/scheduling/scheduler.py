@@ -252,12 +252,15 @@ class Scheduler:
     def _demand(self, turn: Turn, match: Match) -> tuple[Demand, Worker | None]:
         """With the worker that holds its KV cache."""
         if (holder := self._holder(turn.deployment, match.previous)) is None:
-            return Demand(match.tokens), None
+            return Demand(match.tokens, one_off=match.one_off), None
         if match.relation is not Relation.NEW:
             return Demand(match.tokens, match.shared_tokens, holder.name, settled=True), holder
         # Every worker soon has a shared system prompt, so it must not draw new conversations to the last that had it.
         system_tokens = min(match.shared_tokens, turn.chain.system.size // BYTES_PER_TOKEN)
-        return Demand(match.tokens, match.shared_tokens, holder.name, common_tokens=system_tokens), holder
+        demand = Demand(
+            match.tokens, match.shared_tokens, holder.name, common_tokens=system_tokens, one_off=match.one_off
+        )
+        return demand, holder
 
     def _holder(self, deployment: Deployment, conversation: Conversation | None) -> Worker | None:
         if conversation is None or (worker := self._last_worker(deployment, conversation)) is None:
@@ -286,7 +289,7 @@ class Scheduler:
             options=[
                 WorkerOption(one.name, placement.cost_s(demand, one), placement.work_ms(demand, one)) for one in workers
             ],
-            crowding_s=placement.crowding_s(demand, one_off=match.one_off),
+            crowding_s=placement.crowding_s(demand),
             live_s=min(ttl_s, LIVE_S),
             ttl_s=ttl_s,
             one_off=match.one_off,
@@ -318,6 +321,7 @@ def _candidate(worker: Worker) -> Candidate:
         load.seconds_per_request.value,
         load.busy_share,
         status.slots,
+        load.requests,
     )
 
 

@@ -29,6 +29,14 @@ def test_a_turn_leaves_home_only_for_a_clear_gain(queued_tokens, fetch_tokens_pe
     assert rank(TURN, workers)[0].name == chosen
 
 
+@pytest.mark.parametrize(
+    ("demand", "chosen"), [(Demand(500), "agents"), (Demand(20_000), "queue"), (Demand(20_000, one_off=True), "agents")]
+)
+def test_a_long_new_conversation_keeps_away_from_running_agents(demand, chosen):
+    workers = [Candidate("agents", 1000, requests=3), Candidate("queue", 1000, queued_tokens=5000, requests=1)]
+    assert rank(demand, workers)[0].name == chosen
+
+
 @given(fleet(["a", "b", "home"]))
 def test_the_choice_is_within_the_margin_of_the_best_in_any_order(workers):
     chosen = rank(TURN, workers)[0]
@@ -114,6 +122,6 @@ def test_a_full_cache_turns_new_conversations_away_and_costs_others_a_wait():
 
 def test_a_crowd_counts_for_seconds_however_long_the_new_conversation():
     """If it grew with the prompt, a worker would draw long prompts whatever its queue."""
-    assert [crowding_s(Demand(tokens), one_off=False) for tokens in (0, 20_000)] == [2, 2]
-    assert crowding_s(Demand(20_000), one_off=True) < 0.1
-    assert crowding_s(Demand(20_000, 19_000, "a", settled=True), one_off=False) == 0
+    assert [crowding_s(Demand(tokens)) for tokens in (0, 20_000)] == [2, 2]
+    assert crowding_s(Demand(20_000, one_off=True)) < 0.1
+    assert crowding_s(Demand(20_000, 19_000, "a", settled=True)) == 0
