@@ -217,7 +217,7 @@ class CatalogPublisher:
         if before and (now - datetime.fromisoformat(before.time)).total_seconds() < COMPARE_S:
             return before
         with suppress(StoreUnavailable):
-            stable, new = [_side(one, await read_tally(self._connection, entry.id, canary, one)) for one in sides]
+            stable, new = [_side(one, await read_tally(self._connection, entry, canary, one)) for one in sides]
             return CanaryStatus(stable=stable, canary=new, time=now.isoformat())
         return before
 

@@ -34,7 +34,7 @@ from cairn_router.telemetry.metrics import count_request
 from cairn_router.telemetry.request_log import RequestLog
 from cairn_router.telemetry.tracing import Tracing
 from cairn_router.telemetry.usage_ledger import UsageLedger
-from cairn_store.canaries import add_tally
+from cairn_store.canaries import add_tallies
 from cairn_store.connection import Connection, StoreUnavailable
 from cairn_store.conversations import Conversation
 from cairn_store.follow_ups import FollowUps
@@ -143,8 +143,7 @@ class Pipeline:
             await self._ledger.save(record, turn.deployment.ttl_s, log.bill())
             if canary := turn.deployment.canary:
                 with suppress(StoreUnavailable):
-                    for revision, tally in log.tallies().items():
-                        await add_tally(self._connection, turn.deployment.id, canary, revision, tally)
+                    await add_tallies(self._connection, turn.deployment, canary, log.tallies(), turn.time)
 
     async def _recognise(
         self, turn: Turn, client: ReplyStream, log: RequestLog, reserve: ReserveBytes
