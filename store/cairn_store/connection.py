@@ -115,7 +115,7 @@ class Connection:
             except NoScriptError:  # This loads it too. redis-py's own way takes a round trip more.
                 return await self.redis.eval(script, len(keys), *keys, *arguments)
 
-    async def read(self, script: str, *arguments: str, keys: Sequence[str] = ()) -> Any:
+    async def read(self, script: str, *arguments: str | bytes, keys: Sequence[str] = ()) -> Any:
         """For a record that is seldom large. Over `ARGV[1]` bytes, the script returns only its team's name."""
         if not isinstance(found := await self.run(script, _LARGE_BYTES, *arguments, keys=keys), str):
             return found

@@ -9,10 +9,13 @@ from cairn_store.connection import PREFIX, Connection
 _HOLDS = PREFIX + "holds:"
 # Longer than any hold.
 _TTL_S = 600
+_HOLD_BYTES = 100
 
 _EXCHANGE = f"""
-local now, read, dropped, worker, conversation = unpack(cjson.decode(ARGV[1]))
-local found = {{}}
+local team, now, read, dropped, worker, conversation = unpack(cjson.decode(ARGV[2]))
+local found, count = {{}}, 0
+for _, name in ipairs(read) do count = count + redis.call('HLEN', '{_HOLDS}' .. name) end
+if count * {_HOLD_BYTES} > tonumber(ARGV[1]) then return team end
 for index, name in ipairs(read) do
   local flat, live = redis.call('HGETALL', '{_HOLDS}' .. name), {{}}
   for at = 1, #flat, 2 do
@@ -26,10 +29,10 @@ for index, name in ipairs(read) do
 end
 for _, hold in ipairs(dropped) do redis.call('HDEL', '{_HOLDS}' .. hold[1], hold[2]) end
 if worker then
-  redis.call('HSET', '{_HOLDS}' .. worker, conversation, ARGV[2])
+  redis.call('HSET', '{_HOLDS}' .. worker, conversation, ARGV[3])
   redis.call('EXPIRE', '{_HOLDS}' .. worker, {_TTL_S})
 end
-return '[' .. table.concat(found, ',') .. ']'
+return {{'[' .. table.concat(found, ',') .. ']'}}
 """
 
 
@@ -68,8 +71,10 @@ class Holds:
         read: Sequence[str] = (),
         drop: Sequence[tuple[str, str]] = (),
         put: tuple[str, Hold] | None = None,
+        team: str = "",
     ) -> list[list[Hold]]:
         """Reads these workers' holds, then drops a worker's conversation and puts a hold on a worker, in one step."""
         place, hold = ((put[0], put[1].conversation), put[1]) if put else ((), None)
-        arguments = map(msgspec.json.encode, ((now, read, drop, *place), hold))
-        return _decode(await self._connection.run(_EXCHANGE, *arguments))
+        arguments = map(msgspec.json.encode, ((team, now, read, drop, *place), hold))
+        [found] = await self._connection.read(_EXCHANGE, *arguments)
+        return _decode(found)

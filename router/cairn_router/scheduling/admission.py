@@ -143,7 +143,7 @@ class Claim:
         now, drop = self._clock(), self._stale
         put = (worker.name, self._kept or self._running_on(worker, now)) if worker else None
         self._worker, self._stale = worker, [(worker.name, self._hold.conversation)] if worker else []
-        return await self._holds.exchange(now, [one.name for one in read], drop, put)
+        return await self._holds.exchange(now, [one.name for one in read], drop, put, team=self._turn.team.name)
 
     def _running_on(self, worker: Worker, now: float) -> Hold:
         fleeting = self._match.succeeds is not None and not self._hold_s(ANYTHING, worker)
@@ -213,7 +213,7 @@ class Admission:
         """Computing this conversation's state would evict none that is held. Raises `StoreUnavailable`."""
         if not worker.status.cache_tokens:
             return True
-        [held] = await self._holds.exchange(self._clock(), [worker.name])
+        [held] = await self._holds.exchange(self._clock(), [worker.name], team=turn.team.name)
         return room.fits(
             _hold_of(turn, conversation.id, conversation.tokens), _cache(worker, held), copies, outdated_tokens
         )

@@ -16,6 +16,7 @@ from cairn_store.catalog import Limits, TeamEntry
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations, TurnStart, WorkerOption
 from cairn_store.histories import MAX_RESPONSES, Histories, HistoryTooLong
+from cairn_store.holds import Hold, Holds
 from cairn_store.quotas import Quotas
 from cairn_store.replies import Replies, ReplyQuery
 from cairn_store.requests import RequestRecord, count_refusals, list_requests, save_request
@@ -173,6 +174,21 @@ async def test_only_a_large_record_waits_for_its_teams_other_large_reads(connect
         assert not (await asyncio.wait([large], timeout=0.1))[0]
     (_, found), known = await large
     assert (found.seen, bool(known.record.sampled)) == (seen, True)
+
+
+async def test_many_holds_are_read_in_turn_with_a_teams_other_large_reads(connection):
+    holds = Holds(connection)
+    for number in range(1000):
+        await holds.exchange(0, put=("crowded", Hold(1, str(number), "a", 1)))
+    async with AsyncExitStack() as others:
+        while not connection.large_reads["a"].locked():
+            await others.enter_async_context(connection.large_reads["a"])
+        large = asyncio.create_task(holds.exchange(0, ["crowded"], put=("crowded", Hold(1, "new", "a", 1)), team="a"))
+        assert not (await asyncio.wait([large], timeout=0.1))[0]
+        assert await holds.exchange(0, ["empty"], team="a") == [[]]
+        assert len((await holds.exchange(0, ["crowded"], team="b"))[0]) == 1000
+    assert len((await large)[0]) == 1000
+    assert len((await holds.exchange(0, ["crowded"]))[0]) == 1001
 
 
 async def test_a_huge_record_is_refused_and_pushes_out_nothing(connection):
