@@ -119,7 +119,7 @@ monitoring:
     interval: 30s
     # ModelDeployments whose workers are scraped too, in namespaces that exist: [{namespace: models, name: flash}]
     workers: []
-    # The pods that a NetworkPolicy then admits to those workers.
+    # The pods that NetworkPolicies admit to those workers and, also with no monitors, to the operator.
     prometheus:
       namespace: monitoring
       podLabels: {app.kubernetes.io/name: prometheus}

@@ -250,6 +250,18 @@ def test_redis_admits_only_the_router_and_the_operator(default):
     ]
 
 
+def test_the_operator_admits_only_the_routers_and_prometheus(default):
+    policy = default["NetworkPolicy/cairn-operator"]["spec"]
+    assert selected(default, policy["podSelector"]["matchLabels"]) == ["operator"]
+    [rule] = policy["ingress"]
+    routers, prometheus = rule["from"]
+    assert selected(default, routers["podSelector"]["matchLabels"]) == ["router"]
+    assert prometheus == {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "prometheus"}},
+    }
+
+
 def test_an_upgrade_leaves_the_redis_pod_alone(default, tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "cairn")
     metadata = yaml.safe_load((chart / "Chart.yaml").read_text())

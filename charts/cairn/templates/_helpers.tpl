@@ -147,3 +147,13 @@ spec:
   selector:
     matchLabels: {{- include "cairn.selector" . | nindent 6 }}
 {{- end }}
+
+{{/* Prometheus's pods, as a NetworkPolicy admits them. */}}
+{{- define "cairn.prometheusPeer" -}}
+{{- $prometheus := .Values.monitoring.monitors.prometheus -}}
+- namespaceSelector:
+    matchLabels:
+      kubernetes.io/metadata.name: {{ quote $prometheus.namespace }}
+  podSelector:
+    matchLabels: {{- toYaml $prometheus.podLabels | nindent 6 }}
+{{- end }}

@@ -73,11 +73,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from:
-        - namespaceSelector:
-            matchLabels:
-              kubernetes.io/metadata.name: {{ quote $monitors.prometheus.namespace }}
-          podSelector:
-            matchLabels: {{- toYaml $monitors.prometheus.podLabels | nindent 14 }}
+        {{- include "cairn.prometheusPeer" $ | nindent 8 }}
       ports:
         - {protocol: TCP, port: 8000}
 {{- end }}

@@ -86,3 +86,21 @@ spec:
   selector: {{- include "cairn.selector" $operator | nindent 4 }}
   ports:
     - {name: health, port: 9090, targetPort: health}
+---
+# Its port has no limit on connections, and an operator with no files left revokes no key.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "cairn.metadata" $operator | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "cairn.selector" $operator | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9090}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "cairn.selector" (list . "router") | nindent 14 }}
+        {{- include "cairn.prometheusPeer" . | nindent 8 }}
