@@ -54,6 +54,11 @@ def _side(revision: str, tally: Tally) -> SideStatus:
     return SideStatus(revision=revision, requests=tally.requests, errors=tally.errors, mean_first_token_ms=mean_ms)
 
 
+def _charged_bytes(template_kwargs: object) -> int:
+    size = len(msgspec.json.encode(template_kwargs))
+    return size if size > _SMALL_KWARGS_BYTES else 0
+
+
 def _with_workers(entry: Deployment, workers: tuple[WorkerEntry, ...]) -> Deployment:
     expected = any(worker.role == "decode" and worker.state == "serving" for worker in workers)
     return replace(entry, workers=workers, expects_workers=expected)
@@ -138,9 +143,8 @@ class CatalogPublisher:
 
     def reserve_room(self, key: ObjectKey, template_kwargs: object) -> None:
         """Raises `NoRoom` if they would take its namespace over its share of the catalog."""
-        if (size := len(msgspec.json.encode(template_kwargs))) <= _SMALL_KWARGS_BYTES:
-            self._kwargs_bytes.pop(key, None)
-            return
+        if (size := _charged_bytes(template_kwargs)) <= self._kwargs_bytes.get(key, 0):
+            return  # Only `put` gives room back: until then, the entry has what it had.
         others = sum(n for other, n in self._kwargs_bytes.items() if other != key and other.namespace == key.namespace)
         if others + size > _MAX_NAMESPACE_KWARGS_BYTES:
             cause = "those of this namespace would be over 1 MiB in all; put long text in model.chatTemplate"
@@ -161,7 +165,9 @@ class CatalogPublisher:
         changed = entry != self._entries.get(key)
         if entry:
             self._entries[key], self._names[key] = entry, entry.names
+            self._kwargs_bytes[key] = _charged_bytes(entry.rules.template_kwargs)
         else:
+            self._kwargs_bytes.pop(key, None)
             self._entries.pop(key, None)
             self._names.pop(key, None)
         self._to_carry_over.discard(key)
@@ -275,7 +281,9 @@ class CatalogPublisher:
             held, seen = self._held_names(key), self._workers_seen.pop(key, None)
             for entry in stored.deployments:
                 if entry.model in held:
-                    self._entries[key] = entry if seen is None else _with_workers(entry, seen)
+                    with suppress(NoRoom):
+                        self.reserve_room(key, entry.rules.template_kwargs)
+                        self._entries[key] = entry if seen is None else _with_workers(entry, seen)
 
     def _held_names(self, key: ObjectKey) -> list[str]:
         """The entry of a name that has moved holds another namespace's token."""

@@ -75,7 +75,6 @@ class Reconciler:
             self._refusals.pop(key, None)
             self.conditions.pop(key, None)
             self._autoscaling.forget(key)
-            self._publisher.reserve_room(key, {})
             await self._publisher.put(key, None)
             return None
         before, generation = Status.model_validate(resource.get("status", {})), resource["metadata"]["generation"]

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from cairn_operator.catalog_publisher import CatalogPublisher, NoRoom, ObjectKey
+from cairn_prompt.policy import Rules
 from cairn_store.catalog import Catalog, Deployment, WorkerEntry, decode_catalog
 
 
@@ -36,12 +37,29 @@ async def test_an_entry_that_is_read_back_late_gets_the_workers_that_were_seen_m
     assert [entry.workers for entry in publisher._joined().deployments] == [()]
 
 
-def test_a_namespace_has_a_bounded_share_of_the_catalog_and_takes_no_other_ones():
+async def test_a_namespace_has_a_bounded_share_of_the_catalog_and_takes_no_other_ones():
     publisher, large = CatalogPublisher(None, None), {"a": "x" * 65_000}
     for number in [*range(16), 0]:
         publisher.reserve_room(ObjectKey("a", str(number)), large)
     with pytest.raises(NoRoom, match="chatTemplateKwargs"):
         publisher.reserve_room(ObjectKey("a", "more"), large)
     publisher.reserve_room(ObjectKey("b", "more"), large)
+
+    # A smaller spec may never get as far as the catalog.
     publisher.reserve_room(ObjectKey("a", "0"), {"small": True})
+    with pytest.raises(NoRoom):
+        publisher.reserve_room(ObjectKey("a", "more"), large)
+    publisher._tell_routers = AsyncMock()
+    await publisher.put(ObjectKey("a", "0"), Deployment("x", (), "", rules=Rules(template_kwargs={"small": True})))
     publisher.reserve_room(ObjectKey("a", "more"), large)
+
+
+def test_entries_that_are_carried_over_count_against_the_share():
+    names = {ObjectKey("a", name): [name] for name in map(str, range(20))}
+    rules = Rules(template_kwargs={"a": "x" * 65_000})
+    publisher = CatalogPublisher(None, SimpleNamespace(by_name={key.name: "a" for key in names}))
+    publisher.start_over(names)
+    for key in names:
+        publisher.carry_over(key)
+    publisher._take_from(Catalog(tuple(Deployment(key.name, (), "", rules=rules) for key in names)))
+    assert len(publisher._joined().deployments) == 16
