@@ -78,8 +78,8 @@ def resolve_job(deployment: ModelDeployment, installation: Installation) -> Obje
     weights = Weights.of(deployment.spec.model)
     [engine] = engine_pod(deployment, "decode", weights)["spec"]["containers"]
     # The engine's variables hold a worker's token and address, so the Job does not get them.
-    engine_variables = {one["name"] for one in engine["env"]}
-    engine_mounts = {one["mountPath"] for one in engine.get("volumeMounts", ())}
+    engine_variables = [one["name"] for one in engine["env"]]
+    engine_mounts = [one["mountPath"] for one in engine.get("volumeMounts", ())]
     mounts = [one for one in worker["volumeMounts"] if one.get("mountPath") not in engine_mounts]
     env = [one for one in worker["env"] if one.get("name") not in engine_variables]
     pin = ["python3", "-m", "cairn_worker.weights.pin", *weights.flags]

@@ -10,10 +10,12 @@ from cairn_crds.model_deployment import ModelDeployment
 from cairn_crds.resource import SecretKeyRef
 from cairn_crds.status import CanaryStatus, Status
 from cairn_operator.naming import Object
-from cairn_operator.workers import Worker, condition, has_condition, is_pooled, read_workers
+from cairn_operator.workers import Worker, condition, has_condition, is_pooled, pool_of, read_workers
 from cairn_prompt.policy import Policy
 
 _MAX_LATE = timedelta(minutes=1)
+MAX_WORKLOADS = 32
+"""Anyone in the namespace can add more, and a plan's time grows with the square of their number."""
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,12 @@ class Observed:
 
     @cached_property
     def workloads(self) -> list[Object]:
-        """The oldest first."""
+        """The oldest first. Beyond the limit, the oldest that do not serve are left out, and so a plan deletes them."""
         found = [one for one in self.objects if one["kind"] in ("Deployment", "StatefulSet") and is_pooled(one)]
-        return sorted(found, key=lambda one: one["metadata"].get("creationTimestamp", ""))
+        found.sort(key=lambda one: one["metadata"].get("creationTimestamp", ""))
+        serving = {self.status.stable_revision, *self.status.serving_revisions}
+        left_out = set(map(identity, sorted(found, key=lambda one: pool_of(one)[1] in serving)[:-MAX_WORKLOADS]))
+        return [one for one in found if identity(one) not in left_out]
 
     def find(self, wanted: Object) -> Object | None:
         return next((one for one in self.objects if identity(one) == identity(wanted)), None)

@@ -6,6 +6,7 @@ A step reads only what the cluster shows, so a rollout goes on after a restart, 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 from cairn_crds.model_deployment import ROLES, ModelDeploymentSpec, Role
 
@@ -182,11 +183,12 @@ class _Rollout:
 
     def _shrink(self, role: Role, owed: int) -> None:
         """Shrinks to `owed` old workers, but never to fewer than `owed` ready ones."""
-        while self._old_size(role) > max(0, owed):
-            ready = min(filter(None, self._old[role].values()), key=lambda ready: ready[-1])
-            if ready[-1] and self._old_ready(role) <= owed:
+        spare_ready = self._old_ready(role) - owed
+        for _ in range(self._old_size(role) - max(0, owed)):
+            ready = min(filter(None, self._old[role].values()), key=itemgetter(-1))
+            if ready[-1] and spare_ready <= 0:
                 return
-            ready.pop()
+            spare_ready -= ready.pop()
 
     def _owed(self, role: Role) -> int:
         """How many workers the old revisions still stand in for."""

@@ -6,10 +6,14 @@ from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
+from cairn_crds.model_deployment import ModelDeployment
+from cairn_crds.status import Status
 from cairn_operator import naming, reconciler
 from cairn_operator.catalog_publisher import ObjectKey
 from cairn_operator.installation import Installation
 from cairn_operator.kube import ApiError
+from cairn_operator.observed import MAX_WORKLOADS, Observed
+from cairn_operator.plan import make_plan
 from cairn_operator.reconciler import Reconciler
 
 RESOURCE = {
@@ -69,3 +73,21 @@ async def test_a_pass_that_fails_leaves_no_old_address(monkeypatch, failing, wor
 async def test_nor_does_one_that_the_api_server_goes_on_refusing(monkeypatch):
     monkeypatch.setattr(reconciler, "observe", AsyncMock(side_effect=ApiError(403, "Forbidden")))
     (await publisher_after_a_pass()).put_workers.assert_awaited_once()
+
+
+def test_a_plan_keeps_a_bounded_number_of_workloads_and_among_them_those_that_serve():
+    template = {"metadata": {"annotations": ANNOTATIONS}}
+    workloads = [owned("Deployment", str(n), "m", spec={"replicas": 2000, "template": template}) for n in range(350)]
+    for one in workloads:
+        one["metadata"]["labels"] = LABELS | {naming.REVISION: one["metadata"]["name"]}
+    observed = Observed(workloads, status=Status.model_validate({"servingRevisions": ["0"]}))
+    deployment = ModelDeployment.model_validate(RESOURCE | {"metadata": {"name": "m", "namespace": "a"}})
+    assert make_plan(deployment, observed, Installation(), "token").delete == workloads[1 : 1 - MAX_WORKLOADS]
+
+
+def test_a_variable_whose_name_is_no_string_is_left_for_the_api_server_to_refuse():
+    template = {"spec": {"containers": [{"name": "worker", "env": [{"name": ["x"]}]}]}}
+    spec = {"model": {"source": "hf://a/b"}, "podTemplate": template}
+    deployment = ModelDeployment.model_validate(RESOURCE | {"metadata": {"name": "m", "namespace": "a"}, "spec": spec})
+    job = make_plan(deployment, Observed(), Installation(), "token").job
+    assert {"name": ["x"]} in job["spec"]["template"]["spec"]["containers"][0]["env"]
