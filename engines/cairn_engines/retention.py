@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from cairn_engines.child_task import child_task
 from cairn_engines.client import FAILURES, Client, ServerError
 from cairn_engines.wire import COMPLETIONS_PATH, Count
 from cairn_prompt import Json
@@ -90,7 +91,7 @@ class Retention:
         if self._trying:
             self._trying.cancel()
         self._run, self._retry_at, self.keeps_replies = run, math.inf, False
-        self._trying = asyncio.create_task(self._try())
+        self._trying = child_task(self._try())
         await asyncio.wait([self._trying], timeout=_WAIT_S)
 
     async def _try(self) -> None:

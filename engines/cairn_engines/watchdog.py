@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from cairn_engines.child_task import child_task
 from cairn_engines.client import FAILURES
 
 _DOUBT_S = 30
@@ -41,7 +42,7 @@ class Watchdog:
         if self.wants_test():
             if self._test:
                 self._test.cancel()
-            self._test = asyncio.create_task(test())
+            self._test = child_task(test())
         if self.stuck:
             raise TimeoutError("its engine has stopped computing")
 

@@ -153,6 +153,8 @@ class Worker:
     async def watch(self, templates: Templates, connection: Connection, is_catalog_stale: Callable[[], bool]) -> None:
         logged = ""
         while self.listed or self.health.pending:
+            if self._testing and not self.listed:  # It counts as pending, and need never end.
+                self._testing.cancel()
             try:
                 asked_at = time.monotonic()
                 async with asyncio.timeout(PROBE_TIMEOUT_S):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cairn_engines.pending_calls import HUNG_S
+from cairn_engines.retention import Retention
 from cairn_engines.vllm.metrics import Metrics
 from cairn_engines.watchdog import Watchdog
 from cairn_router.fleet.health import Health
@@ -126,3 +127,20 @@ def test_an_engine_that_moves_every_two_minutes_is_never_stuck(steps):
     for number, (pause_s, gauge) in enumerate(steps, 1):
         watchdog.asked()
         assert not probes(watchdog, clock, Metrics(running=1, **{gauge: number}), pause_s)[1]
+
+
+async def test_tests_of_an_engine_end_with_the_task_that_probes_it(monkeypatch):
+    monkeypatch.setattr("cairn_engines.retention._WAIT_S", 0)
+    watchdog, retention = Watchdog(clock := Clock()), Retention("w", asyncio.Event().wait)
+
+    async def watch():
+        watchdog.observe(1, busy=True)
+        clock.now += 31
+        watchdog.check(1, True, asyncio.Event().wait)
+        await retention.learn("a run")
+        return asyncio.all_tasks() - before - {asyncio.current_task()}
+
+    before = asyncio.all_tasks()
+    tests = await asyncio.create_task(watch())
+    await asyncio.wait(tests, timeout=10)
+    assert [test.cancelled() for test in tests] == [True, True]
