@@ -12,6 +12,8 @@ from cairn_engines.sglang.prompt import Call
 from cairn_engines.wire import TokenCounts
 from cairn_prompt import Json
 
+_CONNECTION_BYTES = 32 * 2**10
+
 
 def each_choice(calls: Sequence[Call], reserve: Callable[[int], None]) -> list[Call]:
     """Each is encoded and sent by itself, so together they may be no larger than one answer."""
@@ -24,7 +26,7 @@ def each_choice(calls: Sequence[Call], reserve: Callable[[int], None]) -> list[C
                 f"This model takes a request for each choice, and together they exceed {MAX_BODY_BYTES // 2**20} MiB."
             )
             raise ServerError(400, f"{cause} Lower `n`, or send fewer prompts.")
-        reserve(2 * totals[-1])  # Both halves get each.
+        reserve(2 * (totals[-1] + choices * len(calls) * _CONNECTION_BYTES))  # Both halves get each.
     return [one for call in calls for one in _choices_of(call)]
 
 

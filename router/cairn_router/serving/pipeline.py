@@ -20,6 +20,7 @@ from cairn_router.protocol.encodings import Encoding
 from cairn_router.protocol.errors import ApiError
 from cairn_router.protocol.validation import ReserveBytes
 from cairn_router.scheduling.admission import Admission
+from cairn_router.scheduling.pair_choices import PairChoices
 from cairn_router.scheduling.quotas import admit
 from cairn_router.scheduling.scheduler import Route, Scheduler
 from cairn_router.scheduling.shedding import LoadShedder
@@ -79,7 +80,7 @@ class Pipeline:
         self._gaps, self._admission, self._ledger, self._tracing = gaps, admission, ledger, tracing
         self._ahead, self._recent, self._connection, self._shedder = ahead, recent, connection, shedder
         self._quotas, self._follow_ups = Quotas(connection), FollowUps(connection)
-        self._earlier_tools = EarlierTools(ToolLists(connection))
+        self._earlier_tools, self._pair_choices = EarlierTools(ToolLists(connection)), PairChoices()
 
     async def serve(self, turn: Turn, client: ReplyStream, reserve: ReserveBytes) -> None:
         """Each pass of the loop is an attempt on one worker. `Retries` decides whether a failed one gets another."""
@@ -99,8 +100,9 @@ class Pipeline:
                         async with retries.on_failure_of(attempt), attempt.running(self._tracker):
                             await room.move(route.worker)
                             prepared = await self._prepare(turn, match, route, log, reserve)
-                            async with attempt.send(prepared, room.resize, reserve) as reply:
-                                await attempt.relay(reply)
+                            with self._pair_choices.running(turn.team, turn.choices if route.decode else 1):
+                                async with attempt.send(prepared, room.resize, reserve) as reply:
+                                    await attempt.relay(reply)
                             break
                 if conversation := await self._record(turn, match, prepared, attempt, client):
                     room.keep(conversation)

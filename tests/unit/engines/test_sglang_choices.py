@@ -26,7 +26,7 @@ async def test_a_count_that_is_no_number_is_the_workers_failure():
         await anext(merged([stream({"prompt_tokens": "ten"})], 1))
 
 
-def test_the_copies_for_all_choices_and_both_halves_are_reserved():
+def test_the_copies_and_connections_for_all_choices_and_both_halves_are_reserved():
     reserved = []
     assert len(each_choice([Call("", {"n": 8, "prompt": "a" * 10_000}, Tokens.of([1]))], reserved.append)) == 8
-    assert sum(reserved) == pytest.approx(160_000, rel=0.01)
+    assert sum(reserved) == pytest.approx(16 * (10_000 + 32 * 2**10), rel=0.01)
