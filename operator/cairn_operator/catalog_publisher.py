@@ -95,6 +95,7 @@ class CatalogPublisher:
         """For entries that are still to be carried over, whose stored addresses may be old."""
         self._complete = asyncio.Event()
         self._writing = asyncio.Lock()
+        self._writes_begun = self._last_write_ended = 0
         self._checked = self._written = self._unsuitable = False
         self.resynced_at = self.renewed_at = -math.inf
         self.redis_error = _NO_ANSWER
@@ -247,30 +248,38 @@ class CatalogPublisher:
         return published
 
     async def _publish(self) -> bool:
+        """All who wait share the next write, so that one namespace's passes cannot queue up before another's."""
         complete = self._complete
         await complete.wait()
+        begun = self._writes_begun
         async with self._writing:
-            try:
-                # Redis is not checked at the very start: the chart's waits for the password that the operator makes.
-                if not self._checked:
-                    await self._connection.check()
-                    self._checked, self._unsuitable = True, False
-                stored, _ = await read_catalog(self._connection)
-                if not self.leads or complete is not self._complete:
-                    raise ApiError(None, _DEPOSED)
-                self._take_from(stored or Catalog(()))
-                if stored != (catalog := self._joined()):
-                    await publish_catalog(self._connection, catalog)
-                await confirm_catalog(self._connection)
-            except UnsuitableRedis as error:
-                if self.redis_error != str(error):
-                    log.error("no catalog is published. %s", error)
-                self._written, self._unsuitable, self.redis_error = False, True, str(error)
-            except StoreUnavailable:
-                self._written, self.redis_error = False, _NO_ANSWER
-            else:
-                self._written = True
+            if self._last_write_ended <= begun or complete is not self._complete:
+                self._writes_begun += 1
+                await self._write(complete)
+                self._last_write_ended = self._writes_begun
             return self._written
+
+    async def _write(self, complete: asyncio.Event) -> None:
+        try:
+            # Redis is not checked at the very start: the chart's waits for the password that the operator makes.
+            if not self._checked:
+                await self._connection.check()
+                self._checked, self._unsuitable = True, False
+            stored, _ = await read_catalog(self._connection)
+            if not self.leads or complete is not self._complete:
+                raise ApiError(None, _DEPOSED)
+            self._take_from(stored or Catalog(()))
+            if stored != (catalog := self._joined()):
+                await publish_catalog(self._connection, catalog)
+            await confirm_catalog(self._connection)
+        except UnsuitableRedis as error:
+            if self.redis_error != str(error):
+                log.error("no catalog is published. %s", error)
+            self._written, self._unsuitable, self.redis_error = False, True, str(error)
+        except StoreUnavailable:
+            self._written, self.redis_error = False, _NO_ANSWER
+        else:
+            self._written = True
 
     def _joined(self) -> Catalog:
         return Catalog(tuple(self._owned_entries()), self._teams or ())

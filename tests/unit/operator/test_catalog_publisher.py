@@ -1,3 +1,4 @@
+import asyncio
 import time
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -63,3 +64,18 @@ def test_entries_that_are_carried_over_count_against_the_share():
         publisher.carry_over(key)
     publisher._take_from(Catalog(tuple(Deployment(key.name, (), "", rules=rules) for key in names)))
     assert len(publisher._joined().deployments) == 16
+
+
+async def test_passes_that_wait_share_the_next_write_and_none_relies_on_an_earlier_one():
+    publisher, written = CatalogPublisher(None, SimpleNamespace(by_name={"x": "b"})), []
+    publisher.renewed_at = time.monotonic()
+    publisher._complete.set()
+
+    async def write(_):
+        written.append(len(publisher._joined().deployments))
+        await asyncio.sleep(0)
+
+    publisher._write = write
+    flood = [publisher.put(ObjectKey("a", str(number)), None) for number in range(500)]
+    await asyncio.gather(*flood, publisher.put(ObjectKey("b", "m"), Deployment("x", (), "")))
+    assert written == [0, 1]
