@@ -7,7 +7,7 @@ from cairn_engines.interface import Engine, Identity
 from cairn_engines.models import ListedModel
 from cairn_engines.vllm.adapter import VllmAdapter
 from cairn_engines.vllm.fields import RESERVED
-from cairn_engines.vllm.metrics import count_ranks
+from cairn_engines.vllm.metrics import MetricsPage
 from cairn_engines.vllm.runtime import VllmRuntime
 
 
@@ -15,7 +15,7 @@ async def _identify(client: Client, model: ListedModel) -> Identity | None:
     with suppress(ServerError):
         # Another router in front of vLLM passes the list on, but has metrics of its own.
         if model.owned_by == "vllm" and b"\nvllm:" in (page := await client.read("/metrics")):
-            return Identity(model.id, ranks=count_ranks(page.decode()))
+            return Identity(model.id, ranks=MetricsPage(page.decode()).ranks)
     return None
 
 

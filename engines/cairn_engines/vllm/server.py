@@ -23,7 +23,7 @@ from cairn_engines.tokens import Tokens, split_tokens
 from cairn_engines.vllm.detached import Detached
 from cairn_engines.vllm.lora import Loras
 from cairn_engines.vllm.media import has_media, with_scoped_media
-from cairn_engines.vllm.metrics import Metrics
+from cairn_engines.vllm.metrics import Metrics, MetricsPage
 from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.watchdog import Watchdog
 from cairn_engines.wire import CHAT_PATH, COMPLETIONS_PATH, LIMIT_FIELDS, Count, Text
@@ -52,14 +52,13 @@ _PAGE_S = 0.5
 
 
 @dataclass
-class _Page:
+class _Reading:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    ranks: set[int] = field(default_factory=set)
-    metrics: dict[int, Metrics] = field(default_factory=dict)
+    page: MetricsPage = field(default_factory=lambda: MetricsPage(""))
     read_at: float = -math.inf
 
 
-_PAGES: WeakValueDictionary[str, _Page] = WeakValueDictionary()
+_READINGS: WeakValueDictionary[str, _Reading] = WeakValueDictionary()
 
 
 class _Version(msgspec.Struct):
@@ -100,8 +99,7 @@ class VllmServer(Client):
         super().__init__(target.session, target.url, target.token, placement)
         self._rank, self._token_records = target.rank, TokenRecords(target.redis)
         self._address = target.url if target.rank is None else f"{target.url}#{target.rank}"
-        self._page = _PAGES.setdefault(target.url, _Page())
-        self._page.ranks |= set() if target.rank is None else {target.rank}
+        self._reading = _READINGS.setdefault(target.url, _Reading())
         self.metrics, self.retention = Metrics(), Retention(target.name, self._keeps_replies)
         self.model, self.loras = ListedModel(""), Loras(self)
         self.seconds_per_transfer: float | None = None
@@ -179,17 +177,19 @@ class VllmServer(Client):
         await self.retention.learn(self.runs)
 
     async def read_metrics(self) -> Metrics:
-        return Metrics.parse((await self.read("/metrics")).decode(), self._rank)
+        return (await self._read_page()).of(self._rank)
+
+    async def _read_page(self) -> MetricsPage:
+        return MetricsPage((await self.read("/metrics")).decode())
 
     async def _recent_metrics(self) -> Metrics:
         """The page has all ranks on it, so they share one reading."""
         if self._rank is None:
             return await self.read_metrics()
-        async with (page := self._page).lock:
-            if time.monotonic() > page.read_at + _PAGE_S or self._rank not in page.metrics:
-                text = (await self.read("/metrics")).decode()
-                page.metrics, page.read_at = {rank: Metrics.parse(text, rank) for rank in page.ranks}, time.monotonic()
-        return page.metrics[self._rank]
+        async with (reading := self._reading).lock:
+            if time.monotonic() > reading.read_at + _PAGE_S:
+                reading.page, reading.read_at = await self._read_page(), time.monotonic()
+        return reading.page.of(self._rank)
 
     async def _read_version(self) -> str:
         try:

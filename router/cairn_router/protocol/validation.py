@@ -173,7 +173,7 @@ def _check_messages(messages: list[Json]) -> None:
             for part in message["content"]:
                 _check_part(part)
         for thought in map(message.get, FIELDS):
-            if isinstance(thought, dict):  # vLLM takes a content part here too.
+            if isinstance(thought, dict):  # vLLM takes `prompt_embeds` here too, and no other part.
                 RESERVED.screen_part({"type": text_of(thought.get("type"))})
     normalise_history(messages)
 

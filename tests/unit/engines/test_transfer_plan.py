@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cairn_engines.client import TooLarge
 from cairn_engines.interface import Target
 from cairn_engines.tokens import Tokens
-from cairn_engines.vllm.metrics import Metrics
+from cairn_engines.vllm.metrics import MetricsPage
 from cairn_engines.vllm.prompt import Media, Prompt
 from cairn_engines.vllm.server import VllmServer
 from cairn_engines.vllm.transfer_plan import TransferPlan, plan_transfer
@@ -59,12 +60,12 @@ def test_each_team_has_a_salt_of_its_own():
 
 
 def test_gauges():
-    gauges = Metrics.parse(
+    gauges = MetricsPage(
         'vllm:cache_config_info{block_size="256",kv_cache_size_tokens="1000",prefix_match_unit="None"} 1.0\n'
         'vllm:kv_cache_usage_perc{engine="0",model_name="a} b"} 0.75\n'
         'vllm:num_requests_waiting{engine="0"} 3.0\n'
         'vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 3.0\n'
-    )
+    ).of()
     assert (gauges.unit, gauges.free_tokens, gauges.waiting, gauges.has_nixl) == (256, 250, 3, False)
 
 
@@ -72,19 +73,33 @@ def test_gauges():
 def test_host_memory_counts_only_where_it_is_the_larger(offloaded, kept):
     page = 'vllm:cache_config_info{kv_cache_size_tokens="1000"} 1.0\n'
     page += f'vllm:kv_offload_config_info{{cpu_kv_cache_size_tokens="{offloaded}",engine="0"}} 1.0\n'
-    assert Metrics.parse(page).kept_tokens == kept
+    assert MetricsPage(page).of().kept_tokens == kept
 
 
 def test_a_long_label_is_read_in_linear_time():
     """Otherwise this would take hours, and so meet the test's timeout."""
-    assert Metrics.parse(f'vllm:cache_config_info{{x="{"a" * 2**20}",block_size="32"}} 1').unit == 32
+    assert MetricsPage(f'vllm:cache_config_info{{x="{"a" * 2**20}",block_size="32"}} 1').of().unit == 32
+
+
+def test_each_rank_has_its_own_samples_and_those_of_no_rank():
+    page = MetricsPage(
+        "process_start_time_seconds 7\n"
+        + "".join(f'vllm:num_requests_running{{engine="{rank}"}} {rank + 1}\n' for rank in range(3))
+    )
+    assert [page.of(rank).running for rank in (0, 2, 5, None)] == [1, 3, 0, 6]
+    assert (page.ranks, page.of(2).started) == (3, "7.0")
+
+
+def test_a_page_with_more_samples_than_a_server_has_is_refused():
+    with pytest.raises(TooLarge, match="16,384 samples"):
+        MetricsPage("kv_cache_usage_perc 0\n" * 16_385)
 
 
 def test_a_size_that_no_server_has_is_refused():
     with pytest.raises(ValueError, match="offload_tokens"):
-        Metrics.parse(f'vllm:cache_config_info{{cpu_kv_cache_size_tokens="{"9" * 400}"}} 1')
+        MetricsPage(f'vllm:cache_config_info{{cpu_kv_cache_size_tokens="{"9" * 400}"}} 1').of()
 
 
 @pytest.mark.parametrize("tokens", [0, 10**9])
 def test_a_block_does_not_decide_how_much_a_router_allocates(tokens):
-    assert Metrics.parse(f'vllm:cache_config_info{{block_size="{tokens}"}} 1').unit == 16
+    assert MetricsPage(f'vllm:cache_config_info{{block_size="{tokens}"}} 1').of().unit == 16
