@@ -54,7 +54,7 @@ _PAGE_S = 0.5
 @dataclass
 class _Reading:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    page: MetricsPage = field(default_factory=lambda: MetricsPage(""))
+    page: MetricsPage | Exception = field(default_factory=lambda: MetricsPage(""))
     read_at: float = -math.inf
 
 
@@ -183,12 +183,18 @@ class VllmServer(Client):
         return MetricsPage((await self.read("/metrics")).decode())
 
     async def _recent_metrics(self) -> Metrics:
-        """The page has all ranks on it, so they share one reading."""
+        """The page has all ranks on it, so they share one reading, or its failure."""
         if self._rank is None:
             return await self.read_metrics()
         async with (reading := self._reading).lock:
             if time.monotonic() > reading.read_at + _PAGE_S:
-                reading.page, reading.read_at = await self._read_page(), time.monotonic()
+                try:
+                    reading.page = await self._read_page()
+                except Exception as error:
+                    reading.page = error
+                reading.read_at = time.monotonic()
+        if isinstance(reading.page, Exception):
+            raise reading.page
         return reading.page.of(self._rank)
 
     async def _read_version(self) -> str:

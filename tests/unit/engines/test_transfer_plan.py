@@ -1,4 +1,5 @@
 import json
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given
@@ -88,6 +89,15 @@ def test_each_rank_has_its_own_samples_and_those_of_no_rank():
     )
     assert [page.of(rank).running for rank in (0, 2, 5, None)] == [1, 3, 0, 6]
     assert (page.ranks, page.of(2).started) == (3, "7.0")
+
+
+async def test_ranks_share_the_failure_of_a_page(monkeypatch):
+    monkeypatch.setattr("cairn_engines.vllm.server._PAGE_S", 60)
+    monkeypatch.setattr(VllmServer, "read", read := AsyncMock(return_value=b"vllm:num_requests_running x\n"))
+    for server in [VllmServer(Target("worker", "http://worker", "", None, None, {}, rank)) for rank in range(3)]:
+        with pytest.raises(ValueError, match="'x'"):
+            await server._recent_metrics()
+    assert read.await_count == 1
 
 
 def test_a_page_with_more_samples_than_a_server_has_is_refused():
