@@ -192,6 +192,8 @@ class Admission:
     async def take_on_arrival(self, claim: Claim, turn: Turn, match: Match, *, behind_others: bool) -> bool:
         if not (workers := await self._scheduler.able_workers(turn, match)):
             return True
+        if not behind_others:  # Or else it must take a half-empty worker now, since it cannot from within the queue.
+            workers = self._scheduler.worth_moving_to(turn, match, workers)
         # New conversations start at each worker in turn, which is how placement will spread them.
         home = self._scheduler.home(turn, match)
         first = home if home and home in workers else workers[next(self._arrivals) % len(workers)]
@@ -203,7 +205,8 @@ class Admission:
 
     async def take_from_queue(self, claim: Claim, turn: Turn, match: Match) -> bool:
         if workers := await self._scheduler.shortlisted(turn, match):
-            return await claim.take(workers, None)
+            waited_s = max(0, self._clock() - turn.time)
+            return await claim.take(self._scheduler.worth_moving_to(turn, match, workers, waited_s), None)
         # A worker that is too busy to answer a probe is soon back. Its whole queue must not fail meanwhile.
         return not (claim.first and claim.first.listed and not claim.first.health.hung)
 

@@ -92,6 +92,12 @@ def stays(demand: Demand, holder: Candidate) -> bool:
     return demand.settled and wait_s(demand, holder) < MOVE_MARGIN_S
 
 
+def is_worth_moving(demand: Demand, holder: Candidate, worker: Candidate, waited_s: float) -> bool:
+    """Nobody knows when the holder will have room, so a turn waits for it as long as computing its history takes."""
+    lost_tokens = tokens_to_compute(demand, worker) - tokens_to_compute(demand, holder)
+    return lost_tokens <= waited_s * worker.prefill_tokens_per_s or cost_s(demand, worker) < cost_s(demand, holder)
+
+
 def crowding_s(demand: Demand) -> float:
     if demand.settled:
         return 0

@@ -163,6 +163,14 @@ class Scheduler:
         """The worker that may hold more of it than the system prompt."""
         return self._holder(turn.deployment, match.previous) if match.succeeds or match.shared_messages else None
 
+    def worth_moving_to(self, turn: Turn, match: Match, workers: list[Worker], waited_s: float = 0) -> list[Worker]:
+        """Those on which a turn may look for room. Computing its history elsewhere would delay others too."""
+        demand, holder = self._demand(turn, match)
+        if not demand.settled or holder not in workers:
+            return workers
+        home = _candidate(holder)
+        return [one for one in workers if placement.is_worth_moving(demand, home, _candidate(one), waited_s)]
+
     async def shortlisted(self, turn: Turn, match: Match, failed: Collection[Worker] = ()) -> list[Worker]:
         holder = self._holder(turn.deployment, match.previous)
         if workers := self._shortlists.of(turn.deployment, "home", turn.revision).draw(failed, holder):

@@ -43,7 +43,7 @@ class Routers:
         fleet, admission = self._routers[len(self.tasks) % len(self._routers)]
         deployment = replace(fleet.deployments[0], max_wait_for_room_s=max_wait_s)
         body = {"messages": [{"role": "user", "content": name}]} | fields
-        turn = Turn.read(name, CHAT_PATH, {}, body, TeamEntry(team), deployment)
+        turn = replace(Turn.read(name, CHAT_PATH, {}, body, TeamEntry(team), deployment), time=self.now)
         relation = Relation.NEW if not previous else Relation.NEXT if previous.id == name else Relation.BRANCH
         match = Match(relation, name, previous, tokens, shared_tokens)
         self.sent[name] = turn, match
@@ -167,6 +167,26 @@ async def test_a_paused_conversation_goes_on_wherever_there_is_room(start):
     await routers.settled(2)
     assert [worker is home for worker in routers.running["a"].workers] == [False]
     assert await routers.held() == [1, 1]
+
+
+async def test_it_waits_for_room_at_home_as_long_as_computing_its_history_elsewhere_takes(start):
+    routers = start(workers=2)
+    home, other = routers._routers[0][0].workers
+    compute_s = 4000 / other.load.prefill_tokens_per_s.value
+    routers.send("a", 4000)
+    await routers.settled(1)
+    previous = await routers.reply("a", 4000)
+    routers.send("b", 7000)
+    await routers.settled(1)
+    await routers.running["b"].move(home)
+    routers.send("a", 4100, previous=previous, shared_tokens=4000)
+    await routers.settled(1, 4100)
+    routers.now += 0.95 * compute_s
+    await asyncio.sleep(3 * POLL_S)
+    assert await routers.settled(1, 4100) == {"b"}
+    routers.now += 0.1 * compute_s
+    await routers.settled(2)
+    assert routers.running["a"].workers == [other]
 
 
 async def test_it_passes_a_large_turn_to_a_half_empty_worker(start):
