@@ -21,11 +21,11 @@ _decode_chunks = msgspec.json.Decoder(Json).decode_lines
 
 
 def index_of(part: Json, default: int = 0) -> int:
-    """Of a choice or a tool call."""
+    """Of a choice or a tool call. SGLang gives -1 to a piece of a call that the model did not open."""
     if (index := part.get("index")) is None:
         return default
-    if not (isinstance(index, int) and 0 <= index <= MAX_INDEX):
-        raise msgspec.ValidationError(f"an `index` is not a number from 0 to {MAX_INDEX:,}")
+    if not (isinstance(index, int) and -1 <= index <= MAX_INDEX):
+        raise msgspec.ValidationError(f"an `index` is not a number from -1 to {MAX_INDEX:,}")
     return index
 
 

@@ -311,9 +311,19 @@ def test_what_is_held_back_after_the_last_choice_counts_beside_the_reply():
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
-@pytest.mark.parametrize("index", [2**61 - 1, -1, "0"])
+@pytest.mark.parametrize("index", [2**61 - 1, -(2**61 - 1), "0"])
 def test_a_calls_index_is_a_small_number(router, path, index):
     chunk = {"choices": [{"delta": {"tool_calls": [{"index": index, "function": {"name": "read"}}]}}]}
     answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps(chunk).encode(), *ENDING])
     response = requests.post(router.url + path, Chat("scripted").body(stream=True, max_tokens=9))
-    assert "an `index` is not a number from 0 to 65,536" in response.text
+    assert "an `index` is not a number from -1 to 65,536" in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "end"), [("/v1/chat/completions", "[DONE]"), ("/v1/messages", "message_stop")], ids=["chat", "messages"]
+)
+def test_a_reply_outlives_what_sglang_makes_of_a_stray_closing_tag(router, path, end):
+    chunk = {"choices": [{"delta": {"tool_calls": [{"index": -1, "function": {"name": None, "arguments": "{}"}}]}}]}
+    answering(router, 200, STREAM, [b"data: %s\n\n" % json.dumps(chunk).encode(), *ENDING])
+    response = requests.post(router.url + path, Chat("scripted").body(stream=True, max_tokens=9))
+    assert (end in response.text, '"error"' in response.text) == (True, False), response.text
