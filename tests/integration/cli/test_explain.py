@@ -129,13 +129,17 @@ def test_time_in_the_queue_is_told_apart_from_the_cache(small):
 def test_a_full_queue_and_a_client_that_leaves_it(small):
     with worker_full(small):
         with ExitStack() as stack:
-            flood = {}
-            for _ in range(MAX_WAITING + 1):
-                client = stack.enter_context(closing(HTTPConnection(small.url.removeprefix("http://"))))
-                client.request("POST", "/v1/chat/completions", json.dumps(HELLO), {"x-api-key": key("floods")})
-                flood[client.sock] = client
-            [answered], _, _ = select.select(list(flood), [], [], 60)
-            refused = flood[answered].getresponse().headers["x-request-id"]
+            flood, refused = {}, None
+            while not refused:
+                while len(flood) <= MAX_WAITING:
+                    client = stack.enter_context(closing(HTTPConnection(small.url.removeprefix("http://"))))
+                    client.request("POST", "/v1/chat/completions", json.dumps(HELLO), {"x-api-key": key("floods")})
+                    flood[client.sock] = client
+                [answered, *_], _, _ = select.select(list(flood), [], [], 60)
+                response = flood.pop(answered).getresponse()
+                # On a busy machine the router sheds a part of the burst, and those leave no record.
+                if b"This router is full" not in response.read():
+                    refused = response.headers["x-request-id"]
         [left] = eventually(lambda: get(small, "requests?team=floods&limit=1"))
     assert "workers of scripted were full, and so was the team floods's queue" in explain(small, refused).stdout
     assert re.search("was left by its client .* requests queue while", explain(small, left["id"]).stdout)
