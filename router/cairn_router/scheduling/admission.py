@@ -192,7 +192,8 @@ class Admission:
     async def take_on_arrival(self, claim: Claim, turn: Turn, match: Match, *, behind_others: bool) -> bool:
         if not (workers := await self._scheduler.able_workers(turn, match)):
             return True
-        if not behind_others:  # Or else it must take a half-empty worker now, since it cannot from within the queue.
+        # Behind others it keeps every worker, since only now can it pass them to a half-empty one.
+        if not behind_others:
             workers = self._scheduler.worth_moving_to(turn, match, workers)
         # New conversations start at each worker in turn, which is how placement will spread them.
         home = self._scheduler.home(turn, match)
