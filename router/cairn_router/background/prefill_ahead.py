@@ -24,8 +24,7 @@ from cairn_store.conversations import Conversation, Conversations
 
 log = logging.getLogger(__name__)
 
-# After a tool call, a job that the result seldom needs waits this long, so as not to delay a quick tool. That is the
-# job for after the loop, and any on an engine that keeps replies: there it only helps if a reply tokenises differently.
+# A job that a tool's result seldom needs waits this long, so as not to delay a quick tool.
 _TOOL_GRACE_S = 0.5
 _POLL_S = 0.02
 
@@ -79,7 +78,7 @@ class PrefillAhead:
 
     async def _for_next_turn(self, completed: CompletedTurn) -> None:
         conversation, worker = completed.conversation, completed.worker
-        await asyncio.sleep(_TOOL_GRACE_S if completed.reply.get("tool_calls") and worker.status.keeps_replies else 0)
+        await asyncio.sleep(_TOOL_GRACE_S if _seldom_needs_job(completed) else 0)
         async with self._when_idle(worker) as is_due:
             del self._deferred[conversation.id]
             if is_due:
@@ -160,6 +159,16 @@ class PrefillAhead:
             held_tokens=held,
             lora=turn.lora,
         )
+
+
+def _seldom_needs_job(completed: CompletedTurn) -> bool:
+    """A program goes on from what the engine holds, unless the reply tokenises differently as history.
+
+    An agent with no tools sends its results as user messages, at which a template may drop reasoning.
+    """
+    conversation = completed.conversation
+    is_plain_agent = not conversation.attended and not (conversation.seen and conversation.seen.thoughts)
+    return completed.worker.status.keeps_replies and (bool(completed.reply.get("tool_calls")) or is_plain_agent)
 
 
 def _same_reasoning(conversation: Conversation, following: Prepared) -> bool:

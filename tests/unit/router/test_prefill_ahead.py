@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cairn_engines.client import ServerError
 from cairn_engines.pending_calls import PendingCalls
 from cairn_engines.wire import PrefillResult
+from cairn_prompt.fingerprint import Fingerprint
 from cairn_prompt.scope import CacheScope
 from cairn_router.background import prefill_ahead as ahead
 from cairn_router.background.prefill_ahead import PrefillAhead
@@ -27,7 +28,7 @@ def worker(*, busy):
 def finished(conversation, on):
     deployment = Stub(prefill_ahead=True, model="m", ttl_s=60)
     turn = Stub(id="r", path="", deployment=deployment, last_role="user", scope=CacheScope("t", "m"), lora=None)
-    return CompletedTurn(turn, None, {}, Conversation(conversation, "w", "tip"), on, one_off=False)
+    return CompletedTurn(turn, None, {}, Conversation(conversation, "w", "tip", attended=True), on, one_off=False)
 
 
 @pytest.fixture
@@ -63,6 +64,23 @@ async def test_a_move_is_told_that_its_job_failed(jobs):
     target.engine.prefill_ahead.side_effect = ServerError(500, "No.")
     with pytest.raises(ServerError):
         await jobs.run_now(finished("a", target))
+
+
+@pytest.mark.parametrize(
+    ("attended", "thoughts", "keeps_replies", "starts_at_once"),
+    [(False, {}, True, False), (True, {}, True, True), (False, {1: "t"}, True, True), (False, {}, False, True)],
+    ids=["an agent with no tools", "a person", "reasoning that may be dropped", "an engine that keeps no reply"],
+)
+async def test_a_quick_step_finds_no_job_in_its_way_that_it_does_not_need(
+    jobs, monkeypatch, attended, thoughts, keeps_replies, starts_at_once
+):
+    monkeypatch.setattr(ahead, "_TOOL_GRACE_S", 60)
+    (idle := worker(busy=False)).status.keeps_replies = keeps_replies
+    record = Conversation("a", "w", "tip", attended=attended, seen=Fingerprint("", (), (), (), thoughts))
+    jobs.schedule(replace(finished("a", idle), conversation=record))
+    await asyncio.sleep(0.05)
+    jobs.withdraw("a")
+    assert idle.engine.prefill_ahead.called == starts_at_once
 
 
 def in_loop(conversation, on, *, attended=True):
