@@ -22,6 +22,7 @@ class Outcome:
     ending: str = "short"
     """`whole`, `error`, `broken` for a lost connection, `left`, `hung`, or `short` for a clean end with no verdict."""
     status: int | None = None
+    error: str = ""
     finish_reason: str | None = None
     message: dict = field(default_factory=lambda: {"role": "assistant", "content": "", "reasoning_content": ""})
     logprobs: list = field(default_factory=list)
@@ -33,7 +34,7 @@ class Outcome:
 
     def take(self, chunk):
         if chunk.get("error"):
-            self.ending, self.status = "error", chunk["error"]["code"]
+            self.ending, self.status, self.error = "error", chunk["error"]["code"], chunk["error"]["message"]
         usage = chunk.get("usage") or {}
         self.prompt_tokens, self.output_tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
         self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)

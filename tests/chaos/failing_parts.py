@@ -118,7 +118,8 @@ def _run(cluster, arguments):
     for client in clients:
         client.result()
     endings = Counter(outcome.ending for outcome in outcomes)
-    for title, counts in (("faults", injected), ("requests", endings)):
+    errors = Counter(outcome.error for outcome in outcomes if outcome.error)
+    for title, counts in (("faults", injected), ("requests", endings), ("errors", errors)):
         print(f"\n{counts.total()} {title}", *(f"{n:6} {name}" for name, n in sorted(counts.items())), sep="\n")
 
     eventually(cluster.is_whole, 60)
