@@ -17,12 +17,15 @@ from cairn_cli.processes import free_ports
 from cairn_engines.client import Client, new_session
 from tests.rigs.scripted_model import scripted_model
 from tests.rigs.services import cairn_route, cairn_up, eventually, manifest, service, stock_servers
+from tests.rigs.smollm2 import smollm2_gguf
 
 PAUSE_S = 6
 CASES = {
-    "Earlier reasoning stripped, which is the template's default": {},
-    "The same, with loops of eight steps": {"steps": 8},
-    "Earlier reasoning preserved": {"extra_body": {"chat_template_kwargs": {"preserve_thinking": True}}},
+    "stripped": {},
+    "eight-steps": {"steps": 8},
+    "preserved": {"extra_body": {"chat_template_kwargs": {"preserve_thinking": True}}},
+    # A real model, whose prefill outweighs rendering. It neither reasons nor calls tools, so Cairn can only cost time.
+    "smollm2": {"script": None, "turns": 1, "declare_tools": False, "max_tokens": 16},
 }
 
 
@@ -46,22 +49,23 @@ def peer_router(launcher, *flags):
 
 
 @contextmanager
-def peer(launcher, policy, session_header=False):
-    with stock_servers(2) as servers:
+def peer(launcher, policy, gguf, session_header=False):
+    with stock_servers(2, gguf=gguf) as servers:
         urls = [server.url for server in servers]
         with peer_router(launcher, "--policy", policy, "--worker-urls", *urls) as router:
             yield Target(router.url, urls, session_header=session_header)
 
 
 @contextmanager
-def route():
-    with stock_servers(2) as servers, cairn_route(urls := [server.url for server in servers]) as router:
+def route(gguf):
+    with stock_servers(2, gguf=gguf) as servers, cairn_route(urls := [server.url for server in servers]) as router:
         yield Target(router.url, urls)
 
 
 @contextmanager
-def up(**spec):
-    with cairn_up(manifest(engine={"type": "llamacpp", "args": ["--threads=1"]}, **spec)) as deployment:
+def up(gguf, **spec):
+    engine = {"type": "llamacpp", "args": ["--threads=1"]}
+    with cairn_up(manifest(model={"source": f"file://{gguf}"}, engine=engine, **spec)) as deployment:
         yield Target(deployment.url, [worker["url"] for worker in deployment.workers()], deployment.worker_token)
 
 
@@ -105,6 +109,7 @@ def main():
     parser.add_argument("--vllm-router", required=True, metavar="PYTHON")
     parser.add_argument("--smg", required=True, metavar="PYTHON")
     parser.add_argument("--runs", type=int, default=1, help="of each contestant, pooled")
+    parser.add_argument("--only", choices=CASES, help="run one case")
     arguments = parser.parse_args()
     vllm_router = [arguments.vllm_router, "-m", "vllm_router.launch_router"]
     contestants = {
@@ -115,14 +120,15 @@ def main():
         "cairn up": up,
         "cairn up, with a prefill worker": partial(up, prefill={"replicas": 1}),
     }
-    for case, shape in CASES.items():
+    for case in [arguments.only] if arguments.only else CASES:
         print(f"\n{case}:\n", flush=True)
+        shape = {"script": scripted_model().script, "pause_s": PAUSE_S} | CASES[case]
+        gguf = scripted_model().path if shape["script"] else smollm2_gguf()
         runs = {name: [] for name in contestants}
         for seed in range(arguments.runs):
-            workload = Workload(script=scripted_model().script, pause_s=PAUSE_S, seed=seed, **shape)
             for name, start in contestants.items():
-                with start() as target:
-                    runs[name].append(asyncio.run(run(target, workload)))
+                with start(gguf) as target:
+                    runs[name].append(asyncio.run(run(target, Workload(seed=seed, **shape))))
         summaries = {name: pooled(its_runs) for name, its_runs in runs.items()}
         print(table(summaries), "", *against_best_peer(summaries), sep="\n", flush=True)
 

@@ -153,14 +153,14 @@ def cairn_route(urls, *flags, **options):
         yield route.wait_for("/readyz")
 
 
-def stock_servers(count, *flags):
-    return stock_servers_with([flags] * count)
+def stock_servers(count, *flags, gguf=None):
+    return stock_servers_with([flags] * count, gguf)
 
 
 @contextmanager
-def stock_servers_with(flags_of_each):
+def stock_servers_with(flags_of_each, gguf=None):
     with ExitStack() as stack:
-        program = [sys.executable, "-m", "tests.rigs.stock_llamacpp", scripted_model().path]
+        program = [sys.executable, "-m", "tests.rigs.stock_llamacpp", gguf or scripted_model().path]
         starts = zip(free_ports(len(flags_of_each)), flags_of_each, strict=True)
         servers = [stack.enter_context(service([*program, port, *flags], port)) for port, flags in starts]
         yield [server.wait_for("/health") for server in servers]
