@@ -20,6 +20,7 @@ from cairn_prompt.scope import CacheScope
 TEXT_BLOCK_BYTES = 512
 # About 1,000 tokens. What an image costs has little to do with the length of its base64.
 _MEDIUM_BYTES = 4000
+_MIN_SYSTEM_BLOCK_BYTES, _MAX_SYSTEM_BLOCKS = 4096, 8
 
 ReplyKind = Literal["call", "answer"]
 
@@ -57,6 +58,8 @@ class Chain(msgspec.Struct, frozen=True):
     """The digest of each message of the system prompt."""
     replies: tuple[int, ...] = ()
     """The positions of the assistant's messages."""
+    stems: tuple[Link, ...] = ()
+    """The settings and tools, and then each whole block of the system prompt, whose end often varies by user."""
 
     @property
     def start(self) -> int:
@@ -73,7 +76,7 @@ class Chain(msgspec.Struct, frozen=True):
 
     def after(self, reply: Json) -> "Chain":
         links, replies = (*self.links, self.tip.then_message(reply)), (*self.replies, len(self.links))
-        return Chain(self.root, self.system, links, self.leading, replies)
+        return Chain(self.root, self.system, links, self.leading, replies, self.stems)
 
     def session(self, session_id: str) -> str:
         return self.root.name("session", session_id)
@@ -98,11 +101,12 @@ def chat_chain(scope: CacheScope, body: Json) -> Chain:
     texts = list(map(canonical_message, prompt))
     leading = tuple(map(digest, texts))
     # Settings add no size, since a template may render nothing of them.
-    size = len(head) - len(msgspec.json.encode(template_settings(body))) + sum(map(_size, prompt, texts))
-    system = Link(root.name("head", head, *leading), size)
+    tools = Link(root.name("tools", head), len(head) - len(msgspec.json.encode(template_settings(body))))
+    system = Link(root.name("head", head, *leading), tools.size + sum(map(_size, prompt, texts)))
+    stems = tuple(accumulate(_system_blocks(b"".join(texts)), Link.then, initial=tools))
     links = tuple(accumulate(body["messages"][len(leading) :], Link.then_message, initial=system))[1:]
     replies = tuple(position for position, link in enumerate(links) if link.reply)
-    return Chain(root, system, links, leading, replies)
+    return Chain(root, system, links, leading, replies, stems)
 
 
 def text_chain(scope: CacheScope, prompt: object) -> Chain:
@@ -116,6 +120,12 @@ def text_chain(scope: CacheScope, prompt: object) -> Chain:
 
 def _root(scope: CacheScope) -> Link:
     return Link(digest(msgspec.json.encode([scope.tenant, scope.model])))
+
+
+def _system_blocks(text: bytes) -> list[bytes]:
+    """Their size is a power of two, so that prompts of about the same length are cut at the same places."""
+    size = max(_MIN_SYSTEM_BLOCK_BYTES, 1 << (len(text) // _MAX_SYSTEM_BLOCKS).bit_length())
+    return [text[end - size : end] for end in range(size, len(text), size)]
 
 
 def _size(message: Json, canonical: bytes) -> int:

@@ -13,7 +13,9 @@ from cairn_prompt.probe_chats import (
     PLACES,
     QUESTION,
     ROLES_WITH_PARTS,
+    SYSTEM,
     TOOL,
+    TOOL_DESCRIPTION,
     ChatShape,
     lacks_reasoning,
     thought,
@@ -25,7 +27,7 @@ from cairn_prompt.reframing import MARK, Frame, with_marks
 RenderText = Callable[[Json], Awaitable[str]]
 """Renders a chat request, or raises `Refused`."""
 
-PROBE_VERSION = 3
+PROBE_VERSION = 4
 """Raised when the probe learns more, so that what an earlier release found is not taken for all there is."""
 
 EFFORT = "reasoning_effort"
@@ -137,6 +139,8 @@ class Template:
     thinking_switch: ThinkingSwitch | None = None
     frames: tuple[Frame, ...] = ()
     """If it frames a reply that has no reasoning otherwise than one whose reasoning it drops itself."""
+    tools_first: bool = False
+    """The tools come before the system prompt, so a cache keeps them once for all system prompts."""
 
 
 def _is_set(mode: Mode, settings: Json) -> bool:
@@ -175,6 +179,7 @@ async def probe_template(
         without_calls=None if plain == without else plain,
         thinking_switch=await _thinking_switch(render, names, choices),
         frames=await _frames(render, with_tools),
+        tools_first=await _has_tools_first(render),
     )
 
 
@@ -382,6 +387,15 @@ async def _takes_later_system(render: RenderText) -> bool:
     except Refused:
         return False
     return 0 <= prompt.find(messages[2]["content"]) < prompt.find(messages[3]["content"])
+
+
+async def _has_tools_first(render: RenderText) -> bool:
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}]
+    try:
+        prompt = await render({"messages": messages, "tools": [TOOL]})
+    except Refused:
+        return False
+    return 0 <= prompt.find(TOOL_DESCRIPTION) < prompt.find(SYSTEM)
 
 
 async def _fullest_shape(render: RenderText, tools: bool) -> ChatShape:

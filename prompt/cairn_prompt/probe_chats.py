@@ -7,12 +7,13 @@ from cairn_prompt import Json
 from cairn_prompt.reasoning import with_reasoning
 
 QUESTION, ANSWER, ARGUMENT = "probe-question", "probe-answer", "probe-argument"
+SYSTEM, TOOL_DESCRIPTION = "probe-system", "Read a file."
 PLACES = ("earlier_calls", "earlier_answers", "first_step", "last_step")
 TOOL = {
     "type": "function",
     "function": {
         "name": "read",
-        "description": "Read a file.",
+        "description": TOOL_DESCRIPTION,
         "parameters": {
             "type": "object",
             "properties": {"path": {"type": "string", "description": "The file."}},

@@ -153,4 +153,4 @@ def salt_digest(cache_salt: str | None) -> str:
 
 def _memory_bytes(body: Json, chain: Chain, deployment: Deployment) -> int:
     held = [body, deployment.rules.template_kwargs, deployment.aliases, deployment.adapters]
-    return memory_bytes(held) + _LINK_BYTES * len(chain.links)
+    return memory_bytes(held) + _LINK_BYTES * (len(chain.links) + len(chain.stems))

@@ -42,6 +42,11 @@ async def test_known_templates(names, fields, keeps, switch):
         assert (found.reasoning_fields, found.keeps, switches(found)) == (fields, keeps, switch)
 
 
+@pytest.mark.parametrize(("name", "first"), [("qwen3_6", True), ("glm5", True), ("qwen3", False), ("smollm2", False)])
+async def test_whether_the_tools_come_before_the_system_prompt(name, first):
+    assert (await JinjaTemplate(vendor_templates()[name]).probe()).tools_first == first
+
+
 async def test_a_switch_that_keeps_only_the_reasoning_of_tool_calls():
     [switch] = (await behaviour("gemma4_v10")).switches
     assert switch.keeps == Keeps(earlier_calls=True, current_loop=True)
