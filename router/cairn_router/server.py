@@ -99,7 +99,7 @@ async def serve(
         app.include_router(ui_routes())
         routes = with_inference_first(ReadLimits(app, auth, fleet, budget, shedder), inference)
         server = HttpServer(with_cors(routes, cors_origins(os.environ)), listener)
-        REGISTRY.register(FleetGauges(fleet, connection, admission.waiting_tokens, standby.held))
+        REGISTRY.register(FleetGauges(fleet, connection, admission.wanted_tokens, standby.held))
 
         async def accept() -> None:
             await _settled(fleet)

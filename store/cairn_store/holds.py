@@ -9,10 +9,10 @@ from cairn_store.connection import PREFIX, Connection
 _HOLDS = PREFIX + "holds:"
 # Longer than any hold.
 _TTL_S = 600
-_HOLD_BYTES = 100
+_HOLD_BYTES = 300
 
 _EXCHANGE = f"""
-local team, now, read, dropped, worker, conversation = unpack(cjson.decode(ARGV[2]))
+local team, now, read, dropped, worker, key = unpack(cjson.decode(ARGV[2]))
 local found, count = {{}}, 0
 for _, name in ipairs(read) do count = count + redis.call('HLEN', '{_HOLDS}' .. name) end
 if count * {_HOLD_BYTES} > tonumber(ARGV[1]) then return team end
@@ -29,7 +29,7 @@ for index, name in ipairs(read) do
 end
 for _, hold in ipairs(dropped) do redis.call('HDEL', '{_HOLDS}' .. hold[1], hold[2]) end
 if worker then
-  redis.call('HSET', '{_HOLDS}' .. worker, conversation, ARGV[3])
+  redis.call('HSET', '{_HOLDS}' .. worker, key, ARGV[3])
   redis.call('EXPIRE', '{_HOLDS}' .. worker, {_TTL_S})
 end
 return {{'[' .. table.concat(found, ',') .. ']'}}
@@ -41,11 +41,10 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """When it lapses, so that a router or a client that dies holds nothing for good. The script reads this field."""
     conversation: str
     group: str
-    """Groups share a cache equally."""
+    """Its team, and then any word that tells the team's groups apart."""
     tokens: int
-    prefix: str = ""
-    """The digest of its system prompt and tools, which a cache keeps once for all conversations that have them."""
-    prefix_tokens: int = 0
+    prefixes: tuple[tuple[str, int], ...] = ()
+    """Ever longer starts of its system prompt and tools, as digests and tokens. A cache keeps each once for all."""
     idle_since: float | None = None
     """When its last reply ended. None while a request runs."""
     fleeting: bool = False
@@ -53,9 +52,23 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     usual_gap_s: float = 0
     """How long after such a reply the next turn usually comes."""
     parent: str = ""
-    """A conversation that was running when this one branched from it."""
-    parent_tokens: int = 0
-    """What the two have in common, which counts once while both are on a worker."""
+    """A conversation that this one branched from, and whose room it did not take."""
+    history_tokens: int = 0
+    """What it has in common with its parent, or with another request that goes on from the same reply."""
+    request: str = ""
+    """The request that is running. A conversation can have several."""
+
+    @property
+    def key(self) -> str:
+        return self.request or self.conversation
+
+    @property
+    def prefix_tokens(self) -> int:
+        return self.prefixes[-1][1] if self.prefixes else 0
+
+    @property
+    def team(self) -> str:
+        return self.group.partition(" ")[0]
 
 
 _decode = msgspec.json.Decoder(list[list[Hold]]).decode
@@ -73,8 +86,8 @@ class Holds:
         put: tuple[str, Hold] | None = None,
         team: str = "",
     ) -> list[list[Hold]]:
-        """Reads these workers' holds, then drops a worker's conversation and puts a hold on a worker, in one step."""
-        place, hold = ((put[0], put[1].conversation), put[1]) if put else ((), None)
+        """Reads these workers' holds, then drops holds by their workers and keys, and puts one, in one step."""
+        place, hold = ((put[0], put[1].key), put[1]) if put else ((), None)
         arguments = map(msgspec.json.encode, ((team, now, read, drop, *place), hold))
         [found] = await self._connection.read(_EXCHANGE, *arguments)
         return _decode(found)

@@ -32,7 +32,8 @@ from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.load import Load
 from cairn_router.fleet.worker import Worker
-from cairn_router.scheduling.admission import POLL_S, RENEW_S, Admission, Claim
+from cairn_router.scheduling.admission import POLL_S, Admission
+from cairn_router.scheduling.claim import RENEW_S, Claim
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import Catalog, Deployment, TeamEntry, WorkerEntry
 from cairn_store.connection import Connection
@@ -88,7 +89,7 @@ class Router:
         self._workers, self._run, self._clock, self._request_ids = workers, loop.run_until_complete, clock, request_ids
         self.fleet, self._gaps = SimulatedFleet(cluster, connection, now), Gaps()
         self._scheduler = Scheduler(self.fleet, Conversations(connection), now)
-        self._holds, self._waiting_tokens = Holds(connection), 0
+        self._holds = Holds(connection)
         self._admission = Admission(self._scheduler, self._holds, self._gaps, now)
         self._queues: defaultdict[object, simpy.Resource] = defaultdict(lambda: simpy.Resource(clock))
         self._tracker = ConversationTracker(Conversations(connection), now)
@@ -98,7 +99,8 @@ class Router:
         self._run(share_load(self.fleet, self._loads))
 
     def demand(self) -> Demand:
-        return self._run(needs_of(self.fleet.workers, self._holds, self._waiting_tokens, self._clock.now))
+        wanted_tokens = self._admission.wanted_tokens(self.fleet.deployments[0].model)
+        return self._run(needs_of(self.fleet.workers, self._holds, wanted_tokens, self._clock.now))
 
     def serve(self, request: Request) -> Process[Outcome]:
         """The pipeline's steps for a streamed turn, but for the fair queue: a trace has one team."""
@@ -140,12 +142,10 @@ class Router:
         if self._run(admission.take_on_arrival(claim, turn, match, behind_others=bool(queue.users))):
             return claim
         overdue = clock.timeout(turn.deployment.max_wait_for_room_s)
-        self._waiting_tokens += match.tokens
-        with queue.request() as first_in_queue:
+        with admission.waiting(claim, turn), queue.request() as first_in_queue:
             yield first_in_queue | overdue
             while not overdue.processed and not self._run(admission.take_from_queue(claim, turn, match)):
                 yield clock.timeout(POLL_S) | overdue
-        self._waiting_tokens -= match.tokens
         return claim
 
     def _renew(self, claim: Claim) -> Process[None]:

@@ -53,7 +53,7 @@ class DemandReporter:
     async def _of(self, deployment: Deployment, live_tokens: dict[str, int]) -> Demand:
         model = deployment.model
         workers = list(filter(None, (self._fleet.worker(entry.name) for entry in deployment.workers)))
-        needs = await needs_of(workers, Holds(self._connection), self._admission.waiting_tokens[model], time.time())
+        needs = await needs_of(workers, Holds(self._connection), self._admission.wanted_tokens(model), time.time())
         just_asked = time.monotonic() < self._fleet.asked_at.get(model, -_JUST_ASKED_S) + _JUST_ASKED_S
         in_use = just_asked or bool(self._standby.held[model]) or any(worker.load.active for worker in workers)
         return replace(needs, in_use=in_use, live_tokens=live_tokens)

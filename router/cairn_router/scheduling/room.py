@@ -5,6 +5,7 @@ every step is computed from the start. So only as many conversations run as fit,
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import msgspec
 
@@ -40,12 +41,17 @@ class Need(msgspec.Struct, frozen=True):
 
 
 def used_tokens(holds: Sequence[Hold]) -> int:
-    own, present = 0, {hold.conversation for hold in holds}
-    prefixes: dict[str, int] = {}
+    own, present, running = 0, {hold.conversation for hold in holds}, set[str]()
     for hold in holds:
-        own += hold.tokens - max(hold.prefix_tokens, hold.parent_tokens if hold.parent in present else 0)
-        prefixes[hold.prefix] = max(hold.prefix_tokens, prefixes.get(hold.prefix, 0))
-    return own + sum(prefixes.values())
+        is_beside_history = hold.parent in present or hold.conversation in running
+        own += hold.tokens - max(hold.prefix_tokens, hold.history_tokens if is_beside_history else 0)
+        if hold.request:
+            running.add(hold.conversation)
+    parts: dict[str, int] = {}
+    for prefixes in {hold.prefixes for hold in holds}:
+        for (_, start), (digest, end) in pairwise([("", 0), *prefixes]):
+            parts[digest] = max(end - start, parts.get(digest, 0))
+    return own + sum(parts.values())
 
 
 def is_short(tokens: int, capacity: int) -> bool:
@@ -69,9 +75,9 @@ def roomy(need: Need, caches: Sequence[Cache], home: Cache | None = None) -> lis
 
 def has_room(need: Need, cache: Cache, *, at_home: bool = False, may_pass: bool = False) -> bool:
     """`at_home`: it has just come back to the worker that may still have its state, which a wait would lose."""
-    hold, names = need.hold, (need.hold.conversation, need.follows)
-    others = [one for one in cache.holds if one.conversation not in names]
-    before = next((one for one in cache.holds if one.conversation in names), None)
+    hold, own = need.hold, (need.hold.key, need.hold.conversation, need.follows)
+    others = [one for one in cache.holds if one.key not in own]
+    before = next((one for one in cache.holds if one.key in own), None)
     if before and before.idle_since is not None:
         # The engine evicts those that have been idle for longer first, and each of those is paused when it is back.
         newer = (one for one in others if one.idle_since is None or one.idle_since > before.idle_since)
@@ -88,7 +94,8 @@ def has_room(need: Need, cache: Cache, *, at_home: bool = False, may_pass: bool 
         used <= ADMIT * cache.capacity
         or _is_within_share(need, others, cache.capacity)
         or _stands_idle(need, others, cache)
-        or all(one.fleeting for one in others)  # A wait would keep nothing in the cache.
+        # A wait would keep nothing in the cache.
+        or all(one.fleeting or is_short(one.tokens, cache.capacity) for one in others)
     )
 
 
@@ -106,7 +113,8 @@ def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
     group, groups = need.hold.group, {one.group for one in others}
     if group not in groups and len(others) > len(groups):
         return True  # However large it is, a group's first conversation goes before another's second.
-    share = ADMIT * capacity / len({group, *groups})
+    teams = [team for team, _ in {(one.team, one.group) for one in (*others, need.hold)}]
+    share = ADMIT * capacity / len(set(teams)) / teams.count(need.hold.team)
     own = [one for one in others if one.group == group]
     return used_tokens(own if need.by_person else [*own, need.hold]) <= share
 

@@ -1,6 +1,6 @@
 """The router's metrics. Every label's values come from the catalog or from a fixed list, never from a request."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from itertools import takewhile
 from typing import TypeVar, get_args
@@ -117,9 +117,9 @@ class FleetGauges(Collector):
     """The counters of all that the catalog allows, and the workers as this router sees them, at a scrape."""
 
     def __init__(
-        self, fleet: Fleet, connection: Connection, waiting_tokens: Mapping[str, int], held: Mapping[str, int]
+        self, fleet: Fleet, connection: Connection, wanted_tokens: Callable[[str], int], held: Mapping[str, int]
     ) -> None:
-        self._fleet, self._connection, self._waiting_tokens, self._held = fleet, connection, waiting_tokens, held
+        self._fleet, self._connection, self._wanted_tokens, self._held = fleet, connection, wanted_tokens, held
 
     def collect(self) -> Iterator[Metric]:
         wanted = GaugeMetricFamily(
@@ -130,7 +130,7 @@ class FleetGauges(Collector):
         )
         for deployment in self._fleet.deployments:
             held.add_metric([deployment.model], self._held.get(deployment.model, 0))
-            wanted.add_metric([deployment.model], self._waiting_tokens.get(deployment.model, 0))
+            wanted.add_metric([deployment.model], self._wanted_tokens(deployment.model))
         teams = (ADMIN, *self._fleet.teams)
         pairs = (
             (name, team.name) for one in self._fleet.deployments for team in teams for name in team.usable_models(one)

@@ -16,7 +16,8 @@ from cairn_router.conversation.gaps import Gaps
 from cairn_router.conversation.matching import Match, Relation
 from cairn_router.conversation.turn import Turn
 from cairn_router.protocol.errors import ApiError
-from cairn_router.scheduling.admission import POLL_S, RENEW_S, Admission
+from cairn_router.scheduling.admission import POLL_S, Admission
+from cairn_router.scheduling.claim import RENEW_S
 from cairn_router.scheduling.fair_queue import _REFRESH_S, MAX_WAITING
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import TeamEntry
@@ -78,7 +79,7 @@ class Routers:
 
     async def settled(self, running, waiting_tokens=0):
         def waiting():
-            return sum(admission.waiting_tokens.total() for _, admission in self._routers)
+            return sum(hold.tokens for _, admission in self._routers for _, hold in admission._wanted.values())
 
         async with asyncio.timeout(30):
             while (len(self.running), waiting()) != (running, waiting_tokens):

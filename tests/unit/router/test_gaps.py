@@ -40,6 +40,24 @@ def test_each_tool_of_each_team_gets_a_hold_of_its_own():
     assert gaps.hold_s("b", awaited[0], 3) == 3
 
 
+@pytest.mark.parametrize(("followed_of_4", "hold_s"), [(0, 0), (1, 1.5), (4, 1.5)])
+def test_a_call_that_no_result_ever_follows_gets_no_hold(followed_of_4, hold_s):
+    gaps, awaited = Gaps(), awaited_after(turn_at(0), call("extract"))
+    for number in range(100):
+        gaps.note_reply("a", awaited, 2 * number)
+        if number % 4 < followed_of_4:
+            arrive(gaps, call("extract"), 1)
+    assert gaps.hold_s("a", awaited, 30) == hold_s
+
+
+def test_a_turn_that_comes_to_another_router_is_not_missed():
+    routers, awaited = [Gaps(), Gaps(), Gaps()], awaited_after(turn_at(0), call("read"))
+    for number in range(99):
+        routers[number % 3].note_reply("a", awaited, 12 * number)
+        arrive(routers[(number + 1) % 3], call("read"), 12)
+    assert [gaps.hold_s("a", awaited, 20) for gaps in routers] == [15.25] * 3
+
+
 def test_a_rare_long_gap_is_not_waited_for_if_that_costs_more_than_it_saves():
     assert best_hold_s([1] * 8 + [25, 300], 30) == 1.5
     assert best_hold_s([1] * 8 + [10, 300], 30) == 12.75

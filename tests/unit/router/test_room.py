@@ -10,7 +10,7 @@ NOW, CAPACITY = 100, 10_000
 
 
 def hold(name, tokens, group="a", idle_s=None, prefix=0):
-    return Hold(0, name, group, tokens, f"{group} {prefix}", prefix, None if idle_s is None else NOW - idle_s)
+    return Hold(0, name, group, tokens, ((f"{group} {prefix}", prefix),), None if idle_s is None else NOW - idle_s)
 
 
 def runs(turn, *holds, at_home=False, **need):
@@ -21,6 +21,16 @@ def test_a_shared_system_prompt_counts_once():
     assert (
         used_tokens([hold("1", 900, prefix=500), hold("2", 700, prefix=500), hold("3", 600, "b", prefix=500)]) == 1700
     )
+
+
+@given(st.lists(st.lists(st.sampled_from("ab"), max_size=4), max_size=8))
+def test_nested_prefixes_count_as_a_tree_does(prompts):
+    starts = [["".join(blocks[: end + 1]) for end in range(len(blocks))] for blocks in prompts]
+    holds = [
+        Hold(0, str(number), "a", 100 * len(its) + 7, tuple((start, 100 * len(start)) for start in its))
+        for number, its in enumerate(starts)
+    ]
+    assert used_tokens(holds) == 100 * len(set().union(*starts)) + 7 * len(holds)
 
 
 @pytest.mark.parametrize(("tokens", "new", "at_home"), [(2000, True, True), (3500, False, True), (3501, False, False)])
@@ -63,6 +73,15 @@ def test_another_group_gets_an_equal_share_and_a_person_one_turn_more():
 def test_a_groups_first_conversation_goes_before_anothers_second():
     assert runs(hold("n", 6000, "b"), hold("1", 4000), hold("2", 4000))
     assert not runs(hold("n", 6000, "b"), hold("1", 4000), hold("2", 4000, "c"))
+
+
+def test_a_team_gains_no_share_by_having_several_groups():
+    crowd = [hold(group, 3000, group) for group in ("a", "a people", "a openings")]
+    assert [runs(hold("n", tokens, "b"), *crowd, hold("b", 1000, "b")) for tokens in (3000, 3001)] == [True, False]
+
+
+def test_a_very_large_turn_does_not_wait_for_short_requests():
+    assert [runs(hold("n", 9000), hold("1", 200), hold("2", tokens)) for tokens in (512, 513)] == [True, False]
 
 
 def test_a_worker_does_not_stand_idle_for_slow_tools():

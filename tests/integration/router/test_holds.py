@@ -1,0 +1,166 @@
+"""What whole conversations hold, from their text: recognition, admission and placement on a real Redis."""
+
+import asyncio
+import time
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from cairn_bench.trace.cluster import Cluster
+from cairn_bench.trace.router import SimulatedFleet
+from cairn_bench.workload import READ_TOOL
+from cairn_engines.wire import CHAT_PATH
+from cairn_prompt.probe import Behaviour, Keeps, Template
+from cairn_router.conversation.editor import Prepared
+from cairn_router.conversation.gaps import Gaps
+from cairn_router.conversation.tracker import ConversationTracker
+from cairn_router.conversation.turn import Turn
+from cairn_router.scheduling.admission import Admission
+from cairn_router.scheduling.room import used_tokens
+from cairn_router.scheduling.scheduler import Scheduler
+from cairn_store.catalog import TeamEntry
+from cairn_store.conversations import Conversations
+from cairn_store.holds import Holds
+
+ANSWER = {"role": "assistant", "content": "Done."}
+
+
+def message(role, name, tokens):
+    return {"role": role, "content": name.ljust(4 * tokens, ".")}
+
+
+def call(name):
+    function = {"name": "read", "arguments": "{}"}
+    return {"role": "assistant", "content": "", "tool_calls": [{"id": name, "function": function}]}
+
+
+def step(name, tokens):
+    return [call(name), message("tool", name, tokens) | {"tool_call_id": name}]
+
+
+class Router:
+    """In front of one worker, whose cache holds 10,000 tokens. The clock stands still unless a test moves it."""
+
+    def __init__(self, connection):
+        self.now, self.running, self.tasks = time.time(), {}, {}
+        self._holds, self._gaps, conversations = Holds(connection), Gaps(), Conversations(connection)
+        cluster = Cluster(workers=1, prefill_tokens_per_s=1, cache_tokens=10_000)
+        self._fleet = SimulatedFleet(cluster, connection, lambda: self.now)
+        [self.worker] = self._fleet.workers
+        self._scheduler = Scheduler(self._fleet, conversations)
+        self._tracker = ConversationTracker(conversations, lambda: self.now)
+        self.admission = Admission(self._scheduler, self._holds, self._gaps, lambda: self.now)
+
+    async def send(self, tools=(READ_TOOL,), **histories):
+        """At once. Returns when each runs or waits."""
+        deployment, turns = self._fleet.deployments[0], []
+        for name, messages in histories.items():
+            body = {"messages": messages, "tools": list(tools)}
+            turn = replace(Turn.read(name, CHAT_PATH, {}, body, TeamEntry("a"), deployment), time=self.now)
+            turns.append((turn, self._gaps.note_arrival(turn, await self._tracker.recognise(turn))))
+        for turn, match in turns:
+            decided = asyncio.Event()
+            self.tasks[turn.id] = asyncio.create_task(self._serve(turn, match, decided))
+            async with asyncio.timeout(30):
+                await decided.wait()
+
+    async def _serve(self, turn, match, decided):
+        async with self.admission.claim(turn, match, lambda: nullcontext(decided.set())) as claim:
+            await self._scheduler.route(turn, match, [self.worker], settle=claim.settle)
+            self.running[turn.id] = asyncio.Future()
+            decided.set()
+            answers, usage = turn.answers([await self.running[turn.id]]), {"total_tokens": match.tokens}
+            claim.keep(await self._tracker.record(turn, match, Prepared({}), self.worker, None, usage, answers))
+
+    async def reply(self, name, reply):
+        self.running.pop(name).set_result(reply)
+        await self.tasks.pop(name)
+
+    async def leave(self, name):
+        self.tasks[name].cancel()
+        await asyncio.wait([self.tasks.pop(name)])
+
+    async def held(self):
+        [holds] = await self._holds.exchange(self.now, [self.worker.name])
+        return holds
+
+
+@pytest.fixture
+async def router(connection):
+    await connection.redis.flushdb()
+    yield (router := Router(connection))
+    for name in reversed(list(router.tasks)):
+        await router.leave(name)
+
+
+@pytest.mark.parametrize("task_tokens", [300, 1100])
+async def test_a_person_passes_a_batch_however_short_its_tasks(router, task_tokens):
+    chat = [message("user", "question", 900)]
+    await router.send(question=chat)
+    await router.reply("question", ANSWER)
+    router.now += 30
+    for name in "abcd":
+        opening = [message("system", "batch", 200), message("user", name, task_tokens)]
+        await router.send(**{name: opening})
+        await router.reply(name, call(name))
+        await router.send(**{name * 2: [*opening, *step(name, 2100 - task_tokens)]})
+    await router.send(person=[*chat, ANSWER, message("user", "more", 100)])
+    assert set(router.running) == {"aa", "bb", "cc", "dd", "person"}
+
+
+async def test_turns_that_follow_one_reply_at_once_each_hold_what_they_add(router):
+    history = [message("user", "root", 1500)]
+    await router.send(root=history)
+    await router.reply("root", ANSWER)
+    await router.send(**{name: [*history, ANSWER, message("user", name, 3000)] for name in "abcd"})
+    assert set(router.running) == {"a", "b"}
+    assert used_tokens(await router.held()) == pytest.approx(7500, abs=100)
+    for name in "dca":
+        await router.leave(name)
+    assert used_tokens(await router.held()) == pytest.approx(4500, abs=100)
+
+
+async def test_a_newcomer_with_the_same_examples_takes_no_agents_room_and_passes_no_queue(router):
+    examples = [message("system", "examples", 200), message("user", "example", 50), ANSWER]
+    agent = [*examples, message("user", "agent", 4000)]
+    await router.send(agent=agent, other=[message("user", "other", 3000)], waiting=[message("user", "waiting", 3000)])
+    await router.reply("agent", call("agent"))
+    await router.send(newcomer=[*examples, message("user", "newcomer", 1500)])
+    await router.send(step=[*agent, *step("agent", 100)])
+    assert set(router.running) == {"other", "step"}
+
+
+async def test_short_conversations_keep_their_long_system_prompt_with_one_hold(router):
+    openings = {name: [message("system", "long", 6000), message("user", name, 100)] for name in "abc"}
+    await router.send(**openings)
+    for name in openings:
+        await router.reply(name, call(name))
+    assert len(await router.held()) == 1
+    await router.send(other=[message("user", "other", 5000)], step=[*openings["a"], *step("a", 100)])
+    assert set(router.running) == {"step"}
+
+
+def in_own_folder(name, shared_tokens):
+    return [{"role": "system", "content": "." * 4 * shared_tokens + f"cwd: {name}"}, message("user", name, 1100)]
+
+
+async def test_system_prompts_that_differ_at_the_end_count_their_start_once(router):
+    await router.send(**{name: in_own_folder(name, 4200) for name in "abcd"})
+    assert set(router.running) == set("abc")
+
+
+@pytest.mark.parametrize(("tools_first", "running"), [(True, "abc"), (False, "a")])
+async def test_tools_count_once_for_several_system_prompts_only_if_they_come_first(router, tools_first, running):
+    plain = Behaviour((), Keeps(), ())
+    template = Template(plain, plain, takes_later_system=True, tools_first=tools_first)
+    router.worker.probe = SimpleNamespace(probed=SimpleNamespace(template=template))
+    tools = [{"type": "function", "function": {"name": "read", "description": "." * 16_000}}]
+    await router.send(tools, **{name: in_own_folder(name, 100) for name in "abcd"})
+    assert set(router.running) == set(running)
+
+
+async def test_the_room_that_is_wanted_counts_a_system_prompt_once(router):
+    await router.send(**{name: [message("system", "long", 5000), message("user", name, 2000)] for name in "abcde"})
+    assert router.admission.wanted_tokens("simulated") == pytest.approx(5000 + 4 * 2000, abs=200)
