@@ -65,7 +65,7 @@ class Claim:
         if not all(worker.status.cache_tokens for worker in workers):
             self.workers = workers
             return True
-        home, self.first = first if at_home and _goes_on(self._match) else None, self.first or first
+        home, self.first = first if first and at_home and self._has_history(first) else None, self.first or first
         target, need = home if behind_others else first, self._need(workers[0], behind_others=behind_others)
         try:
             for _ in range(len(workers) + 1):
@@ -127,6 +127,12 @@ class Claim:
             with suppress(StoreUnavailable):
                 await self._put(self._worker if self._kept else None)
 
+    def _has_history(self, home: Worker) -> bool:
+        """One that only opens with another conversation's examples has nothing to lose by a wait."""
+        hold = self.hold_on(home)
+        shared = hold.history_tokens - hold.prefix_tokens
+        return bool(self._follows) or not room.is_short(shared, home.status.cache_tokens or 0)
+
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
         follows = self._follows.id if self._follows else None
         return Need(self.hold_on(worker), self._clock(), follows, self._match.by_person, behind_others)
@@ -160,11 +166,6 @@ def cache_of(worker: Worker, holds: Sequence[Hold]) -> Cache:
 def _takes_place_of(previous: Conversation, match: Match) -> bool:
     """A branch does not while that still runs, or if the two share only a start, such as a few examples."""
     return previous.id == match.conversation or bool(previous.asked and 2 * match.shared_tokens >= previous.tokens)
-
-
-def _goes_on(match: Match) -> bool:
-    """Most of what a wait could lose is its own history."""
-    return bool(match.previous and match.previous.id == match.conversation) or 2 * match.shared_tokens >= match.tokens
 
 
 def _group(turn: Turn, *, attended: bool) -> str:
