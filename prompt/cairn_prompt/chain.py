@@ -102,8 +102,10 @@ def chat_chain(scope: CacheScope, body: Json) -> Chain:
     leading = tuple(map(digest, texts))
     # Settings add no size, since a template may render nothing of them.
     tools = Link(root.name("tools", head), len(head) - len(msgspec.json.encode(template_settings(body))))
-    system = Link(root.name("head", head, *leading), tools.size + sum(map(_size, prompt, texts)))
-    stems = tuple(accumulate(_system_blocks(b"".join(texts)), Link.then, initial=tools))
+    size, text = sum(map(_size, prompt, texts)), b"".join(texts)
+    system = Link(root.name("head", head, *leading), tools.size + size)
+    # With an image among them, a place in these bytes is no place in the prompt.
+    stems = tuple(accumulate(_system_blocks(text) if size == len(text) else (), Link.then, initial=tools))
     links = tuple(accumulate(body["messages"][len(leading) :], Link.then_message, initial=system))[1:]
     replies = tuple(position for position, link in enumerate(links) if link.reply)
     return Chain(root, system, links, leading, replies, stems)

@@ -52,9 +52,9 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     usual_gap_s: float = 0
     """How long after such a reply the next turn usually comes."""
     parent: str = ""
-    """A conversation that this one branched from, and whose room it did not take."""
+    """The conversation that a running request goes on from, which is its own unless it branches."""
     history_tokens: int = 0
-    """What it has in common with its parent, or with another request that goes on from the same reply."""
+    """What it has in common with that. It counts once for all that go on from there."""
     request: str = ""
     """The request that is running. A conversation can have several."""
 

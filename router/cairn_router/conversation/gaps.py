@@ -67,7 +67,8 @@ class Gaps:
     def note_reply(self, team: str, awaited: str, now: float) -> None:
         """Some calls are only a way to get JSON, and no result ever follows them."""
         kind = self._use(team, awaited)
-        while kind.awaited_since and kind.awaited_since[0] < now - _MAX_HOLD_S:
+        # One at a time, so that a batch that was stopped does not undo all that has been learned.
+        if kind.awaited_since and kind.awaited_since[0] < now - _MAX_HOLD_S:
             kind.awaited_since.popleft()
             kind.gaps.append(_NEVER_S)
         if len(kind.awaited_since) < _MAX_AWAITED:
@@ -107,7 +108,8 @@ class Gaps:
 
     def _use(self, team: str, awaited: str) -> _Kind:
         kinds = self._teams[team]
-        kinds[awaited] = kinds.pop(awaited, _Kind())
-        if len(kinds) > _MAX_KINDS:
-            del kinds[next(iter(kinds))]
-        return kinds[awaited]
+        kind = kinds.pop(awaited, _Kind())
+        if len(kinds) >= _MAX_KINDS:  # The oldest goes, but first those that have taught nothing.
+            del kinds[min(kinds, key=lambda name: bool(kinds[name].gaps))]
+        kinds[awaited] = kind
+        return kind

@@ -30,7 +30,6 @@ class Claim:
         self._turn, self._match, self._holds, self._gaps, self._clock = turn, match, holds, gaps, clock
         previous = match.succeeds
         self._follows = previous if previous and _takes_place_of(previous, match) else None
-        self._parent = previous.id if previous and not self._follows else ""
         self._tokens = match.tokens
         self._worker: Worker | None = None
         self._stale = [(self._follows.worker, self._follows.id)] if self._follows else []
@@ -51,7 +50,7 @@ class Claim:
         turn, match, tokens = self._turn, self._match, self._tokens
         hold = hold_of(turn, match.conversation, tokens, worker, attended=match.attended)
         shared = min(match.shared_tokens, tokens - (match.tokens - match.shared_tokens))
-        return replace(hold, parent=self._parent, history_tokens=shared, request=turn.id)
+        return replace(hold, parent=match.succeeds.id if match.succeeds else "", history_tokens=shared, request=turn.id)
 
     async def take(
         self, workers: Sequence[Worker], first: Worker | None, *, at_home: bool = False, behind_others: bool = False
@@ -115,8 +114,8 @@ class Claim:
         self._gaps.note_reply(team, awaited, conversation.ended_at)
         hold = hold_of(self._turn, conversation.id, conversation.tokens, self._worker, attended=conversation.attended)
         if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
-            # There can be thousands of these, so all with one system prompt have one hold, for that alone.
-            hold = replace(hold, conversation=hold.prefixes[-1][0], tokens=hold.prefix_tokens)
+            # There can be thousands of these, so those that wait for the same share a hold on their system prompt.
+            hold = replace(hold, conversation=f"{hold.prefixes[-1][0]} {awaited}", tokens=hold.prefix_tokens)
         if not room.is_short(hold.tokens, capacity) and (hold_s := self._hold_s(awaited, self._worker)):
             until = conversation.ended_at + (min(hold_s, _UNEXPECTED_HOLD_S) if conversation.ahead_skipped else hold_s)
             gap_s = self._gaps.usual_s(team, awaited)
@@ -134,8 +133,8 @@ class Claim:
         return bool(self._follows) or not room.is_short(shared, home.status.cache_tokens or 0)
 
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
-        follows = self._follows.id if self._follows else None
-        return Need(self.hold_on(worker), self._clock(), follows, self._match.by_person, behind_others)
+        follows, replied_at = (self._follows.id, self._follows.ended_at) if self._follows else (None, 0)
+        return Need(self.hold_on(worker), self._clock(), follows, self._match.by_person, behind_others, replied_at)
 
     async def _put(self, worker: Worker | None, read: Sequence[Worker] = ()) -> list[list[Hold]]:
         """Takes the hold from where it was. At first that is where the turn before left it."""

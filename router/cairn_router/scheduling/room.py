@@ -4,8 +4,10 @@ An engine evicts what was used longest ago. With more agents than fit, that is a
 every step is computed from the start. So only as many conversations run as fit, and the rest wait.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 
 import msgspec
 
@@ -38,19 +40,25 @@ class Need(msgspec.Struct, frozen=True):
     by_person: bool = False
     behind_others: bool = False
     """Others of its group have waited longer."""
+    replied_at: float = math.inf
+    """When the reply that it follows ended. A later hold of that conversation is a sibling's."""
+
+    def owns(self, hold: Hold) -> bool:
+        return hold.key == self.hold.key or (hold.key == self.follows and (hold.idle_since or 0) <= self.replied_at)
 
 
 def used_tokens(holds: Sequence[Hold]) -> int:
-    own, present, running = 0, {hold.conversation for hold in holds}, set[str]()
+    own, parts = 0, defaultdict[str, int](int)
+    whole = {hold.conversation for hold in holds if hold.parent != hold.conversation}
     for hold in holds:
-        is_beside_history = hold.parent in present or hold.conversation in running
-        own += hold.tokens - max(hold.prefix_tokens, hold.history_tokens if is_beside_history else 0)
-        if hold.request:
-            running.add(hold.conversation)
-    parts: dict[str, int] = {}
+        prefix_tokens = hold.prefix_tokens
+        history_tokens = max(0, hold.history_tokens - prefix_tokens) if hold.parent else 0
+        own += hold.tokens - prefix_tokens - history_tokens
+        if history_tokens and hold.parent not in whole:
+            parts[hold.parent] = max(history_tokens, parts[hold.parent])
     for prefixes in {hold.prefixes for hold in holds}:
         for (_, start), (digest, end) in pairwise([("", 0), *prefixes]):
-            parts[digest] = max(end - start, parts.get(digest, 0))
+            parts[digest] = max(end - start, parts[digest])
     return own + sum(parts.values())
 
 
@@ -75,9 +83,8 @@ def roomy(need: Need, caches: Sequence[Cache], home: Cache | None = None) -> lis
 
 def has_room(need: Need, cache: Cache, *, at_home: bool = False, may_pass: bool = False) -> bool:
     """`at_home`: it has just come back to the worker that may still have its state, which a wait would lose."""
-    hold, own = need.hold, (need.hold.key, need.hold.conversation, need.follows)
-    others = [one for one in cache.holds if one.key not in own]
-    before = next((one for one in cache.holds if one.key in own), None)
+    hold, others = need.hold, list(filterfalse(need.owns, cache.holds))
+    before = next(filter(need.owns, cache.holds), None)
     if before and before.idle_since is not None:
         # The engine evicts those that have been idle for longer first, and each of those is paused when it is back.
         newer = (one for one in others if one.idle_since is None or one.idle_since > before.idle_since)
@@ -110,8 +117,8 @@ def hold_limit_s(capacity: int, prefill_tokens_per_s: float) -> float:
 
 def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
     """It overfills the cache, and the conversations that it evicts get back in only within their own share."""
-    group, groups = need.hold.group, {one.group for one in others}
-    if group not in groups and len(others) > len(groups):
+    group, groups = need.hold.group, [one.group for one in others if one.tokens > one.prefix_tokens]
+    if all(one.group != group for one in others) and len(groups) > len(set(groups)):
         return True  # However large it is, a group's first conversation goes before another's second.
     teams = [team for team, _ in {(one.team, one.group) for one in (*others, need.hold)}]
     share = ADMIT * capacity / len(set(teams)) / teams.count(need.hold.team)

@@ -17,7 +17,7 @@ from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.gaps import Gaps
 from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
-from cairn_router.scheduling.admission import Admission
+from cairn_router.scheduling.admission import POLL_S, Admission
 from cairn_router.scheduling.room import used_tokens
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import TeamEntry
@@ -122,6 +122,38 @@ async def test_turns_that_follow_one_reply_at_once_each_hold_what_they_add(route
     assert used_tokens(await router.held()) == pytest.approx(4500, abs=100)
 
 
+async def test_nor_do_those_that_wait_take_the_hold_of_one_that_has_ended_for_their_own(router):
+    history = [message("user", "root", 1500)]
+    await router.send(root=history)
+    await router.reply("root", ANSWER)
+    await router.send(**{name: [*history, ANSWER, message("user", name, 3000)] for name in "abc"})
+    router.now += 1
+    await router.reply("a", call("a"))
+    await asyncio.sleep(3 * POLL_S)
+    assert set(router.running) == {"b"}
+    assert used_tokens(await router.held()) == pytest.approx(7500, abs=100)
+
+
+async def test_a_step_finds_its_own_hold_in_a_cache_that_others_have_overfilled(router):
+    older, newer = ([message("user", name, 3500)] for name in ("older", "newer"))
+    await router.send(older=older, newer=newer)
+    for name in ("older", "newer"):
+        router.now += 0.123456789
+        await router.reply(name, call(name))
+    await router.send(step=[*newer, *step("newer", 3000)])
+    assert set(router.running) == {"step"}
+
+
+async def test_branches_of_an_idle_conversation_count_its_history_once(router):
+    history = [message("user", "root", 4000), ANSWER, message("user", "more", 20)]
+    await router.send(root=history[:1])
+    await router.reply("root", ANSWER)
+    await router.send(more=history)
+    await router.reply("more", ANSWER)
+    await router.send(**{name: [*history[:2], message("user", name, 600)] for name in "abc"})
+    assert used_tokens(await router.held()) == pytest.approx(5800, abs=100)
+
+
 async def test_a_newcomer_with_the_same_examples_takes_no_agents_room_and_passes_no_queue(router):
     examples = [message("system", "examples", 200), message("user", "example", 50), ANSWER]
     agent = [*examples, message("user", "agent", 4000)]
@@ -142,6 +174,14 @@ async def test_short_conversations_keep_their_long_system_prompt_with_one_hold(r
     assert set(router.running) == {"step"}
 
 
+async def test_the_short_hold_after_an_answer_does_not_replace_that_for_a_tool(router):
+    for name, reply in {"agent": call("agent"), "question": ANSWER}.items():
+        await router.send(**{name: [message("system", "long", 6000), message("user", name, 100)]})
+        await router.reply(name, reply)
+    router.now += 3
+    assert len(await router.held()) == 1
+
+
 def in_own_folder(name, shared_tokens):
     return [{"role": "system", "content": "." * 4 * shared_tokens + f"cwd: {name}"}, message("user", name, 1100)]
 
@@ -149,6 +189,14 @@ def in_own_folder(name, shared_tokens):
 async def test_system_prompts_that_differ_at_the_end_count_their_start_once(router):
     await router.send(**{name: in_own_folder(name, 4200) for name in "abcd"})
     assert set(router.running) == set("abc")
+
+
+async def test_an_image_in_a_system_prompt_does_not_make_the_text_after_it_pass_for_shared(router):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 200_000}}
+    for name in "abc":
+        parts = [image, {"type": "text", "text": name * 16_000}]
+        await router.send(**{name: [{"role": "system", "content": parts}, message("user", name, 1100)]})
+    assert set(router.running) == {"a"}
 
 
 @pytest.mark.parametrize(("tools_first", "running"), [(True, "abc"), (False, "a")])

@@ -50,6 +50,17 @@ def test_a_call_that_no_result_ever_follows_gets_no_hold(followed_of_4, hold_s):
     assert gaps.hold_s("a", awaited, 30) == hold_s
 
 
+def test_neither_one_off_requests_nor_a_stopped_batch_undo_what_was_learned():
+    gaps, awaited = Gaps(), awaited_after(turn_at(0), call("read"))
+    for _ in range(32):
+        arrive(gaps, call("read"), 5)
+    for number in range(1000):
+        gaps.note_reply("a", f"answer {number}", 0)
+    for now in [0] * 40 + [100]:
+        gaps.note_reply("a", awaited, now)
+    assert gaps.hold_s("a", awaited, 30) == 6.5
+
+
 def test_a_turn_that_comes_to_another_router_is_not_missed():
     routers, awaited = [Gaps(), Gaps(), Gaps()], awaited_after(turn_at(0), call("read"))
     for number in range(99):

@@ -75,6 +75,10 @@ def test_a_groups_first_conversation_goes_before_anothers_second():
     assert not runs(hold("n", 6000, "b"), hold("1", 4000), hold("2", 4000, "c"))
 
 
+def test_a_hold_on_a_system_prompt_is_no_second_conversation():
+    assert not runs(hold("n", 9000, "b"), hold("1", 6100, prefix=6000), hold("prompt", 6000, idle_s=0, prefix=6000))
+
+
 def test_a_team_gains_no_share_by_having_several_groups():
     crowd = [hold(group, 3000, group) for group in ("a", "a people", "a openings")]
     assert [runs(hold("n", tokens, "b"), *crowd, hold("b", 1000, "b")) for tokens in (3000, 3001)] == [True, False]
