@@ -96,7 +96,7 @@ async def test_a_move_does_not_wait_behind_a_job_that_is_put_off(monkeypatch):
 async def test_a_flood_loses_its_own_turns_and_their_waiting_jobs_and_no_other_teams():
     ahead = PrefillAhead(None, None, None, None)
     recent = RecentTurns(ahead.withdraw, 300_000)
-    worker = SimpleNamespace(name="w", busy=True, listed=True, ready=True, engine=SimpleNamespace(renderer=object()))
+    worker = Mock(busy=True, listed=True, ready=True)
     for number, team in enumerate(["quiet", *["loud"] * 50]):
         completed = finished(f"{team} {number}", turn_of(history("a", size=9000), TeamEntry(team)), worker)
         assert recent.keep(completed)
