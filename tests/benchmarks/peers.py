@@ -24,7 +24,7 @@ CASES = {
     "stripped": {},
     "eight-steps": {"steps": 8},
     "preserved": {"extra_body": {"chat_template_kwargs": {"preserve_thinking": True}}},
-    # A real model, whose prefill outweighs rendering. It neither reasons nor calls tools, so Cairn can only cost time.
+    # A real model, whose prefill outweighs rendering. It neither reasons nor calls tools.
     "smollm2": {"script": None, "turns": 1, "declare_tools": False, "max_tokens": 16},
 }
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 from itertools import count
@@ -28,8 +28,8 @@ class Admission:
         self._scheduler, self._holds, self._gaps, self._clock = scheduler, holds, gaps, clock
         self._queues: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
         self._arrivals = count()
-        self._waiting: Counter[tuple[str, str]] = Counter()
-        self._wanted: dict[Claim, tuple[str, Hold]] = {}
+        self._waiting: defaultdict[tuple[str, str], dict[Claim, Hold]] = defaultdict(dict)
+        """By model and team."""
 
     @asynccontextmanager
     async def claim(
@@ -91,22 +91,21 @@ class Admission:
 
     def wanted_tokens(self, model: str) -> int:
         """The room that this router's turns wait for."""
-        return room.used_tokens([hold for its_model, hold in self._wanted.values() if its_model == model])
+        of_teams = (holds for (its_model, _), holds in self._waiting.items() if its_model == model)
+        return room.used_tokens([hold for holds in of_teams for hold in holds.values()])
 
     @contextmanager
     def waiting(self, claim: Claim, turn: Turn) -> Iterator[None]:
-        model, team = turn.deployment.model, turn.team.name
-        self._waiting[model, team] += 1
-        self._wanted[claim] = model, claim.hold_on(claim.first)
+        holds = self._waiting[turn.deployment.model, turn.team.name]
+        holds[claim] = claim.hold_on(claim.first)
         try:
             yield
         finally:
-            self._waiting[model, team] -= 1
-            del self._wanted[claim]
+            del holds[claim]
 
     async def _wait(self, claim: Claim, turn: Turn, match: Match) -> None:
         model, team = turn.deployment.model, turn.team.name
-        check_queue_length(team, self._waiting[model, team], turn.deployment.home_count)
+        check_queue_length(team, len(self._waiting[model, team]), turn.deployment.home_count)
         queue = self._queues.setdefault(claim.queue, asyncio.Lock())
         with self.waiting(claim, turn), suppress(TimeoutError):
             async with asyncio.timeout(turn.deployment.max_wait_for_room_s), queue:

@@ -128,9 +128,10 @@ class Claim:
 
     def _has_history(self, home: Worker) -> bool:
         """One that only opens with another conversation's examples has nothing to lose by a wait."""
+        if self._follows:
+            return True
         hold = self.hold_on(home)
-        shared = hold.history_tokens - hold.prefix_tokens
-        return bool(self._follows) or not room.is_short(shared, home.status.cache_tokens or 0)
+        return not room.is_short(hold.history_tokens - hold.prefix_tokens, home.status.cache_tokens or 0)
 
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
         follows, replied_at = (self._follows.id, self._follows.ended_at) if self._follows else (None, 0)
@@ -181,7 +182,6 @@ def _group(turn: Turn, *, attended: bool) -> str:
 def _prefixes(chain: Chain, tokens: int, *, tools_first: bool) -> tuple[tuple[str, int], ...]:
     def tokens_in(size: int) -> int:
         """Tools can be padded with text that is never rendered, and what follows them must not then pass for shared."""
-        size = min(size, chain.system.size)
         return max(0, min(size // BYTES_PER_TOKEN, tokens - (chain.tip.size - size) // BYTES_PER_TOKEN))
 
     later_size = 0 if tools_first or not chain.stems else chain.stems[0].size

@@ -79,7 +79,8 @@ class Routers:
 
     async def settled(self, running, waiting_tokens=0):
         def waiting():
-            return sum(hold.tokens for _, admission in self._routers for _, hold in admission._wanted.values())
+            of_teams = (holds for _, admission in self._routers for holds in admission._waiting.values())
+            return sum(hold.tokens for holds in of_teams for hold in holds.values())
 
         async with asyncio.timeout(30):
             while (len(self.running), waiting()) != (running, waiting_tokens):

@@ -23,8 +23,9 @@ from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import TeamEntry
 from cairn_store.conversations import Conversations
 from cairn_store.holds import Holds
+from tests.rigs.messages import answer
 
-ANSWER = {"role": "assistant", "content": "Done."}
+ANSWER = answer("Done.")
 
 
 def message(role, name, tokens):
