@@ -15,6 +15,8 @@ from cairn_engines.client import Session
 from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.interface import Target
 from cairn_engines.registry import ENGINES
+from cairn_router.fleet.load import Load
+from cairn_router.fleet.speeds import PoolSpeeds
 from cairn_router.fleet.templates import Templates
 from cairn_router.fleet.worker import SILENT, Worker
 from cairn_router.protocol.errors import ApiError, unavailable
@@ -45,6 +47,7 @@ class Fleet:
         self._workers: dict[str, Worker] = {}
         self._peers: WeakValueDictionary[str, WeakValueDictionary[str, Adapter]] = WeakValueDictionary()
         """By token and address, since an address passes from one model's pod to another's."""
+        self._speeds: WeakValueDictionary[tuple[str, str, Duty], PoolSpeeds] = WeakValueDictionary()
         self._watches: set[asyncio.Task[None]] = set()
 
     def adopt(self, catalog: Catalog) -> None:
@@ -59,7 +62,8 @@ class Fleet:
                 if worker and _reach(worker.entry, worker.deployment) == _reach(entry, deployment):
                     worker.entry, worker.deployment = entry, deployment
                 else:
-                    worker = Worker(entry, deployment, self._connect(entry, deployment.token))
+                    speeds = self._speeds.setdefault((deployment.model, entry.revision, entry.duty), PoolSpeeds())
+                    worker = Worker(entry, deployment, self._connect(entry, deployment.token), Load(pool=speeds))
                     watching = worker.watch(self._templates, self._connection, partial(self._is_stale, worker))
                     self._watches.add(watch := asyncio.create_task(watching))
                     watch.add_done_callback(self._watches.discard)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from cairn_engines.wire import Report, Status
+from cairn_router.fleet.speeds import PoolSpeeds, Rate
 from cairn_store.loads import WorkerLoad
 
-_DECAY = 0.8
 _BUSY_MEMORY_S = 60
 # The share of a prompt that is assumed to be computed at most, however late its first token is.
 _MAX_PROGRESS = 0.9
@@ -17,22 +17,6 @@ _MAX_PROGRESS = 0.9
 _MIN_TIMED_TOKENS = 128
 _HANDOVER_RETRY_S = 30
 _MIN_HANDOVERS = 3
-
-
-@dataclass
-class Rate:
-    """A ratio of sums in which old samples fade. It starts from a guess."""
-
-    amount: float
-    per: float
-
-    def observe(self, amount: float, per: float) -> None:
-        self.amount = self.amount * _DECAY + amount
-        self.per = self.per * _DECAY + per
-
-    @property
-    def value(self) -> float:
-        return self.amount / self.per
 
 
 @dataclass(eq=False)
@@ -61,17 +45,17 @@ class TrackedRequest:
 
 
 class Load:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.monotonic, pool: PoolSpeeds | None = None) -> None:
+        self._clock, self._pool = clock, pool or PoolSpeeds()
         self.active = 0
         """This router's requests."""
         self._queue: list[TrackedRequest] = []
         self._others = WorkerLoad()
         self._advanced_at = self._noted_at = clock()
         self._busy_share = 0.0
-        self.prefill_tokens_per_s = Rate(100, 0.05)
-        self.fetch_tokens_per_s = Rate(500, 0.01)
-        self.seconds_per_request = Rate(2, 1)
+        self.prefill_tokens_per_s = Rate(pool=self._pool.prefill_tokens_per_s)
+        self.fetch_tokens_per_s = Rate(pool=self._pool.fetch_tokens_per_s)
+        self.seconds_per_request = Rate(pool=self._pool.seconds_per_request)
         self._transfer_over_compute = Rate(0, 1e-6)
         self._handovers = self._failures_in_a_row = 0
         self._handed_over_at = 0.0

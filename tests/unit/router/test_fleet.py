@@ -177,3 +177,24 @@ async def test_a_turn_that_waits_does_not_follow_its_models_name_to_another_name
     turn = Turn.read("id", CHAT_PATH, {}, {"messages": [{"role": "user", "content": "Hello."}]}, ADMIN, old)
     with pytest.raises(ApiError, match="has passed to another deployment"):
         await Standby(fleet).wait(turn, time.monotonic())
+
+
+async def test_a_worker_is_as_fast_as_its_pool_until_its_own_speed_is_known():
+    def model(name, *workers):
+        entries = (WorkerEntry(one, "http://127.0.0.1:1", "decode", revision, "openai") for one, revision in workers)
+        return Deployment(name, tuple(entries), "")
+
+    def speed(name):
+        return fleet.worker(name).load.prefill_tokens_per_s
+
+    fleet = Fleet(None, None)
+    fleet.adopt(Catalog((model("m", ("old", "1"), ("idle", "1")),)))
+    guess = speed("idle").value
+    speed("old").observe(5000, 50)
+    fleet.adopt(Catalog((model("m", ("idle", "1"), ("new", "1"), ("next", "2")), model("n", ("other", "1")))))
+    fleet.close()
+    assert speed("idle").value == speed("new").value == pytest.approx(100, rel=0.02)
+    assert speed("next").value == speed("other").value == guess
+    speed("new").observe(500, 50)
+    speed("idle").observe(5000, 5)
+    assert (speed("new").value, speed("idle").value) == (10, 1000)
