@@ -7,8 +7,8 @@ import msgspec
 from aiohttp import web
 
 import cairn_logs as logs
-from cairn_engines import sse, wire
-from cairn_engines.client import ConnectionFailed, Response, ServerError
+from cairn_engines import wire
+from cairn_engines.client import ConnectionFailed, ServerError
 from cairn_engines.llamacpp.server import RENDERER_ROUTES, LlamaCpp
 from cairn_engines.wire import Plan, Prompt, Report
 from cairn_prompt import Json
@@ -77,17 +77,18 @@ class Worker(Service):
         slot.holds = None
         async with await self._engine.open(request.path, body | {"id_slot": slot.id}) as reply:
             # Read before the headers go out, so that a failure can still be an error.
-            whole = None if reply.content_type == "text/event-stream" else await reply.read()
+            ending = b"" if reply.content_type == "text/event-stream" else await reply.read()
             response = web.StreamResponse(headers={"Content-Type": reply.content_type, **_report_header(report)})
             await response.prepare(request)
             try:
-                ending = await _relay(reply, response) if whole is None else whole
+                while block := await reply.read_some():
+                    await response.write(block)
             except (ConnectionFailed, ConnectionError):
                 # Either side has gone. Cut the connection, so that the reply cannot pass for a whole one.
                 if request.transport:
                     request.transport.abort()
                 return response
-        # The end is held back until the snapshot exists, because the next turn may follow at once.
+        # The next turn may follow at once, so the body stays open until the snapshot exists. The router waits for that.
         if prompt.tokens:
             await self._slots.save(slot, plan, pack(prompt.tokens))
         await response.write_eof(ending)
@@ -141,17 +142,6 @@ class Worker(Service):
     def _check_revision(self, revision: str) -> None:
         if revision != self._settings.revision:
             raise ServerError(409, f"This worker runs revision {self._settings.revision}, not {revision}.")
-
-
-async def _relay(reply: Response, response: web.StreamResponse) -> bytes:
-    """Pass the engine's stream on as it comes, and return its end unsent."""
-    ending = b""
-    async for payload in sse.Events(reply):
-        if payload == sse.DONE:
-            ending = sse.event(payload)
-        else:
-            await response.write(sse.event(payload))
-    return ending
 
 
 async def _send(request: web.Request, snapshot: Snapshot, headers: dict[str, str]) -> web.StreamResponse:
