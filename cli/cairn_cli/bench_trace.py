@@ -35,7 +35,11 @@ def _picture(_: click.Context, __: click.Parameter, path: Path | None) -> Path |
 @click.option("--workers", default=8, type=_COUNT)
 @click.option("--routers", default=1, type=_COUNT, help="Cairn's replicas, which take the requests in turn.")
 @click.option("--load", default=0.8, type=_Number(min=0.01), help="The workers' use, if no token were computed twice.")
-@click.option("--cache", type=_Number(min=0), help="All the caches together, over the working set.  [default: ample]")
+@click.option(
+    "--cache",
+    type=_Number(min=0),
+    help="All the caches together, over the working set. Each holds at least the longest prompt.  [default: ample]",
+)
 @click.option("--hybrid", is_flag=True, help="A model that resumes only from checkpoints.")
 @click.option("--fetch-speedup", default=25.0, type=_Number(min=0), help="How much faster fetching is than computing.")
 @click.option("--half", type=click.Choice(["first", "second"]), help="Of the file's lines.  [default: all]")

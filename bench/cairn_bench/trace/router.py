@@ -31,6 +31,7 @@ from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet
 from cairn_router.fleet.load import Load
+from cairn_router.fleet.speeds import PoolSpeeds
 from cairn_router.fleet.worker import Worker
 from cairn_router.scheduling.admission import POLL_S, Admission
 from cairn_router.scheduling.claim import RENEW_S, Claim
@@ -56,7 +57,7 @@ class SimulatedFleet(Fleet):
 
     def __init__(self, cluster: Cluster, connection: Connection, clock: Callable[[], float]) -> None:
         super().__init__(cast(Session, None), connection)
-        self._cluster, self._clock = cluster, clock
+        self._cluster, self._clock, self._pool_speeds = cluster, clock, PoolSpeeds()
         self.resize(range(cluster.workers))
 
     def resize(self, numbers: Iterable[int]) -> None:
@@ -70,7 +71,7 @@ class SimulatedFleet(Fleet):
         cluster = self._cluster
         engine = cast(Adapter, SimpleNamespace(shares_state=cluster.fetch_tokens_per_s > 0, renderer=None))
         status = Status(deployment.model, slots=cluster.slots, cache_tokens=cluster.cache_tokens)
-        return Worker(entry, deployment, engine, Load(self._clock), status=status, ready=True)
+        return Worker(entry, deployment, engine, Load(self._clock, self._pool_speeds), status=status, ready=True)
 
 
 class Router:

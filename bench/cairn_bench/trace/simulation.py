@@ -42,10 +42,17 @@ class Sizing:
             workers=self.workers,
             routers=self.routers,
             prefill_tokens_per_s=speed,
-            cache_tokens=None if self.cache is None else round(self.cache * sum(new_tokens(requests)) / self.workers),
+            cache_tokens=self._cache_tokens(requests),
             hybrid=self.hybrid,
             fetch_tokens_per_s=speed * self.fetch_speedup,
         )
+
+    def _cache_tokens(self, requests: Sequence[Request]) -> int | None:
+        """No engine can serve a prompt that does not fit in its cache."""
+        if self.cache is None:
+            return None
+        share = round(self.cache * sum(new_tokens(requests)) / self.workers)
+        return max(share, *(request.tokens for request in requests))
 
 
 def compare(requests: Sequence[Request], cluster: Cluster, redis_url: str) -> dict[str, list[Outcome]]:

@@ -13,7 +13,7 @@ from cairn_bench.trace.cache import Cache
 from cairn_bench.trace.cluster import Cluster
 from cairn_bench.trace.formats import Entry, Recording, read_recordings
 from cairn_bench.trace.report import ceiling, figures
-from cairn_bench.trace.simulation import simulate_baseline
+from cairn_bench.trace.simulation import Sizing, simulate_baseline
 from cairn_bench.trace.traffic import arrange, new_tokens
 from cairn_prompt.stable_prefix import common_prefix_length
 
@@ -59,6 +59,12 @@ def test_no_cache_reuses_more_than_an_endless_one(prompts, capacity_tokens, hybr
 
 def test_a_full_cache_loses_the_end_of_its_oldest_prompt():
     assert reused(trace("aaaa", "bb", "aaaa"), capacity_tokens=45) == [0, 0, 25]
+
+
+@pytest.mark.parametrize(("workers", "blocks"), [(1, 8), (2, 4), (4, 3)])
+def test_a_cache_has_its_share_of_the_working_set_but_holds_the_longest_prompt(workers, blocks):
+    sizing = Sizing(workers=workers, routers=1, load=1, cache=1, hybrid=False, fetch_speedup=0)
+    assert sizing.cluster(trace("aaa", "bbb", "cc")).cache_tokens == blocks * BLOCK
 
 
 def test_a_hybrid_model_resumes_only_where_a_prompt_ended():
