@@ -6,8 +6,10 @@ Every measurement gets new engines, and the contestants take turns, so that a no
 import argparse
 import asyncio
 import dataclasses
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 
 from cairn_bench.agent import Run, run_agents
 from cairn_bench.endpoint import Endpoint
@@ -20,6 +22,7 @@ from tests.rigs.services import cairn_route, cairn_up, eventually, manifest, ser
 from tests.rigs.smollm2 import smollm2_gguf
 
 PAUSE_S = 6
+NO_ROUTER = "no router"
 CASES = {
     "stripped": {},
     "eight-steps": {"steps": 8},
@@ -31,10 +34,22 @@ CASES = {
 
 @dataclasses.dataclass
 class Target:
-    url: str
+    url: str | None
+    """With none, each conversation goes straight to one engine."""
     engines: list[str]
     engine_key: str = ""
     session_header: bool = False
+
+
+class Sticky:
+    """Stands in for an endpoint, and deals the sessions out to the engines."""
+
+    def __init__(self, engines):
+        endpoints = cycle([Endpoint(engine, "scripted") for engine in engines])
+        self._of_session = defaultdict(lambda: next(endpoints))
+
+    def chat(self, body, headers=None):
+        return self._of_session[(headers or {}).get("x-session-id")].chat(body)
 
 
 @contextmanager
@@ -57,6 +72,12 @@ def peer(launcher, policy, gguf, session_header=False):
 
 
 @contextmanager
+def direct(gguf):
+    with stock_servers(2, gguf=gguf) as servers:
+        yield Target(None, [server.url for server in servers], session_header=True)
+
+
+@contextmanager
 def route(gguf):
     with stock_servers(2, gguf=gguf) as servers, cairn_route(urls := [server.url for server in servers]) as router:
         yield Target(router.url, urls)
@@ -71,8 +92,8 @@ def up(gguf, **spec):
 
 async def run(target, workload):
     async with new_session() as session:
-        endpoint = Endpoint(Client(session, target.url, ""), "scripted")
         engines = [Client(session, url, target.engine_key) for url in target.engines]
+        endpoint = Endpoint(Client(session, target.url, ""), "scripted") if target.url else Sticky(engines)
         return await run_agents(endpoint, dataclasses.replace(workload, session_header=target.session_header), engines)
 
 
@@ -92,7 +113,7 @@ def pooled(runs):
 
 def against_best_peer(summaries):
     cairns = {name: one for name, one in summaries.items() if name.startswith("cairn")}
-    peers = {name: one for name, one in summaries.items() if name not in cairns}
+    peers = {name: one for name, one in summaries.items() if name not in (*cairns, NO_ROUTER)}
     best = min(peers, key=lambda name: peers[name].session_wait_s)
     yield f"Over those of the peer whose sessions wait least ({best}):\n"
     for name, one in cairns.items():
@@ -113,6 +134,7 @@ def main():
     arguments = parser.parse_args()
     vllm_router = [arguments.vllm_router, "-m", "vllm_router.launch_router"]
     contestants = {
+        NO_ROUTER: direct,
         "vllm-router, cache-aware": partial(peer, vllm_router, "cache_aware"),
         "vllm-router, sticky by header": partial(peer, vllm_router, "consistent_hash", session_header=True),
         "smg, cache-aware": partial(peer, [arguments.smg, "-m", "smg.launch_router"], "cache_aware"),
