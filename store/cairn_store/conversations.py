@@ -50,6 +50,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """The tokens up to the newest user message, which stripping the reasoning after it leaves as they are."""
     aside_until: float = 0
     """Until this time the conversation counts as a sub-agent's, and gives way to the one that started it."""
+    opening: int = 0
+    """How many messages it began with. Replies among those were not written for it, and may be examples."""
     ahead_skipped: bool = False
     """No next turn was expected, so there was no prefill ahead."""
     prefilling: str = ""

@@ -68,6 +68,22 @@ def test_a_request_holds_the_room_that_it_takes_and_not_its_bytes(servers, name)
         assert hold.tokens == pytest.approx(reply.result().json()["usage"]["prompt_tokens"], abs=512)
 
 
+def test_a_prompt_that_fits_in_no_cache_is_refused_without_a_wait_but_padding_passes_no_queue(servers):
+    with route_over(servers) as router, ThreadPoolExecutor() as pool:
+
+        def ask(tokens, **fields):
+            body = {"model": "scripted", "messages": [{"role": "user", "content": words(tokens)}], "max_tokens": 1}
+            reply = requests.post(f"{router.url}/v1/chat/completions", json=body | fields)
+            record = requests.get(f"{router.url}/admin/requests/{reply.headers['x-request-id']}").json()
+            return reply.status_code, record["seconds"]["room"] is not None
+
+        running = [pool.submit(ask, 3000, max_tokens=400, ignore_eos=True) for _ in range(4)]
+        eventually(lambda: servers[0].metric("num_requests_running") == 4)
+        assert ask(50_000) == (400, False)
+        assert ask(3000, **PADDED["chat"][1]) == (200, True)
+        assert [one.result() for one in running] == [(200, False)] * 4
+
+
 def test_a_greedy_beam_search_is_counted_and_served(servers):
     with route_over(servers) as router:
         asked = {"model": "scripted", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 4}

@@ -77,7 +77,7 @@ class Gaps:
     def note_arrival(self, turn: Turn, match: Match) -> Match:
         """Learns from the turn's gap, and says in its match whether a person sent it."""
         previous, team = match.succeeds, turn.team.caller
-        if previous is None or not previous.awaited:
+        if match.opens or previous is None or not previous.awaited:
             typed = (turn.chain.tip.size - turn.chain.system.size) // BYTES_PER_TOKEN <= _MAX_TYPED_TOKENS
             by_person = typed and not _is_toolless_agent(turn, self._gaps(team, awaited_after(turn, {})))
             return replace(match, by_person=by_person, attended=by_person)
@@ -109,7 +109,9 @@ class Gaps:
     def _use(self, team: str, awaited: str) -> _Kind:
         kinds = self._teams[team]
         kind = kinds.pop(awaited, _Kind())
-        if len(kinds) >= _MAX_KINDS:  # The oldest goes, but first those that have taught nothing.
-            del kinds[min(kinds, key=lambda name: bool(kinds[name].gaps))]
+        if len(kinds) >= _MAX_KINDS:
+            # The oldest of the more numerous sort goes, so that neither can crowd the other out.
+            known, new = ([name for name, one in kinds.items() if bool(one.gaps) is has] for has in (True, False))
+            del kinds[max(new, known, key=len)[0]]
         kinds[awaited] = kind
         return kind

@@ -44,6 +44,8 @@ class Match(msgspec.Struct, frozen=True):
     one_off: bool = False
     """Its state should push out no conversation's."""
     aside_until: float = 0
+    opening: int = 0
+    """How many messages after the system prompt its conversation began with."""
     by_person: bool = False
     attended: bool = False
     """A person sent this turn, or the one that began its tool loop."""
@@ -52,6 +54,12 @@ class Match(msgspec.Struct, frozen=True):
     def succeeds(self) -> Conversation | None:
         """The conversation whose place this turn takes."""
         return self.previous if self.relation in _SUCCESSORS else None
+
+    @property
+    def opens(self) -> bool:
+        """It begins a conversation. So does a branch from within another's first request, as after a few examples."""
+        is_within_opening = self.relation is Relation.BRANCH and self.shared_messages < self.opening
+        return self.relation is Relation.NEW or is_within_opening
 
 
 def names_to_look_up(turn: Turn) -> list[str]:
@@ -76,7 +84,8 @@ def names_to_drop(turn: Turn) -> list[str]:
 def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     chain = turn.chain
     if found is None:
-        return Match(Relation.NEW, turn.id, None, chain.tip.size // BYTES_PER_TOKEN, one_off=turn.one_off)
+        tokens = chain.tip.size // BYTES_PER_TOKEN
+        return Match(Relation.NEW, turn.id, None, tokens, one_off=turn.one_off, opening=len(chain.links))
     name, previous = found
     linked = next((end for end in range(len(chain.links), 0, -1) if chain.links[end - 1].digest == name), 0)
     relation = _relation(turn, name, previous, linked)
@@ -96,7 +105,8 @@ def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     aside_until = _aside_until(turn, relation, previous)
     one_off = turn.one_off or relation is Relation.SIDE_REQUEST or turn.time < aside_until
     conversation = previous.id if relation in (Relation.NEXT, Relation.EDIT) else turn.id
-    return Match(relation, conversation, previous, tokens, shared_tokens, shared, one_off, aside_until)
+    opening = len(chain.links) if relation is Relation.NEW else min(previous.opening, shared + 1)
+    return Match(relation, conversation, previous, tokens, shared_tokens, shared, one_off, aside_until, opening)
 
 
 def _relation(turn: Turn, name: str, previous: Conversation, linked: int) -> Relation:

@@ -70,6 +70,7 @@ class ConversationTracker:
             held_tokens=prompt_tokens,
             anchor_tokens=prompt_tokens if turn.last_role == "user" else anchor_tokens,
             aside_until=match.aside_until,
+            opening=match.opening,
             ahead_skipped=not expects_another_turn,
             ended_at=self._clock(),
             awaited=awaited_after(turn, answers[0].message if answers else {}),

@@ -14,6 +14,8 @@ from cairn_engines.client import FAILURES, ServerError
 from cairn_engines.encoder import EncoderAdapter
 from cairn_engines.pending_calls import is_silence
 from cairn_engines.wire import Status, within_bounds
+from cairn_prompt import Json
+from cairn_prompt.history import History
 from cairn_prompt.policy import Policy
 from cairn_router.fleet.concurrency import Concurrency
 from cairn_router.fleet.health import Health
@@ -92,6 +94,15 @@ class Worker:
     def policy(self, deployment: Deployment) -> Policy:
         probed = self.probe.probed if self.probe else None
         return Policy(deployment.rules, probed.template if probed else None)
+
+    async def count_tokens(self, deployment: Deployment, chat: Json) -> int | None:
+        """Under the policy, but with nothing restored. None if its engine cannot render. Raises `FAILURES`."""
+        if (renderer := self.engine.renderer) is None:
+            return None
+        self.check_vouched()
+        history = History(self.policy(deployment), chat | {"model": self.entry.model or deployment.model})
+        async with self.health.pending.unless_hung():
+            return await renderer.count_tokens(await renderer.apply_template(history.request()))
 
     @property
     def note(self) -> str | None:

@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 from itertools import count
 from weakref import WeakValueDictionary
 
+from cairn_engines.client import FAILURES
 from cairn_router.conversation.gaps import Gaps
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.worker import Worker
+from cairn_router.protocol.errors import raise_if_client_error
 from cairn_router.scheduling import room
 from cairn_router.scheduling.claim import RENEW_S, Claim, cache_of, hold_of
 from cairn_router.scheduling.fair_queue import check_queue_length
@@ -29,7 +31,7 @@ class Admission:
         self._queues: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
         self._arrivals = count()
         self._waiting: defaultdict[tuple[str, str], dict[Claim, Hold]] = defaultdict(dict)
-        """By model and team."""
+        """By model and group."""
 
     @asynccontextmanager
     async def claim(
@@ -46,7 +48,8 @@ class Admission:
         renewing = asyncio.create_task(renew())
         try:
             queue = self._queues.get(claim.queue)
-            if not await self.take_on_arrival(claim, turn, match, behind_others=bool(queue and queue.locked())):
+            runs = await self.take_on_arrival(claim, turn, match, behind_others=bool(queue and queue.locked()))
+            if not (runs or await self._can_never_fit(claim, turn, match)):
                 with timer(), claim.first.concurrency.awaited() if claim.first else nullcontext():
                     await self._wait(claim, turn, match)
             yield claim
@@ -86,26 +89,39 @@ class Admission:
         if not worker.status.cache_tokens:
             return True
         [held] = await self._holds.exchange(self._clock(), [worker.name], team=turn.team.name)
-        hold = hold_of(turn, conversation.id, conversation.tokens, worker)
+        hold = hold_of(turn, conversation.id, turn.team.name, conversation.tokens, worker)
         return room.fits(hold, cache_of(worker, held), copies, outdated_tokens)
 
     def wanted_tokens(self, model: str) -> int:
         """The room that this router's turns wait for."""
-        of_teams = (holds for (its_model, _), holds in self._waiting.items() if its_model == model)
-        return room.used_tokens([hold for holds in of_teams for hold in holds.values()])
+        of_groups = (holds for (its_model, _), holds in self._waiting.items() if its_model == model)
+        return room.used_tokens([hold for holds in of_groups for hold in holds.values()])
 
     @contextmanager
     def waiting(self, claim: Claim, turn: Turn) -> Iterator[None]:
-        holds = self._waiting[turn.deployment.model, turn.team.name]
+        holds = self._waiting[turn.deployment.model, claim.group]
         holds[claim] = claim.hold_on(claim.first)
         try:
             yield
         finally:
             del holds[claim]
 
+    async def _can_never_fit(self, claim: Claim, turn: Turn, match: Match) -> bool:
+        """Its engine will refuse it, so it must hold up no queue. It is counted, since an estimate can be padded."""
+        if not (turn.chat and claim.first and match.tokens > (claim.first.status.cache_tokens or 0)):
+            return False
+        workers = await self._scheduler.shortlisted(turn, match)
+        try:
+            tokens = await claim.first.count_tokens(turn.deployment, turn.body) or match.tokens
+        except FAILURES as error:
+            raise_if_client_error(error)
+            return False
+        await claim.resize(tokens)
+        return all(tokens > (worker.status.cache_tokens or 0) for worker in workers)
+
     async def _wait(self, claim: Claim, turn: Turn, match: Match) -> None:
-        model, team = turn.deployment.model, turn.team.name
-        check_queue_length(team, len(self._waiting[model, team]), turn.deployment.home_count)
+        waiting = len(self._waiting[turn.deployment.model, claim.group])
+        check_queue_length(turn.team.name, waiting, turn.deployment.home_count)
         queue = self._queues.setdefault(claim.queue, asyncio.Lock())
         with self.waiting(claim, turn), suppress(TimeoutError):
             async with asyncio.timeout(turn.deployment.max_wait_for_room_s), queue:

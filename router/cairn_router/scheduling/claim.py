@@ -30,7 +30,7 @@ class Claim:
         self._turn, self._match, self._holds, self._gaps, self._clock = turn, match, holds, gaps, clock
         previous = match.succeeds
         self._follows = previous if previous and _takes_place_of(previous, match) else None
-        self._tokens = match.tokens
+        self._tokens, self.group = match.tokens, _group(turn, match)
         self._worker: Worker | None = None
         self._stale = [(self._follows.worker, self._follows.id)] if self._follows else []
         self._kept: Hold | None = None
@@ -41,14 +41,14 @@ class Claim:
 
     @property
     def queue(self) -> tuple[object, ...]:
-        """Each group waits in an order of its own, and so do people's turns."""
+        """Each group waits in an order of its own, and so do people's replies. An opening may be a batch job's."""
         turn, match = self._turn, self._match
-        return turn.deployment.model, turn.revision, _group(turn, attended=match.attended), match.by_person
+        return turn.deployment.model, turn.revision, self.group, match.by_person and not match.opens
 
     def hold_on(self, worker: Worker | None) -> Hold:
         """While the request runs."""
         turn, match, tokens = self._turn, self._match, self._tokens
-        hold = hold_of(turn, match.conversation, tokens, worker, attended=match.attended)
+        hold = hold_of(turn, match.conversation, self.group, tokens, worker)
         shared = min(match.shared_tokens, tokens - (match.tokens - match.shared_tokens))
         return replace(hold, parent=match.succeeds.id if match.succeeds else "", history_tokens=shared, request=turn.id)
 
@@ -112,7 +112,7 @@ class Claim:
             return
         team, awaited = self._turn.team.caller, conversation.awaited
         self._gaps.note_reply(team, awaited, conversation.ended_at)
-        hold = hold_of(self._turn, conversation.id, conversation.tokens, self._worker, attended=conversation.attended)
+        hold = hold_of(self._turn, conversation.id, self.group, conversation.tokens, self._worker)
         if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
             # There can be thousands of these, so those that wait for the same share a hold on their system prompt.
             hold = replace(hold, conversation=f"{hold.prefixes[-1][0]} {awaited}", tokens=hold.prefix_tokens)
@@ -127,11 +127,10 @@ class Claim:
                 await self._put(self._worker if self._kept else None)
 
     def _has_history(self, home: Worker) -> bool:
-        """One that only opens with another conversation's examples has nothing to lose by a wait."""
-        if self._follows:
-            return True
-        hold = self.hold_on(home)
-        return not room.is_short(hold.history_tokens - hold.prefix_tokens, home.status.cache_tokens or 0)
+        """One that only opens as another conversation did, however long that start, must not pass those that wait."""
+        hold, capacity = self.hold_on(home), home.status.cache_tokens or 0
+        is_long = not room.is_short(hold.history_tokens - hold.prefix_tokens, capacity)
+        return bool(self._follows) or (is_long and not self._match.opens)
 
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
         follows, replied_at = (self._follows.id, self._follows.ended_at) if self._follows else (None, 0)
@@ -145,7 +144,8 @@ class Claim:
         return await self._holds.exchange(now, [one.name for one in read], drop, put, team=self._turn.team.name)
 
     def _running_on(self, worker: Worker, now: float) -> Hold:
-        fleeting = self._match.succeeds is not None and not self._hold_s(ANYTHING, worker)
+        is_later = self._match.succeeds is not None and not self._match.opens
+        fleeting = is_later and not self._hold_s(ANYTHING, worker)
         return replace(self.hold_on(worker), until=now + 3 * RENEW_S, fleeting=fleeting)
 
     def _hold_s(self, awaited: str, worker: Worker) -> float:
@@ -153,10 +153,10 @@ class Claim:
         return self._gaps.hold_s(self._turn.team.caller, awaited, limit_s)
 
 
-def hold_of(turn: Turn, conversation: str, tokens: int, worker: Worker | None, *, attended: bool = False) -> Hold:
+def hold_of(turn: Turn, conversation: str, group: str, tokens: int, worker: Worker | None) -> Hold:
     template = worker.policy(turn.deployment).template if worker else None
     prefixes = _prefixes(turn.chain, tokens, tools_first=bool(template and template.tools_first))
-    return Hold(0, conversation, _group(turn, attended=attended), tokens, prefixes)
+    return Hold(0, conversation, group, tokens, prefixes)
 
 
 def cache_of(worker: Worker, holds: Sequence[Hold]) -> Cache:
@@ -164,18 +164,19 @@ def cache_of(worker: Worker, holds: Sequence[Hold]) -> Cache:
 
 
 def _takes_place_of(previous: Conversation, match: Match) -> bool:
-    """A branch does not while that still runs, or if the two share only a start, such as a few examples."""
-    return previous.id == match.conversation or bool(previous.asked and 2 * match.shared_tokens >= previous.tokens)
+    """A branch does not while that still runs, or if the two share only a start."""
+    shares_most = not match.opens and 2 * match.shared_tokens >= previous.tokens
+    return previous.id == match.conversation or bool(previous.asked and shares_most)
 
 
-def _group(turn: Turn, *, attended: bool) -> str:
+def _group(turn: Turn, match: Match) -> str:
     """People are a group apart, so that their team's batch jobs cannot crowd them out.
 
     Until it has been answered, a short opening may as well be a batch job's, so those are a third.
     """
-    if not attended:
+    if not match.attended:
         return turn.team.name
-    was_answered = any(turn.chain.links[position].reply == "answer" for position in turn.chain.replies)
+    was_answered = any(link.reply == "answer" for link in turn.chain.links[match.opening :])
     return f"{turn.team.name} {'people' if was_answered else 'openings'}"
 
 

@@ -261,7 +261,7 @@ class Scheduler:
         """With the worker that holds its KV cache."""
         if (holder := self._holder(turn.deployment, match.previous)) is None:
             return Demand(match.tokens, one_off=match.one_off), None
-        if match.relation is not Relation.NEW:
+        if not match.opens:
             return Demand(match.tokens, match.shared_tokens, holder.name, settled=True), holder
         # Every worker soon has a shared system prompt, so it must not draw new conversations to the last that had it.
         system_tokens = min(match.shared_tokens, turn.chain.system.size // BYTES_PER_TOKEN)

@@ -3,7 +3,6 @@
 import random
 
 from cairn_engines.client import FAILURES
-from cairn_prompt.history import History
 from cairn_router.conversation.matching import BYTES_PER_TOKEN
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.fleet import Fleet, none_ready
@@ -13,18 +12,13 @@ _LONG_TEXT_BYTES = 2**20
 
 
 async def count_tokens(fleet: Fleet, turn: Turn) -> int:
-    """Under the policy, but with nothing restored. For an engine that cannot render, it is an estimate."""
+    """For an engine that cannot render, it is an estimate."""
     pool = await fleet.home_pool(turn.deployment, turn.revision)
     cause = none_ready(turn.deployment)
     for worker in random.sample(pool, len(pool)):
-        if (renderer := worker.engine.renderer) is None:
-            return turn.chain.tip.size // BYTES_PER_TOKEN + 1
-        body = turn.body | {"model": worker.entry.model or turn.deployment.model}
         try:
-            worker.check_vouched()
-            async with worker.health.pending.unless_hung():
-                prompt = await renderer.apply_template(History(worker.policy(turn.deployment), body).request())
-                return await renderer.count_tokens(prompt)
+            tokens = await worker.count_tokens(turn.deployment, turn.body)
+            return turn.chain.tip.size // BYTES_PER_TOKEN + 1 if tokens is None else tokens
         except FAILURES as error:
             raise_if_client_error(error)
             cause = f"The worker {worker.name} failed to count the tokens."

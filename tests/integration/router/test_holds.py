@@ -18,6 +18,7 @@ from cairn_router.conversation.gaps import Gaps
 from cairn_router.conversation.tracker import ConversationTracker
 from cairn_router.conversation.turn import Turn
 from cairn_router.scheduling.admission import POLL_S, Admission
+from cairn_router.scheduling.fair_queue import MAX_WAITING
 from cairn_router.scheduling.room import used_tokens
 from cairn_router.scheduling.scheduler import Scheduler
 from cairn_store.catalog import TeamEntry
@@ -97,13 +98,16 @@ async def router(connection):
 
 
 @pytest.mark.parametrize("task_tokens", [300, 1100])
-async def test_a_person_passes_a_batch_however_short_its_tasks(router, task_tokens):
+@pytest.mark.parametrize("examples", [[], [message("user", "example", 5), ANSWER]], ids=["plain", "examples"])
+async def test_a_person_passes_a_batch_however_its_tasks_open(router, task_tokens, examples):
     chat = [message("user", "question", 900)]
     await router.send(question=chat)
     await router.reply("question", ANSWER)
+    await router.send(earlier=[message("system", "batch", 200), *examples, message("user", "earlier", task_tokens)])
+    await router.reply("earlier", ANSWER)
     router.now += 30
     for name in "abcd":
-        opening = [message("system", "batch", 200), message("user", name, task_tokens)]
+        opening = [message("system", "batch", 200), *examples, message("user", name, task_tokens)]
         await router.send(**{name: opening})
         await router.reply(name, call(name))
         await router.send(**{name * 2: [*opening, *step(name, 2100 - task_tokens)]})
@@ -155,12 +159,14 @@ async def test_branches_of_an_idle_conversation_count_its_history_once(router):
     assert used_tokens(await router.held()) == pytest.approx(5800, abs=100)
 
 
-async def test_a_newcomer_with_the_same_examples_takes_no_agents_room_and_passes_no_queue(router):
-    examples = [message("system", "examples", 200), message("user", "example", 50), ANSWER]
-    agent = [*examples, message("user", "agent", 4000)]
+@pytest.mark.parametrize("shared_tokens", [50, 700, 3500])
+@pytest.mark.parametrize("replies", [[], [ANSWER]], ids=["document", "examples"])
+async def test_a_newcomer_with_the_same_start_takes_no_agents_room_and_passes_no_queue(router, shared_tokens, replies):
+    examples = [message("system", "examples", 200), message("user", "example", shared_tokens), *replies]
+    agent = [*examples, message("user", "agent", 4050 - shared_tokens)]
     await router.send(agent=agent, other=[message("user", "other", 3000)], waiting=[message("user", "waiting", 3000)])
     await router.reply("agent", call("agent"))
-    await router.send(newcomer=[*examples, message("user", "newcomer", 1500)])
+    await router.send(newcomer=[*examples, message("user", "newcomer", 1100)])
     await router.send(step=[*agent, *step("agent", 100)])
     assert set(router.running) == {"other", "step"}
 
@@ -213,3 +219,26 @@ async def test_tools_count_once_for_several_system_prompts_only_if_they_come_fir
 async def test_the_room_that_is_wanted_counts_a_system_prompt_once(router):
     await router.send(**{name: [message("system", "long", 5000), message("user", name, 2000)] for name in "abcde"})
     assert router.admission.wanted_tokens("simulated") == pytest.approx(5000 + 4 * 2000, abs=200)
+
+
+async def test_a_paused_step_goes_before_short_tasks_that_came_later(router):
+    openings = {name: [message("system", "batch", 200), message("user", name, 900)] for name in ("old", *"abcdef")}
+    await router.send(old=openings["old"])
+    await router.reply("old", call("old"))
+    await router.send(**{name: openings[name] for name in "abcde"})
+    await router.send(step=[*openings["old"], *step("old", 4500)], later=openings["f"])
+    assert set(router.running) == set("abcde")
+
+
+async def test_a_backlog_of_jobs_leaves_a_person_a_place_in_the_queue(router):
+    chats = {name: [message("user", name, 900)] for name in "ab"}
+    for name, chat in chats.items():
+        await router.send(**{name: chat})
+        await router.reply(name, ANSWER)
+    router.now += 30
+    await router.send(first=[*chats["a"], ANSWER, message("user", "more", 3500)], job=[message("user", "job", 3000)])
+    await router.send(**{str(number): [message("user", str(number), 3000)] for number in range(MAX_WAITING)})
+    await router.send(second=[*chats["b"], ANSWER, message("user", "more", 2000)])
+    await asyncio.sleep(3 * POLL_S)
+    assert set(router.running) == {"first", "job"}
+    assert not any(task.done() for task in router.tasks.values())

@@ -57,3 +57,13 @@ async def test_a_system_prompt_or_a_session_alone_makes_no_home(connection, rela
     fleet = fleet_of(1, connection)
     match = Match(relation, "c", Conversation("c", fleet.workers[0].name, "tip"), 900, 201, shared_messages)
     assert bool(Scheduler(fleet, Conversations(connection)).home(turn_for(fleet), match)) == is_home
+
+
+@pytest.mark.parametrize(("opening", "moves"), [(1, False), (3, True)], ids=["branch", "examples"])
+async def test_tasks_that_share_a_few_examples_are_spread_and_branches_are_not(connection, opening, moves):
+    await connection.redis.flushdb()
+    fleet = fleet_of(2, connection)
+    first = Conversation("first", fleet.workers[0].name, "tip")
+    tasks = [Match(Relation.BRANCH, name, first, 900, 100, 2, opening=opening) for name in "abcd"]
+    workers = [(await place(fleet, connection, task)).worker for task in tasks]
+    assert workers.count(fleet.workers[1]) == (2 if moves else 0)

@@ -61,6 +61,16 @@ def test_neither_one_off_requests_nor_a_stopped_batch_undo_what_was_learned():
     assert gaps.hold_s("a", awaited, 30) == 6.5
 
 
+def test_new_calls_are_learned_however_much_is_known():
+    gaps, extractions = Gaps(), [awaited_after(turn_at(0), call(name)) for name in ("extract", "classify")]
+    for number in range(1000):
+        arrive(gaps, call(f"tool {number}"), 5)
+    for now in range(100):
+        for awaited in extractions:
+            gaps.note_reply("a", awaited, now)
+    assert [gaps.hold_s("a", awaited, 30) for awaited in extractions] == [0, 0]
+
+
 def test_a_turn_that_comes_to_another_router_is_not_missed():
     routers, awaited = [Gaps(), Gaps(), Gaps()], awaited_after(turn_at(0), call("read"))
     for number in range(99):

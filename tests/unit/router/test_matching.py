@@ -69,6 +69,12 @@ def test_the_opening_of_a_conversation_that_has_moved_on_starts_a_new_one():
     assert (match.relation, match.succeeds, match.previous.id) == (Relation.NEW, None, "old")
 
 
+@pytest.mark.parametrize(("opening", "opens"), [(1, False), (3, True), (9, True)])
+def test_a_branch_from_within_a_first_request_opens_a_conversation(opening, opens):
+    match = after(turn(SYSTEM, QUESTION, REPLY, QUESTION), CALL, turn(SYSTEM, QUESTION, REPLY, OTHER), opening=opening)
+    assert (match.relation, match.opens, match.opening) == (Relation.BRANCH, opens, min(opening, 3))
+
+
 def test_a_sub_agent_gives_way_for_as_long_as_its_agent_is_live():
     opening = turn(TITLER, OTHER, headers=SESSION)
     until = after(turn(SYSTEM, QUESTION, headers=SESSION), CALL, opening).aside_until

@@ -79,6 +79,11 @@ def test_a_hold_on_a_system_prompt_is_no_second_conversation():
     assert not runs(hold("n", 9000, "b"), hold("1", 6100, prefix=6000), hold("prompt", 6000, idle_s=0, prefix=6000))
 
 
+def test_nor_is_it_a_first():
+    prompt = hold("prompt", 1000, "b", idle_s=0, prefix=1000)
+    assert runs(hold("n", 6000, "b", prefix=1000), hold("1", 4000), hold("2", 4000), prompt)
+
+
 def test_a_team_gains_no_share_by_having_several_groups():
     crowd = [hold(group, 3000, group) for group in ("a", "a people", "a openings")]
     assert [runs(hold("n", tokens, "b"), *crowd, hold("b", 1000, "b")) for tokens in (3000, 3001)] == [True, False]
