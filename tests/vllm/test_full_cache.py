@@ -73,15 +73,15 @@ def test_a_prompt_that_fits_in_no_cache_is_refused_without_a_wait_but_padding_pa
 
         def ask(tokens, **fields):
             body = {"model": "scripted", "messages": [{"role": "user", "content": words(tokens)}], "max_tokens": 1}
-            reply = requests.post(f"{router.url}/v1/chat/completions", json=body | fields)
-            record = requests.get(f"{router.url}/admin/requests/{reply.headers['x-request-id']}").json()
-            return reply.status_code, record["seconds"]["room"] is not None
+            return requests.post(f"{router.url}/v1/chat/completions", json=body | fields)
 
         running = [pool.submit(ask, 3000, max_tokens=400, ignore_eos=True) for _ in range(4)]
         eventually(lambda: servers[0].metric("num_requests_running") == 4)
-        assert ask(50_000) == (400, False)
-        assert ask(3000, **PADDED["chat"][1]) == (200, True)
-        assert [one.result() for one in running] == [(200, False)] * 4
+        assert ask(50_000).json()["error"]["code"] == "context_length_exceeded"
+        assert not any(one.done() for one in running)
+        padded = pool.submit(ask, 3000, **PADDED["chat"][1])
+        eventually(lambda: 3000 < metric(router, "cairn_room_wanted_tokens") < 4000)
+        assert all(one.result().ok for one in [*running, padded])
 
 
 def test_a_greedy_beam_search_is_counted_and_served(servers):

@@ -76,8 +76,8 @@ class Gaps:
 
     def note_arrival(self, turn: Turn, match: Match) -> Match:
         """Learns from the turn's gap, and says in its match whether a person sent it."""
-        previous, team = match.succeeds, turn.team.caller
-        if match.opens or previous is None or not previous.awaited:
+        previous, team = match.goes_on_from, turn.team.caller
+        if previous is None or not previous.awaited:
             typed = (turn.chain.tip.size - turn.chain.system.size) // BYTES_PER_TOKEN <= _MAX_TYPED_TOKENS
             by_person = typed and not _is_toolless_agent(turn, self._gaps(team, awaited_after(turn, {})))
             return replace(match, by_person=by_person, attended=by_person)

@@ -61,6 +61,10 @@ class Match(msgspec.Struct, frozen=True):
         is_within_opening = self.relation is Relation.BRANCH and self.shared_messages < self.opening
         return self.relation is Relation.NEW or is_within_opening
 
+    @property
+    def goes_on_from(self) -> Conversation | None:
+        return None if self.opens else self.succeeds
+
 
 def names_to_look_up(turn: Turn) -> list[str]:
     """The digests by which its conversation may be found, the most specific first."""
@@ -85,7 +89,7 @@ def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     chain = turn.chain
     if found is None:
         tokens = chain.tip.size // BYTES_PER_TOKEN
-        return Match(Relation.NEW, turn.id, None, tokens, one_off=turn.one_off, opening=len(chain.links))
+        return Match(Relation.NEW, turn.id, None, tokens, one_off=turn.one_off, opening=_opening(turn))
     name, previous = found
     linked = next((end for end in range(len(chain.links), 0, -1) if chain.links[end - 1].digest == name), 0)
     relation = _relation(turn, name, previous, linked)
@@ -105,7 +109,7 @@ def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     aside_until = _aside_until(turn, relation, previous)
     one_off = turn.one_off or relation is Relation.SIDE_REQUEST or turn.time < aside_until
     conversation = previous.id if relation in (Relation.NEXT, Relation.EDIT) else turn.id
-    opening = len(chain.links) if relation is Relation.NEW else min(previous.opening, shared + 1)
+    opening = _opening(turn) if relation is Relation.NEW else min(previous.opening, shared + 1)
     return Match(relation, conversation, previous, tokens, shared_tokens, shared, one_off, aside_until, opening)
 
 
@@ -122,6 +126,12 @@ def _relation(turn: Turn, name: str, previous: Conversation, linked: int) -> Rel
     if any(short_digest(link.own) in newest for link in chain.links[linked:] if link.reply):
         return Relation.EDIT
     return Relation.SIDE_REQUEST if name == turn.session else Relation.BRANCH
+
+
+def _opening(turn: Turn) -> int:
+    """A history with tool calls is taken for a conversation that was resumed, and not for examples."""
+    chain = turn.chain
+    return chain.replies[0] if any(link.reply == "call" for link in chain.links) else len(chain.links)
 
 
 def _aside_until(turn: Turn, relation: Relation, previous: Conversation) -> float:

@@ -90,7 +90,9 @@ class ConversationTracker:
         if turn.cold or match.relation is Relation.BRANCH:
             return  # A branch is found as it was this time, through the conversation that it came from.
         if (before := _continued(match)) is None:
-            before = Conversation(match.conversation, worker.name, chain.tip.digest, head=chain.system.digest)
+            before = Conversation(
+                match.conversation, worker.name, chain.tip.digest, head=chain.system.digest, opening=match.opening
+            )
             names.append(chain.tip.digest)
         record = replace(moved_to(worker, before), prefilling=prefill.name if prefill else "")
         with suppress(StoreUnavailable):

@@ -8,12 +8,11 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 from itertools import count
 from weakref import WeakValueDictionary
 
-from cairn_engines.client import FAILURES
+from cairn_engines.client import CONTEXT_EXCEEDED, FAILURES, ServerError
 from cairn_router.conversation.gaps import Gaps
 from cairn_router.conversation.matching import Match
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.worker import Worker
-from cairn_router.protocol.errors import raise_if_client_error
 from cairn_router.scheduling import room
 from cairn_router.scheduling.claim import RENEW_S, Claim, cache_of, hold_of
 from cairn_router.scheduling.fair_queue import check_queue_length
@@ -48,8 +47,7 @@ class Admission:
         renewing = asyncio.create_task(renew())
         try:
             queue = self._queues.get(claim.queue)
-            runs = await self.take_on_arrival(claim, turn, match, behind_others=bool(queue and queue.locked()))
-            if not (runs or await self._can_never_fit(claim, turn, match)):
+            if not await self.take_on_arrival(claim, turn, match, behind_others=bool(queue and queue.locked())):
                 with timer(), claim.first.concurrency.awaited() if claim.first else nullcontext():
                     await self._wait(claim, turn, match)
             yield claim
@@ -106,24 +104,28 @@ class Admission:
         finally:
             del holds[claim]
 
-    async def _can_never_fit(self, claim: Claim, turn: Turn, match: Match) -> bool:
-        """Its engine will refuse it, so it must hold up no queue. It is counted, since an estimate can be padded."""
-        if not (turn.chat and claim.first and match.tokens > (claim.first.status.cache_tokens or 0)):
-            return False
-        workers = await self._scheduler.shortlisted(turn, match)
-        try:
-            tokens = await claim.first.count_tokens(turn.deployment, turn.body) or match.tokens
-        except FAILURES as error:
-            raise_if_client_error(error)
-            return False
-        await claim.resize(tokens)
-        return all(tokens > (worker.status.cache_tokens or 0) for worker in workers)
-
     async def _wait(self, claim: Claim, turn: Turn, match: Match) -> None:
         waiting = len(self._waiting[turn.deployment.model, claim.group])
         check_queue_length(turn.team.name, waiting, turn.deployment.home_count)
         queue = self._queues.setdefault(claim.queue, asyncio.Lock())
-        with self.waiting(claim, turn), suppress(TimeoutError):
-            async with asyncio.timeout(turn.deployment.max_wait_for_room_s), queue:
-                while not await self.take_from_queue(claim, turn, match):
-                    await asyncio.sleep(POLL_S)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(turn.deployment.max_wait_for_room_s):
+                if await self._can_never_fit(claim, turn, match):
+                    return
+                with self.waiting(claim, turn):
+                    async with queue:
+                        while not await self.take_from_queue(claim, turn, match):
+                            await asyncio.sleep(POLL_S)
+
+    async def _can_never_fit(self, claim: Claim, turn: Turn, match: Match) -> bool:
+        """Its engine will refuse it, so it must hold up no queue. It is counted, since an estimate can be padded."""
+        may_be_cut = turn.body.get("truncate_prompt_tokens") or turn.deployment.rules.max_history_tokens is not None
+        if may_be_cut or not (turn.chat and claim.first and match.tokens > (claim.first.status.cache_tokens or 0)):
+            return False
+        try:
+            tokens = await claim.first.count_tokens(turn.deployment, turn.body) or match.tokens
+        except FAILURES as error:
+            return isinstance(error, ServerError) and error.code == CONTEXT_EXCEEDED
+        await claim.resize(tokens)
+        workers = await self._scheduler.shortlisted(turn, match)
+        return all(tokens > (worker.status.cache_tokens or 0) for worker in workers)

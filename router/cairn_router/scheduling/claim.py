@@ -28,7 +28,7 @@ class Claim:
 
     def __init__(self, turn: Turn, match: Match, holds: Holds, gaps: Gaps, clock: Callable[[], float]) -> None:
         self._turn, self._match, self._holds, self._gaps, self._clock = turn, match, holds, gaps, clock
-        previous = match.succeeds
+        previous = match.goes_on_from
         self._follows = previous if previous and _takes_place_of(previous, match) else None
         self._tokens, self.group = match.tokens, _group(turn, match)
         self._worker: Worker | None = None
@@ -43,7 +43,7 @@ class Claim:
     def queue(self) -> tuple[object, ...]:
         """Each group waits in an order of its own, and so do people's replies. An opening may be a batch job's."""
         turn, match = self._turn, self._match
-        return turn.deployment.model, turn.revision, self.group, match.by_person and not match.opens
+        return turn.deployment.model, turn.revision, self.group, match.by_person and bool(match.goes_on_from)
 
     def hold_on(self, worker: Worker | None) -> Hold:
         """While the request runs."""
@@ -130,7 +130,7 @@ class Claim:
         """One that only opens as another conversation did, however long that start, must not pass those that wait."""
         hold, capacity = self.hold_on(home), home.status.cache_tokens or 0
         is_long = not room.is_short(hold.history_tokens - hold.prefix_tokens, capacity)
-        return bool(self._follows) or (is_long and not self._match.opens)
+        return bool(self._follows or (is_long and self._match.goes_on_from))
 
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
         follows, replied_at = (self._follows.id, self._follows.ended_at) if self._follows else (None, 0)
@@ -144,8 +144,7 @@ class Claim:
         return await self._holds.exchange(now, [one.name for one in read], drop, put, team=self._turn.team.name)
 
     def _running_on(self, worker: Worker, now: float) -> Hold:
-        is_later = self._match.succeeds is not None and not self._match.opens
-        fleeting = is_later and not self._hold_s(ANYTHING, worker)
+        fleeting = self._match.goes_on_from is not None and not self._hold_s(ANYTHING, worker)
         return replace(self.hold_on(worker), until=now + 3 * RENEW_S, fleeting=fleeting)
 
     def _hold_s(self, awaited: str, worker: Worker) -> float:
@@ -165,8 +164,7 @@ def cache_of(worker: Worker, holds: Sequence[Hold]) -> Cache:
 
 def _takes_place_of(previous: Conversation, match: Match) -> bool:
     """A branch does not while that still runs, or if the two share only a start."""
-    shares_most = not match.opens and 2 * match.shared_tokens >= previous.tokens
-    return previous.id == match.conversation or bool(previous.asked and shares_most)
+    return previous.id == match.conversation or bool(previous.asked and 2 * match.shared_tokens >= previous.tokens)
 
 
 def _group(turn: Turn, match: Match) -> str:
@@ -176,7 +174,7 @@ def _group(turn: Turn, match: Match) -> str:
     """
     if not match.attended:
         return turn.team.name
-    was_answered = any(link.reply == "answer" for link in turn.chain.links[match.opening :])
+    was_answered = match.goes_on_from and any(link.reply == "answer" for link in turn.chain.links[match.opening :])
     return f"{turn.team.name} {'people' if was_answered else 'openings'}"
 
 

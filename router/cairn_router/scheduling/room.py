@@ -117,7 +117,8 @@ def hold_limit_s(capacity: int, prefill_tokens_per_s: float) -> float:
 
 def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
     """It overfills the cache, and the conversations that it evicts get back in only within their own share."""
-    group, groups = need.hold.group, [one.group for one in others if one.tokens > one.prefix_tokens]
+    group = need.hold.group
+    groups = [one.group for one in others if one.idle_since is None or one.tokens > one.prefix_tokens]
     if group not in groups and len(groups) > len(set(groups)):
         return True  # However large it is, a group's first conversation goes before another's second.
     teams = [team for team, _ in {(one.team, one.group) for one in (*others, need.hold)}]

@@ -242,3 +242,19 @@ async def test_a_backlog_of_jobs_leaves_a_person_a_place_in_the_queue(router):
     await asyncio.sleep(3 * POLL_S)
     assert set(router.running) == {"first", "job"}
     assert not any(task.done() for task in router.tasks.values())
+
+
+async def test_an_edit_in_a_resumed_agents_history_keeps_its_place(router):
+    history = [message("user", "task", 100), *step("read", 3000), ANSWER]
+    await router.send(resumed=[*history, message("user", "more", 20)])
+    await router.reply("resumed", ANSWER)
+    router.now += 30
+    await router.send(**{name: [message("user", name, 3500)] for name in "abc"})
+    await router.send(edit=[*history, message("user", "other", 20)])
+    assert set(router.running) == {"a", "b", "edit"}
+
+
+async def test_requests_that_are_all_system_prompt_count_as_conversations(router):
+    await router.send(**{name: [message("user", name, 3500)] for name in "ab"})
+    await router.send(**{name: [message("system", name, 3000)] for name in "cdef"})
+    assert set(router.running) == set("abcd")
