@@ -52,7 +52,7 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     usual_gap_s: float = 0
     """How long after such a reply the next turn usually comes."""
     parent: str = ""
-    """The conversation that a running request goes on from, which is its own unless it branches."""
+    """The conversation that a running request builds on, which is its own unless it branches or only starts alike."""
     history_tokens: int = 0
     """What it has in common with that. It counts once for all that go on from there."""
     request: str = ""

@@ -56,6 +56,11 @@ class Match(msgspec.Struct, frozen=True):
         return self.previous if self.relation in _SUCCESSORS else None
 
     @property
+    def builds_on(self) -> Conversation | None:
+        """The conversation with which it shares more than a system prompt."""
+        return self.previous if self.succeeds or self.shared_messages else None
+
+    @property
     def opens(self) -> bool:
         """It begins a conversation. So does a branch from within another's first request, as after a few examples."""
         is_within_opening = self.relation is Relation.BRANCH and self.shared_messages < self.opening

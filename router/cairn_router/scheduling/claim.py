@@ -50,7 +50,8 @@ class Claim:
         turn, match, tokens = self._turn, self._match, self._tokens
         hold = hold_of(turn, match.conversation, self.group, tokens, worker)
         shared = min(match.shared_tokens, tokens - (match.tokens - match.shared_tokens))
-        return replace(hold, parent=match.succeeds.id if match.succeeds else "", history_tokens=shared, request=turn.id)
+        parent = match.builds_on.id if match.builds_on else ""
+        return replace(hold, parent=parent, history_tokens=shared, request=turn.id)
 
     async def take(
         self, workers: Sequence[Worker], first: Worker | None, *, at_home: bool = False, behind_others: bool = False
@@ -127,10 +128,11 @@ class Claim:
                 await self._put(self._worker if self._kept else None)
 
     def _has_history(self, home: Worker) -> bool:
-        """One that only opens as another conversation did, however long that start, must not pass those that wait."""
+        """Tasks that open alike would pass those that wait for ever, so an opening counts only if it adds little."""
         hold, capacity = self.hold_on(home), home.status.cache_tokens or 0
         is_long = not room.is_short(hold.history_tokens - hold.prefix_tokens, capacity)
-        return bool(self._follows or (is_long and self._match.goes_on_from))
+        adds_little = room.is_short(hold.tokens - hold.history_tokens, capacity)
+        return bool(self._follows or (is_long and (self._match.goes_on_from or adds_little)))
 
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
         follows, replied_at = (self._follows.id, self._follows.ended_at) if self._follows else (None, 0)

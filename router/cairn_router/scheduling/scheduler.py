@@ -161,12 +161,13 @@ class Scheduler:
 
     def home(self, turn: Turn, match: Match) -> Worker | None:
         """The worker that may hold more of it than the system prompt."""
-        return self._holder(turn.deployment, match.previous) if match.succeeds or match.shared_messages else None
+        return self._holder(turn.deployment, match.builds_on)
 
     def worth_moving_to(self, turn: Turn, match: Match, workers: list[Worker], waited_s: float = 0) -> list[Worker]:
         """Those on which a turn may look for room. Computing its history elsewhere would delay others too."""
         demand, holder = self._demand(turn, match)
-        if not demand.settled or holder not in workers:
+        is_mostly_held = 2 * (demand.held_tokens - demand.common_tokens) > demand.tokens
+        if not (demand.settled or is_mostly_held) or holder not in workers:
             return workers
         home = _candidate(holder)
         return [one for one in workers if placement.is_worth_moving(demand, home, _candidate(one), waited_s)]

@@ -258,3 +258,22 @@ async def test_requests_that_are_all_system_prompt_count_as_conversations(router
     await router.send(**{name: [message("user", name, 3500)] for name in "ab"})
     await router.send(**{name: [message("system", name, 3000)] for name in "cdef"})
     assert set(router.running) == set("abcd")
+
+
+async def test_another_question_on_a_cached_document_passes_the_queue(router):
+    document = message("user", "document", 3000)
+    await router.send(first=[document, message("user", "first", 20)], other=[message("user", "other", 3000)])
+    await router.send(waiting=[message("user", "waiting", 3000)])
+    await router.reply("first", ANSWER)
+    await router.send(second=[document, message("user", "second", 20)])
+    assert set(router.running) == {"other", "second"}
+
+
+async def test_running_questions_count_their_document_once(router):
+    document = message("user", "document", 5000)
+    await router.send(first=[document, message("user", "first", 1100)])
+    await router.reply("first", ANSWER)
+    router.now += 30
+    await router.send(**{name: [document, message("user", name, 1100)] for name in "abc"})
+    assert set(router.running) == set("ab")
+    assert used_tokens(await router.held()) == pytest.approx(7200, abs=100)
