@@ -93,9 +93,13 @@ def stays(demand: Demand, holder: Candidate) -> bool:
 
 
 def is_worth_moving(demand: Demand, holder: Candidate, worker: Candidate, waited_s: float) -> bool:
-    """Nobody knows when the holder will have room, so a turn waits for it as long as computing its history takes."""
+    """Nobody knows when the holder will have room, so a turn waits for it as long as computing its history takes.
+
+    A new conversation would crowd the holder, and that counts as time already waited.
+    """
     lost_tokens = tokens_to_compute(demand, worker) - tokens_to_compute(demand, holder)
-    return lost_tokens <= waited_s * worker.prefill_tokens_per_s or cost_s(demand, worker) < cost_s(demand, holder)
+    spare_tokens = (waited_s + crowding_s(demand)) * worker.prefill_tokens_per_s
+    return lost_tokens <= spare_tokens or cost_s(demand, worker) < cost_s(demand, holder)
 
 
 def crowding_s(demand: Demand) -> float:

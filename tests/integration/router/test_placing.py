@@ -69,9 +69,9 @@ async def test_tasks_that_share_a_few_examples_are_spread_and_branches_are_not(c
     assert workers.count(fleet.workers[1]) == (2 if moves else 0)
 
 
-@pytest.mark.parametrize(("shared_tokens", "workers"), [(1000, 2), (5000, 1)])
-async def test_a_question_on_a_cached_document_looks_for_room_there_first(connection, shared_tokens, workers):
+@pytest.mark.parametrize(("shared", "tokens", "workers"), [(5000, 20_000, 2), (1000, 1000, 2), (5000, 6000, 1)])
+async def test_a_question_on_a_long_cached_document_looks_for_room_there_first(connection, shared, tokens, workers):
     fleet = fleet_of(2, connection)
-    match = Match(Relation.NEW, "c", Conversation("first", fleet.workers[0].name, "tip"), 6000, shared_tokens, 1)
+    match = Match(Relation.NEW, "c", Conversation("first", fleet.workers[0].name, "tip"), tokens, shared, 1)
     scheduler = Scheduler(fleet, Conversations(connection))
     assert scheduler.worth_moving_to(turn_for(fleet), match, fleet.workers) == fleet.workers[:workers]
