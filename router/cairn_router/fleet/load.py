@@ -46,7 +46,7 @@ class TrackedRequest:
 
 class Load:
     def __init__(self, clock: Callable[[], float] = time.monotonic, pool: PoolSpeeds | None = None) -> None:
-        self._clock, self._pool = clock, pool or PoolSpeeds()
+        self._clock, self._pool = clock, pool or PoolSpeeds()  # The fleet keeps these only while a worker does.
         self.active = 0
         """This router's requests."""
         self._queue: list[TrackedRequest] = []

@@ -107,15 +107,17 @@ class Admission:
     async def _wait(self, claim: Claim, turn: Turn, match: Match) -> None:
         waiting = len(self._waiting[turn.deployment.model, claim.group])
         check_queue_length(turn.team.name, waiting, turn.deployment.home_count)
-        queue = self._queues.setdefault(claim.queue, asyncio.Lock())
         with suppress(TimeoutError):
             async with asyncio.timeout(turn.deployment.max_wait_for_room_s):
-                if await self._can_never_fit(claim, turn, match):
-                    return
-                with self.waiting(claim, turn):
-                    async with queue:
-                        while not await self.take_from_queue(claim, turn, match):
-                            await asyncio.sleep(POLL_S)
+                if not await self._can_never_fit(claim, turn, match):
+                    await self._wait_in_queue(claim, turn, match)
+
+    async def _wait_in_queue(self, claim: Claim, turn: Turn, match: Match) -> None:
+        queue = self._queues.setdefault(claim.queue, asyncio.Lock())
+        with self.waiting(claim, turn):
+            async with queue:
+                while not await self.take_from_queue(claim, turn, match):
+                    await asyncio.sleep(POLL_S)
 
     async def _can_never_fit(self, claim: Claim, turn: Turn, match: Match) -> bool:
         """Its engine will refuse it, so it must hold up no queue. It is counted, since an estimate can be padded."""

@@ -129,10 +129,12 @@ class Claim:
 
     def _has_history(self, home: Worker) -> bool:
         """Tasks that open alike would pass those that wait for ever, so an opening counts only if it adds little."""
+        if self._follows:
+            return True
         hold, capacity = self.hold_on(home), home.status.cache_tokens or 0
         is_long = not room.is_short(hold.history_tokens - hold.prefix_tokens, capacity)
         adds_little = room.is_short(hold.tokens - hold.history_tokens, capacity)
-        return bool(self._follows or (is_long and (self._match.goes_on_from or adds_little)))
+        return is_long and (self._match.goes_on_from is not None or adds_little)
 
     def _need(self, worker: Worker, *, behind_others: bool = False) -> Need:
         follows, replied_at = (self._follows.id, self._follows.ended_at) if self._follows else (None, 0)
