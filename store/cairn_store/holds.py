@@ -44,7 +44,7 @@ class Hold(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Its team, and then any word that tells the team's groups apart."""
     tokens: int
     prefixes: tuple[tuple[str, int], ...] = ()
-    """Ever longer starts of its system prompt and tools, as digests and tokens. A cache keeps each once for all."""
+    """Ever longer starts that others may share, such as its tools, as digests and tokens. A cache keeps each once."""
     idle_since: float | None = None
     """When its last reply ended. None while a request runs."""
     fleeting: bool = False

@@ -1,10 +1,12 @@
 """How a turn relates to the conversations that the cluster knows. Pure."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 
 import msgspec
 
 from cairn_engines.wire import LIVE_S
+from cairn_prompt.chain import Link
 from cairn_prompt.fingerprint import short_digest
 from cairn_prompt.stable_prefix import common_prefix_length
 from cairn_router.conversation.turn import Turn
@@ -13,6 +15,7 @@ from cairn_store.conversations import Conversation
 BYTES_PER_TOKEN = 4
 _NAMED_REPLIES = 4
 _KEPT_TURNS = 8
+_FIRST_STARTS = 2
 
 
 class Relation(Enum):
@@ -90,11 +93,17 @@ def names_to_drop(turn: Turn) -> list[str]:
     return [chain.links[position - 1].digest, chain.links[position].digest, chain.reply_name(position)]
 
 
+def common_starts(opening: Sequence[Link]) -> list[Link]:
+    """A few of an opening's messages, such as a document or examples, which other conversations may start with too."""
+    inner = opening[:-1]
+    return [*inner[:_FIRST_STARTS], *inner[_FIRST_STARTS:][-1:]]
+
+
 def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     chain = turn.chain
     if found is None:
         tokens = chain.tip.size // BYTES_PER_TOKEN
-        return Match(Relation.NEW, turn.id, None, tokens, one_off=turn.one_off, opening=_opening(turn))
+        return Match(Relation.NEW, turn.id, None, tokens, one_off=turn.one_off, opening=len(chain.links))
     name, previous = found
     linked = next((end for end in range(len(chain.links), 0, -1) if chain.links[end - 1].digest == name), 0)
     relation = _relation(turn, name, previous, linked)
@@ -114,7 +123,7 @@ def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     aside_until = _aside_until(turn, relation, previous)
     one_off = turn.one_off or relation is Relation.SIDE_REQUEST or turn.time < aside_until
     conversation = previous.id if relation in (Relation.NEXT, Relation.EDIT) else turn.id
-    opening = _opening(turn) if relation is Relation.NEW else min(previous.opening, shared + 1)
+    opening = len(chain.links) if relation is Relation.NEW else min(previous.opening, shared + 1)
     return Match(relation, conversation, previous, tokens, shared_tokens, shared, one_off, aside_until, opening)
 
 
@@ -131,12 +140,6 @@ def _relation(turn: Turn, name: str, previous: Conversation, linked: int) -> Rel
     if any(short_digest(link.own) in newest for link in chain.links[linked:] if link.reply):
         return Relation.EDIT
     return Relation.SIDE_REQUEST if name == turn.session else Relation.BRANCH
-
-
-def _opening(turn: Turn) -> int:
-    """A history with tool calls is taken for a conversation that was resumed, and not for examples."""
-    chain = turn.chain
-    return chain.replies[0] if any(link.reply == "call" for link in chain.links) else len(chain.links)
 
 
 def _aside_until(turn: Turn, relation: Relation, previous: Conversation) -> float:

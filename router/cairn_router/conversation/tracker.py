@@ -9,14 +9,20 @@ from msgspec.structs import replace
 from cairn_prompt import Json
 from cairn_router.conversation.editor import Prepared
 from cairn_router.conversation.gaps import awaited_after
-from cairn_router.conversation.matching import Match, Relation, match_turn, names_to_drop, names_to_look_up
+from cairn_router.conversation.matching import (
+    Match,
+    Relation,
+    common_starts,
+    match_turn,
+    names_to_drop,
+    names_to_look_up,
+)
 from cairn_router.conversation.turn import Choice, Turn
 from cairn_router.fleet.worker import Worker
 from cairn_store.connection import StoreUnavailable
 from cairn_store.conversations import Conversation, Conversations
 
 _MAX_HELPERS = 2
-_INNER_NAMES = 2
 
 
 class ConversationTracker:
@@ -47,7 +53,8 @@ class ConversationTracker:
         if turn.cold:
             return None
         chain, seen = turn.chain, prepared.seen
-        names = [chain.tip.digest, chain.system.digest, *_inner_names(turn, match)]
+        starts = common_starts(chain.links[match.shared_messages :]) if match.relation is Relation.NEW else ()
+        names = [link.digest for link in (chain.tip, chain.system, *starts)]
         if seen and len(answers) == 1:
             chain = answers[0].chain
             seen = seen.after(answers[0].stored, chain)
@@ -106,14 +113,6 @@ class ConversationTracker:
                 await self._conversations.remove_from_live(match.conversation, worker.name)
             if before:
                 await self._conversations.save(turn.team.name, before, (), turn.deployment.ttl_s, if_running=turn.id)
-
-
-def _inner_names(turn: Turn, match: Match) -> list[str]:
-    """A few of an opening's messages, such as a document or examples, which other conversations may start with too."""
-    if match.relation is not Relation.NEW:
-        return []
-    links = turn.chain.links[match.shared_messages : -1]
-    return [link.digest for link in (*links[:_INNER_NAMES], *links[_INNER_NAMES:][-1:])]
 
 
 def _continued(match: Match) -> Conversation | None:

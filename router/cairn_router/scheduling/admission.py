@@ -62,12 +62,11 @@ class Admission:
         if not (workers := await self._scheduler.able_workers(turn, match)):
             return True
         # Behind others it keeps every worker, since only now can it pass them to a half-empty one.
-        if not behind_others:
-            workers = self._scheduler.worth_moving_to(turn, match, workers)
+        instead = workers if behind_others else self._scheduler.worth_moving_to(turn, match, workers)
         # New conversations start at each worker in turn, which is how placement will spread them.
         home = self._scheduler.home(turn, match)
-        first = home if home and home in workers else workers[next(self._arrivals) % len(workers)]
-        if await claim.take(workers, first, at_home=first is home, behind_others=behind_others):
+        first = home if home and home in workers else instead[next(self._arrivals) % len(instead)]
+        if await claim.take(workers, first, instead, at_home=first is home, behind_others=behind_others):
             return True
         # Only its home may have been weighed, and in the queue it would not pass to a half-empty worker.
         others = await self._scheduler.shortlisted(turn, match) if behind_others and workers == [home] else ()
@@ -87,7 +86,7 @@ class Admission:
         if not worker.status.cache_tokens:
             return True
         [held] = await self._holds.exchange(self._clock(), [worker.name], team=turn.team.name)
-        hold = hold_of(turn, conversation.id, turn.team.name, conversation.tokens, worker)
+        hold = hold_of(turn, conversation.id, conversation.opening, turn.team.name, conversation.tokens, worker)
         return room.fits(hold, cache_of(worker, held), copies, outdated_tokens)
 
     def wanted_tokens(self, model: str) -> int:

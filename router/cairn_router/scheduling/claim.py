@@ -1,6 +1,6 @@
 """One turn's hold on room in a KV cache, from its arrival until its next turn is no longer worth waiting for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from itertools import compress
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cairn_prompt.chain import Chain
 from cairn_router.conversation.gaps import ANYTHING, Gaps
-from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match
+from cairn_router.conversation.matching import BYTES_PER_TOKEN, Match, common_starts
 from cairn_router.conversation.turn import Turn
 from cairn_router.fleet.worker import Worker
 from cairn_router.scheduling import room
@@ -48,15 +48,23 @@ class Claim:
     def hold_on(self, worker: Worker | None) -> Hold:
         """While the request runs."""
         turn, match, tokens = self._turn, self._match, self._tokens
-        hold = hold_of(turn, match.conversation, self.group, tokens, worker)
+        hold = hold_of(turn, match.conversation, match.opening, self.group, tokens, worker)
         shared = min(match.shared_tokens, tokens - (match.tokens - match.shared_tokens))
         parent = match.builds_on.id if match.builds_on else ""
         return replace(hold, parent=parent, history_tokens=shared, request=turn.id)
 
     async def take(
-        self, workers: Sequence[Worker], first: Worker | None, *, at_home: bool = False, behind_others: bool = False
+        self,
+        workers: Sequence[Worker],
+        first: Worker | None,
+        instead: Container[Worker] | None = None,
+        *,
+        at_home: bool = False,
+        behind_others: bool = False,
     ) -> bool:
         """True if it may run now. A turn that has just come names the worker to try `first`, and if that is its home.
+
+        If that has no room, only those named `instead` will do. Placement may then choose any that has room.
 
         The hold is written as the others are read, and taken back if it did not fit. So two routers cannot both take
         the last room, and a turn that fits takes one round trip. One that is likely to wait reads first, since even a
@@ -74,7 +82,7 @@ class Claim:
                 if target in roomy:
                     self.workers = roomy
                     return True
-                if (target := next(iter(roomy), None)) is None:
+                if (target := next((one for one in roomy if instead is None or one in instead), None)) is None:
                     break
             if self._worker:
                 await self._put(None)
@@ -113,9 +121,9 @@ class Claim:
             return
         team, awaited = self._turn.team.caller, conversation.awaited
         self._gaps.note_reply(team, awaited, conversation.ended_at)
-        hold = hold_of(self._turn, conversation.id, self.group, conversation.tokens, self._worker)
+        hold = hold_of(self._turn, conversation.id, conversation.opening, self.group, conversation.tokens, self._worker)
         if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
-            # There can be thousands of these, so those that wait for the same share a hold on their system prompt.
+            # There can be thousands of these, so those that wait for the same share a hold on their common start.
             hold = replace(hold, conversation=f"{hold.prefixes[-1][0]} {awaited}", tokens=hold.prefix_tokens)
         if not room.is_short(hold.tokens, capacity) and (hold_s := self._hold_s(awaited, self._worker)):
             until = conversation.ended_at + (min(hold_s, _UNEXPECTED_HOLD_S) if conversation.ahead_skipped else hold_s)
@@ -132,7 +140,7 @@ class Claim:
         if self._follows:
             return True
         hold, capacity = self.hold_on(home), home.status.cache_tokens or 0
-        is_long = not room.is_short(hold.history_tokens - hold.prefix_tokens, capacity)
+        is_long = not room.is_short(hold.history_tokens - self._turn.chain.system.size // BYTES_PER_TOKEN, capacity)
         adds_little = room.is_short(hold.tokens - hold.history_tokens, capacity)
         return is_long and (self._match.goes_on_from is not None or adds_little)
 
@@ -156,9 +164,9 @@ class Claim:
         return self._gaps.hold_s(self._turn.team.caller, awaited, limit_s)
 
 
-def hold_of(turn: Turn, conversation: str, group: str, tokens: int, worker: Worker | None) -> Hold:
+def hold_of(turn: Turn, conversation: str, opening: int, group: str, tokens: int, worker: Worker | None) -> Hold:
     template = worker.policy(turn.deployment).template if worker else None
-    prefixes = _prefixes(turn.chain, tokens, tools_first=bool(template and template.tools_first))
+    prefixes = _prefixes(turn.chain, opening, tokens, tools_first=bool(template and template.tools_first))
     return Hold(0, conversation, group, tokens, prefixes)
 
 
@@ -182,11 +190,14 @@ def _group(turn: Turn, match: Match) -> str:
     return f"{turn.team.name} {'people' if was_answered else 'openings'}"
 
 
-def _prefixes(chain: Chain, tokens: int, *, tools_first: bool) -> tuple[tuple[str, int], ...]:
+def _prefixes(chain: Chain, opening: int, tokens: int, *, tools_first: bool) -> tuple[tuple[str, int], ...]:
     def tokens_in(size: int) -> int:
         """Tools can be padded with text that is never rendered, and what follows them must not then pass for shared."""
         return max(0, min(size // BYTES_PER_TOKEN, tokens - (chain.tip.size - size) // BYTES_PER_TOKEN))
 
     later_size = 0 if tools_first or not chain.stems else chain.stems[0].size
     stems = [(stem.digest[:12], tokens_in(stem.size - later_size)) for stem in chain.stems]
-    return *(stem for stem in stems if stem[1]), (chain.system.digest[:12], tokens_in(chain.system.size))
+    starts = [
+        (link.digest[:12], tokens_in(link.size)) for link in (chain.system, *common_starts(chain.links[:opening]))
+    ]
+    return *(stem for stem in stems if stem[1]), *starts

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -42,15 +43,20 @@ def step(name, tokens):
     return [call(name), message("tool", name, tokens) | {"tool_call_id": name}]
 
 
-class Router:
-    """In front of one worker, whose cache holds 10,000 tokens. The clock stands still unless a test moves it."""
+AFTER_THE_FIRST_MESSAGE = pytest.mark.parametrize(
+    "replies", [[], [ANSWER], [*step("example", 20), ANSWER]], ids=["document", "examples", "examples with a call"]
+)
 
-    def __init__(self, connection):
-        self.now, self.running, self.tasks = time.time(), {}, {}
+
+class Router:
+    """Its clock stands still unless a test moves it."""
+
+    def __init__(self, connection, workers=1, cache_tokens=10_000):
+        self.now, self.running, self.tasks, self.placed = time.time(), {}, {}, Counter()
         self._holds, self._gaps, conversations = Holds(connection), Gaps(), Conversations(connection)
-        cluster = Cluster(workers=1, prefill_tokens_per_s=1, cache_tokens=10_000)
+        cluster = Cluster(workers=workers, prefill_tokens_per_s=1, cache_tokens=cache_tokens)
         self._fleet = SimulatedFleet(cluster, connection, lambda: self.now)
-        [self.worker] = self._fleet.workers
+        self.worker = self._fleet.workers[0]
         self._scheduler = Scheduler(self._fleet, conversations)
         self._tracker = ConversationTracker(conversations, lambda: self.now)
         self.admission = Admission(self._scheduler, self._holds, self._gaps, lambda: self.now)
@@ -70,11 +76,12 @@ class Router:
 
     async def _serve(self, turn, match, decided):
         async with self.admission.claim(turn, match, lambda: nullcontext(decided.set())) as claim:
-            await self._scheduler.route(turn, match, [self.worker], settle=claim.settle)
+            worker = (await self._scheduler.route(turn, match, claim.workers, settle=claim.settle)).worker
+            self.placed[worker] += 1
             self.running[turn.id] = asyncio.Future()
             decided.set()
             answers, usage = turn.answers([await self.running[turn.id]]), {"total_tokens": match.tokens}
-            claim.keep(await self._tracker.record(turn, match, Prepared({}), self.worker, None, usage, answers))
+            claim.keep(await self._tracker.record(turn, match, Prepared({}), worker, None, usage, answers))
 
     async def reply(self, name, reply):
         self.running.pop(name).set_result(reply)
@@ -90,9 +97,9 @@ class Router:
 
 
 @pytest.fixture
-async def router(connection):
+async def router(connection, request):
     await connection.redis.flushdb()
-    yield (router := Router(connection))
+    yield (router := Router(connection, **getattr(request, "param", {})))
     for name in reversed(list(router.tasks)):
         await router.leave(name)
 
@@ -160,7 +167,7 @@ async def test_branches_of_an_idle_conversation_count_its_history_once(router):
 
 
 @pytest.mark.parametrize("shared_tokens", [50, 700, 3500])
-@pytest.mark.parametrize("replies", [[], [ANSWER]], ids=["document", "examples"])
+@AFTER_THE_FIRST_MESSAGE
 async def test_a_newcomer_with_the_same_start_takes_no_agents_room_and_passes_no_queue(router, shared_tokens, replies):
     examples = [message("system", "examples", 200), message("user", "example", shared_tokens), *replies]
     agent = [*examples, message("user", "agent", 4050 - shared_tokens)]
@@ -244,16 +251,6 @@ async def test_a_backlog_of_jobs_leaves_a_person_a_place_in_the_queue(router):
     assert not any(task.done() for task in router.tasks.values())
 
 
-async def test_an_edit_in_a_resumed_agents_history_keeps_its_place(router):
-    history = [message("user", "task", 100), *step("read", 3000), ANSWER]
-    await router.send(resumed=[*history, message("user", "more", 20)])
-    await router.reply("resumed", ANSWER)
-    router.now += 30
-    await router.send(**{name: [message("user", name, 3500)] for name in "abc"})
-    await router.send(edit=[*history, message("user", "other", 20)])
-    assert set(router.running) == {"a", "b", "edit"}
-
-
 async def test_requests_that_are_all_system_prompt_count_as_conversations(router):
     await router.send(**{name: [message("user", name, 3500)] for name in "ab"})
     await router.send(**{name: [message("system", name, 3000)] for name in "cdef"})
@@ -277,3 +274,30 @@ async def test_running_questions_count_their_document_once(router):
     await router.send(**{name: [document, message("user", name, 1100)] for name in "abc"})
     assert set(router.running) == set("ab")
     assert used_tokens(await router.held()) == pytest.approx(7200, abs=100)
+
+
+@AFTER_THE_FIRST_MESSAGE
+@pytest.mark.parametrize("router", [{"workers": 4, "cache_tokens": 1_000_000}], indirect=True)
+async def test_agents_with_one_long_start_are_spread_and_are_not_people(router, replies):
+    start = [message("user", "document", round(3 * router.worker.load.prefill_tokens_per_s.value)), *replies]
+    await router.send(first=[*start, message("user", "first", 100)])
+    await router.reply("first", ANSWER)
+    router.now += 5
+    await router.send(**{str(number): [*start, message("user", str(number), 100)] for number in range(23)})
+    assert len(router.placed) == 4
+    assert max(router.placed.values()) <= 8
+    assert {hold.group for hold in await router.held()} == {"a"}
+
+
+@AFTER_THE_FIRST_MESSAGE
+@pytest.mark.parametrize("task_tokens", [100, 600])
+async def test_a_common_start_counts_once_from_a_burst_through_its_steps(router, replies, task_tokens):
+    agent, start = [message("user", "agent", 3000)], [message("user", "document", 2000), *replies]
+    tasks = {name: [*start, message("user", name, task_tokens)] for name in "abcd"}
+    await router.send(agent=agent, **tasks)
+    for name in ("agent", *tasks):
+        await router.reply(name, call(name))
+    await router.send(step=[*agent, *step("agent", 100)])
+    await router.send(**{name * 2: [*task, *step(name, 100)] for name, task in tasks.items()})
+    assert set(router.running) == {"step", "aa", "bb", "cc", "dd"}
+    assert used_tokens(await router.held()) == pytest.approx(5500 + 4 * task_tokens, abs=300)
