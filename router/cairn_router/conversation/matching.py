@@ -123,7 +123,8 @@ def match_turn(turn: Turn, found: tuple[str, Conversation] | None) -> Match:
     aside_until = _aside_until(turn, relation, previous)
     one_off = turn.one_off or relation is Relation.SIDE_REQUEST or turn.time < aside_until
     conversation = previous.id if relation in (Relation.NEXT, Relation.EDIT) else turn.id
-    opening = len(chain.links) if relation is Relation.NEW else min(previous.opening, shared + 1)
+    is_first_request = relation is Relation.NEW or (relation is Relation.SIDE_REQUEST and chain.is_opening)
+    opening = len(chain.links) if is_first_request else min(previous.opening, shared + 1)
     return Match(relation, conversation, previous, tokens, shared_tokens, shared, one_off, aside_until, opening)
 
 

@@ -122,7 +122,8 @@ class Claim:
         team, awaited = self._turn.team.caller, conversation.awaited
         self._gaps.note_reply(team, awaited, conversation.ended_at)
         hold = hold_of(self._turn, conversation.id, conversation.opening, self.group, conversation.tokens, self._worker)
-        if room.is_short(hold.tokens - hold.prefix_tokens, capacity):
+        is_start_common = conversation.opening - 1 <= (self._match.shared_messages if self._match.opens else 0)
+        if is_start_common and room.is_short(hold.tokens - hold.prefix_tokens, capacity):
             # There can be thousands of these, so those that wait for the same share a hold on their common start.
             hold = replace(hold, conversation=f"{hold.prefixes[-1][0]} {awaited}", tokens=hold.prefix_tokens)
         if not room.is_short(hold.tokens, capacity) and (hold_s := self._hold_s(awaited, self._worker)):

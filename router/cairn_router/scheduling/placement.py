@@ -32,6 +32,11 @@ class Demand(msgspec.Struct, frozen=True):
     one_off: bool = False
     """It is a first turn, of a kind that seldom gets a second."""
 
+    @property
+    def prefers_holder(self) -> bool:
+        """It is worth a wait there. So is a new conversation that is mostly a cached document."""
+        return self.settled or 2 * (self.held_tokens - self.common_tokens) > self.tokens
+
 
 class Candidate(msgspec.Struct, frozen=True):
     """A worker, as placement sees it."""
@@ -72,7 +77,9 @@ def wait_s(demand: Demand, worker: Candidate) -> float:
 
 def open_to(demand: Demand, workers: Sequence[Candidate]) -> Sequence[Candidate]:
     """The workers among which new conversations are spread."""
-    return [worker for worker in workers if worker.has_room(demand)] or workers
+    home = demand.holder if demand.prefers_holder else None
+    roomy = [worker for worker in workers if worker.has_room(demand)]
+    return [worker for worker in workers if not roomy or worker in roomy or worker.name == home]
 
 
 def cost_s(demand: Demand, worker: Candidate) -> float:

@@ -119,11 +119,12 @@ def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
     """It overfills the cache, and the conversations that it evicts get back in only within their own share."""
     group = need.hold.group
     groups = [one.group for one in others if one.idle_since is None or one.tokens > one.prefix_tokens]
-    if group not in groups and len(groups) > len(set(groups)):
+    own = [one for one in others if one.group == group]
+    is_first = group not in groups and is_short(used_tokens([*own, need.hold]) - need.hold.tokens, capacity)
+    if is_first and len(groups) > len(set(groups)):
         return True  # However large it is, a group's first conversation goes before another's second.
     teams = [team for team, _ in {(one.team, one.group) for one in (*others, need.hold)}]
     share = ADMIT * capacity / len(set(teams)) / teams.count(need.hold.team)
-    own = [one for one in others if one.group == group]
     return used_tokens(own if need.by_person else [*own, need.hold]) <= share
 
 

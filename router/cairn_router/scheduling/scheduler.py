@@ -106,7 +106,7 @@ class Scheduler:
             return None
         demand, holder = self._demand(turn, match)
         best = min(workers, key=lambda worker: placement.cost_s(demand, _candidate(worker)))
-        stays = demand.settled and best is holder
+        stays = demand.prefers_holder and best is holder
         queue = self._queues[turn.deployment.model]
         reservation = Reservation(queue, turn.team.name, [best] if stays else workers, turn.choices)
         if queue.take(reservation):
@@ -166,8 +166,7 @@ class Scheduler:
     def worth_moving_to(self, turn: Turn, match: Match, workers: list[Worker], waited_s: float = 0) -> list[Worker]:
         """Those on which a turn may look for room. Computing its history elsewhere would delay others too."""
         demand, holder = self._demand(turn, match)
-        is_mostly_held = 2 * (demand.held_tokens - demand.common_tokens) > demand.tokens
-        if not (demand.settled or is_mostly_held) or holder not in workers:
+        if not demand.prefers_holder or holder not in workers:
             return workers
         home = _candidate(holder)
         return [one for one in workers if placement.is_worth_moving(demand, home, _candidate(one), waited_s)]

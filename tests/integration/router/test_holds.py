@@ -61,12 +61,12 @@ class Router:
         self._tracker = ConversationTracker(conversations, lambda: self.now)
         self.admission = Admission(self._scheduler, self._holds, self._gaps, lambda: self.now)
 
-    async def send(self, tools=(READ_TOOL,), **histories):
+    async def send(self, tools=(READ_TOOL,), team="a", headers=(), **histories):
         """At once. Returns when each runs or waits."""
         deployment, turns = self._fleet.deployments[0], []
         for name, messages in histories.items():
             body = {"messages": messages, "tools": list(tools)}
-            turn = replace(Turn.read(name, CHAT_PATH, {}, body, TeamEntry("a"), deployment), time=self.now)
+            turn = replace(Turn.read(name, CHAT_PATH, dict(headers), body, TeamEntry(team), deployment), time=self.now)
             turns.append((turn, self._gaps.note_arrival(turn, await self._tracker.recognise(turn))))
         for turn, match in turns:
             decided = asyncio.Event()
@@ -146,8 +146,11 @@ async def test_nor_do_those_that_wait_take_the_hold_of_one_that_has_ended_for_th
     assert used_tokens(await router.held()) == pytest.approx(7500, abs=100)
 
 
-async def test_a_step_finds_its_own_hold_in_a_cache_that_others_have_overfilled(router):
-    older, newer = ([message("user", name, 3500)] for name in ("older", "newer"))
+@pytest.mark.parametrize(
+    "end", [[], [message("user", "question", 50)], step("read", 50)], ids=["task", "own document", "resumed"]
+)
+async def test_a_step_finds_its_own_hold_in_a_cache_that_others_have_overfilled(router, end):
+    older, newer = ([message("user", name, 3500), *end] for name in ("older", "newer"))
     await router.send(older=older, newer=newer)
     for name in ("older", "newer"):
         router.now += 0.123456789
@@ -301,3 +304,19 @@ async def test_a_common_start_counts_once_from_a_burst_through_its_steps(router,
     await router.send(**{name * 2: [*task, *step(name, 100)] for name, task in tasks.items()})
     assert set(router.running) == {"step", "aa", "bb", "cc", "dd"}
     assert used_tokens(await router.held()) == pytest.approx(5500 + 4 * task_tokens, abs=300)
+
+
+@pytest.mark.parametrize("role", ["system", "user"])
+async def test_a_team_whose_long_starts_all_differ_keeps_to_its_share(router, role):
+    await router.send(**{name: [message("user", name, 1900)] for name in "xy"})
+    await router.send(team="b", **{name: [message(role, name, 4100), message("user", "go", 50)] for name in "ab"})
+    await router.reply("a", call("a"))
+    await asyncio.sleep(3 * POLL_S)
+    assert set(router.running) == {"x", "y"}
+
+
+async def test_tasks_of_one_session_count_their_document_once(router):
+    for name in "abcd":
+        task = [message("user", "document", 3000), message("user", name, 600)]
+        await router.send(headers={"x-session-id": "batch"}, **{name: task})
+    assert set(router.running) == set("abcd")

@@ -1,6 +1,9 @@
 """Placement on a real Redis. The workers only state their size and their counts."""
 
+import asyncio
 import time
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -75,3 +78,24 @@ async def test_a_question_on_a_long_cached_document_looks_for_room_there_first(c
     match = Match(Relation.NEW, "c", Conversation("first", fleet.workers[0].name, "tip"), tokens, shared, 1)
     scheduler = Scheduler(fleet, Conversations(connection))
     assert scheduler.worth_moving_to(turn_for(fleet), match, fleet.workers) == fleet.workers[:workers]
+
+
+async def test_such_a_question_stays_though_another_on_its_document_fills_the_cache(connection):
+    await connection.redis.flushdb()
+    fleet = fleet_of(2, connection)
+    home = fleet.workers[0]
+    home.status = replace(home.status, free_tokens=4000)
+    match = Match(Relation.NEW, "c", Conversation("first", home.name, "tip"), 6020, 6000, 1)
+    assert (await place(fleet, connection, match)).worker is home
+
+
+async def test_and_waits_there_for_a_slot(connection):
+    fleet = fleet_of(2, connection)
+    home, scheduler = fleet.workers[0], Scheduler(fleet, Conversations(connection))
+    match = Match(Relation.NEW, "c", Conversation("first", home.name, "tip"), 60_020, 60_000, 1)
+    queue = partial(scheduler.queue, turn_for(fleet), match, fleet.workers, (), nullcontext)
+    home.concurrency.limit = 1
+    assert (await queue()).worker is home
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.1):
+            await queue()
