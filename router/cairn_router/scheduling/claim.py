@@ -122,10 +122,10 @@ class Claim:
         team, awaited = self._turn.team.caller, conversation.awaited
         self._gaps.note_reply(team, awaited, conversation.ended_at)
         hold = hold_of(self._turn, conversation.id, conversation.opening, self.group, conversation.tokens, self._worker)
-        is_start_common = conversation.opening - 1 <= (self._match.shared_messages if self._match.opens else 0)
-        if is_start_common and room.is_short(hold.tokens - hold.prefix_tokens, capacity):
+        start = replace(hold, prefixes=self._common_prefixes(hold, conversation.opening))
+        if room.is_short(hold.tokens - start.prefix_tokens, capacity):
             # There can be thousands of these, so those that wait for the same share a hold on their common start.
-            hold = replace(hold, conversation=f"{hold.prefixes[-1][0]} {awaited}", tokens=hold.prefix_tokens)
+            hold = replace(start, conversation=f"{start.prefixes[-1][0]} {awaited}", tokens=start.prefix_tokens)
         if not room.is_short(hold.tokens, capacity) and (hold_s := self._hold_s(awaited, self._worker)):
             until = conversation.ended_at + (min(hold_s, _UNEXPECTED_HOLD_S) if conversation.ahead_skipped else hold_s)
             gap_s = self._gaps.usual_s(team, awaited)
@@ -135,6 +135,12 @@ class Claim:
         if self._worker:
             with suppress(StoreUnavailable):
                 await self._put(self._worker if self._kept else None)
+
+    def _common_prefixes(self, hold: Hold, opening: int) -> tuple[tuple[str, int], ...]:
+        """What follows the system prompt may be private, unless another conversation has just begun with it too."""
+        if self._match.opens and self._match.shared_messages >= opening - 1:
+            return hold.prefixes
+        return hold.prefixes[: len(hold.prefixes) - len(common_starts(self._turn.chain.links[:opening]))]
 
     def _has_history(self, home: Worker) -> bool:
         """Tasks that open alike would pass those that wait for ever, so an opening counts only if it adds little."""

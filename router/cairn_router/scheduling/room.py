@@ -120,11 +120,11 @@ def _is_within_share(need: Need, others: Sequence[Hold], capacity: int) -> bool:
     group = need.hold.group
     groups = [one.group for one in others if one.idle_since is None or one.tokens > one.prefix_tokens]
     own = [one for one in others if one.group == group]
-    is_first = group not in groups and is_short(used_tokens([*own, need.hold]) - need.hold.tokens, capacity)
-    if is_first and len(groups) > len(set(groups)):
-        return True  # However large it is, a group's first conversation goes before another's second.
     teams = [team for team, _ in {(one.team, one.group) for one in (*others, need.hold)}]
     share = ADMIT * capacity / len(set(teams)) / teams.count(need.hold.team)
+    is_first = group not in groups and used_tokens([*own, need.hold]) - need.hold.tokens <= share
+    if is_first and len(groups) > len(set(groups)):
+        return True  # However large it is, a group's first conversation goes before another's second.
     return used_tokens(own if need.by_person else [*own, need.hold]) <= share
 
 

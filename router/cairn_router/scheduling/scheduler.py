@@ -106,7 +106,8 @@ class Scheduler:
             return None
         demand, holder = self._demand(turn, match)
         best = min(workers, key=lambda worker: placement.cost_s(demand, _candidate(worker)))
-        stays = demand.prefers_holder and best is holder
+        # Only one new conversation waits for its document, or a whole batch would queue there beside idle workers.
+        stays = best is holder and (demand.settled or (demand.prefers_holder and not best.concurrency.waiting))
         queue = self._queues[turn.deployment.model]
         reservation = Reservation(queue, turn.team.name, [best] if stays else workers, turn.choices)
         if queue.take(reservation):

@@ -56,7 +56,7 @@ class Router:
         self._holds, self._gaps, conversations = Holds(connection), Gaps(), Conversations(connection)
         cluster = Cluster(workers=workers, prefill_tokens_per_s=1, cache_tokens=cache_tokens)
         self._fleet = SimulatedFleet(cluster, connection, lambda: self.now)
-        self.worker = self._fleet.workers[0]
+        self.workers, self.worker = self._fleet.workers, self._fleet.workers[0]
         self._scheduler = Scheduler(self._fleet, conversations)
         self._tracker = ConversationTracker(conversations, lambda: self.now)
         self.admission = Admission(self._scheduler, self._holds, self._gaps, lambda: self.now)
@@ -75,12 +75,16 @@ class Router:
                 await decided.wait()
 
     async def _serve(self, turn, match, decided):
-        async with self.admission.claim(turn, match, lambda: nullcontext(decided.set())) as claim:
-            worker = (await self._scheduler.route(turn, match, claim.workers, settle=claim.settle)).worker
-            self.placed[worker] += 1
-            self.running[turn.id] = asyncio.Future()
-            decided.set()
-            answers, usage = turn.answers([await self.running[turn.id]]), {"total_tokens": match.tokens}
+        def timer():
+            return nullcontext(decided.set())
+
+        async with self.admission.claim(turn, match, timer) as claim:
+            with await self._scheduler.queue(turn, match, claim.workers, (), timer) as reservation:
+                worker = (await self._scheduler.place(turn, match, reservation, (), claim.settle)).worker
+                self.placed[worker] += 1
+                self.running[turn.id] = asyncio.Future()
+                decided.set()
+                answers, usage = turn.answers([await self.running[turn.id]]), {"total_tokens": match.tokens}
             claim.keep(await self._tracker.record(turn, match, Prepared({}), worker, None, usage, answers))
 
     async def reply(self, name, reply):
@@ -181,8 +185,9 @@ async def test_a_newcomer_with_the_same_start_takes_no_agents_room_and_passes_no
     assert set(router.running) == {"other", "step"}
 
 
-async def test_short_conversations_keep_their_long_system_prompt_with_one_hold(router):
-    openings = {name: [message("system", "long", 6000), message("user", name, 100)] for name in "abc"}
+@pytest.mark.parametrize("messages", [1, 2])
+async def test_short_conversations_keep_their_long_system_prompt_with_one_hold(router, messages):
+    openings = {name: [message("system", "long", 6000), *[message("user", name, 100)] * messages] for name in "abc"}
     await router.send(**openings)
     for name in openings:
         await router.reply(name, call(name))
@@ -292,6 +297,17 @@ async def test_agents_with_one_long_start_are_spread_and_are_not_people(router, 
     assert {hold.group for hold in await router.held()} == {"a"}
 
 
+@pytest.mark.parametrize("router", [{"workers": 4, "cache_tokens": 1_000_000}], indirect=True)
+async def test_a_batch_on_one_document_does_not_queue_there_beside_idle_workers(router):
+    document = message("user", "document", round(6 * router.worker.load.prefill_tokens_per_s.value))
+    await router.send((), first=[document, message("user", "first", 30)])
+    await router.reply("first", ANSWER)
+    for worker in router.workers:
+        worker.concurrency.limit = 4
+    await router.send((), **{str(number): [document, message("user", str(number), 30)] for number in range(12)})
+    assert len(router.running) == 11
+
+
 @AFTER_THE_FIRST_MESSAGE
 @pytest.mark.parametrize("task_tokens", [100, 600])
 async def test_a_common_start_counts_once_from_a_burst_through_its_steps(router, replies, task_tokens):
@@ -313,6 +329,16 @@ async def test_a_team_whose_long_starts_all_differ_keeps_to_its_share(router, ro
     await router.reply("a", call("a"))
     await asyncio.sleep(3 * POLL_S)
     assert set(router.running) == {"x", "y"}
+
+
+async def test_a_teams_only_agent_does_not_wait_for_its_idle_document(router):
+    await router.send(**{name: [message("user", name, 1900)] for name in "xy"})
+    for name in "ab":
+        router.now += 3
+        await router.send(team="b", **{name: [message("user", "document", 1100), message("user", name, 20)]})
+        await router.reply(name, ANSWER)
+    await router.send(team="b", agent=[message("user", "agent", 4300)])
+    assert set(router.running) == {"x", "y", "agent"}
 
 
 async def test_tasks_of_one_session_count_their_document_once(router):
