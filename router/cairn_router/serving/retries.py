@@ -161,7 +161,9 @@ class Retries:
             # Kept here once raised, its traceback would make a cycle that holds the request's body.
             busy, self._busy = self._busy, {}
             return min(busy.values(), key=attrgetter("retry_after_s"))
-        return unavailable(self._cause or none_ready(self.turn.deployment))
+        if self._cause:
+            return unavailable(f"{self._cause} The request is not sent again, because {obstacle}.")
+        return unavailable(none_ready(self.turn.deployment))
 
 
 def _describe(error: Exception) -> str:

@@ -216,5 +216,6 @@ def test_when_every_worker_fails_the_client_is_told_to_retry(flaky):
     response = requests.post(f"{route.url}/v1/chat/completions", json=request)
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
     assert "Zebulon" in response.text
+    assert "The request is not sent again, because no other worker of its revision is ready." in response.text
     assert "ServerError(500)" in route.output
     assert "Zebulon" not in route.output
